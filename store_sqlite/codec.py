@@ -1,0 +1,136 @@
+"""JSON in and out: strict at the door, forgiving towards models and tools."""
+
+import functools
+import hashlib
+import math
+from typing import Any, TypeVar
+
+import attrs
+import msgspec
+
+from cellkeep.store_sqlite.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+
+def _encode_foreign(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # pydantic, without importing it
+        return value.model_dump(mode="json")
+    if isinstance(value, str):
+        return str.__str__(value)
+    raise TypeError(f"a value of type {type(value).__name__} is not JSON")
+
+
+def _decode_foreign(kind: type, value: Any) -> Any:
+    if hasattr(kind, "model_validate"):
+        return kind.model_validate(value)
+    raise TypeError(f"{kind.__name__} cannot be built from JSON")
+
+
+encode = msgspec.json.Encoder(enc_hook=_encode_foreign).encode
+decode = msgspec.json.decode
+
+
+def to_text(value: Any) -> str:
+    return encode(value).decode()
+
+
+def copy(value: T) -> T:
+    """An independent copy of a JSON value."""
+    copied: T = decode(encode(value))
+    return copied
+
+
+def convert(value: Any, kind: type[T]) -> T:
+    """Build a typed value from JSON, or raise `msgspec.ValidationError`."""
+    return msgspec.convert(value, kind, dec_hook=_decode_foreign)
+
+
+def digest(*values: Any) -> str:
+    """A hash of the values' canonical JSON."""
+    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]
+
+
+def parse(data: bytes | str, what: str) -> Any:
+    """Decode JSON from outside."""
+    try:
+        return decode(data.removeprefix(b"\xef\xbb\xbf") if isinstance(data, bytes) else data)
+    except RecursionError:
+        raise InvalidRequestError(f"{what} is nested too deeply.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequestError(f"{what} is not valid JSON ({error}).") from None
+
+
+def checked(value: Any, what: str, max_depth: int) -> Any:
+    """Copy a caller's value as plain JSON, refusing what JSON would not keep."""
+    try:
+        _check_shape(value, max_depth)
+        return decode(encode(value))
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{what}: text holds a lone surrogate.") from None
+    except RecursionError:
+        raise InvalidRequestError(f"{what}: nested deeper than {max_depth} levels.") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequestError(f"{what}: {error}.") from None
+
+
+def _check_shape(value: Any, depth: int) -> None:
+    if isinstance(value, dict | list | tuple):
+        if depth == 0:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            if type(item) is not str:
+                _check_shape(item, depth - 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a JSON number")
+
+
+def repair(value: Any) -> Any:
+    """Replace lone surrogates, which SQLite and JSON both refuse."""
+    if isinstance(value, str):
+        if value.isascii():
+            return value
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {repair(key): repair(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [repair(item) for item in value]
+    return value
+
+
+def pack(record: Any) -> str:
+    """A record as stored: JSON without the fields that are derived or at their default."""
+    return encode(_compact(record)).decode()
+
+
+def unpack(body: str, kind: type[T]) -> T:
+    record: T = _decoder(kind).decode(body)  # type: ignore[arg-type]
+    return record
+
+
+@functools.cache
+def _decoder(kind: type) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)
+
+
+@functools.cache
+def _stored_fields(kind: type[Any]) -> list[tuple[str, Any]]:
+    return [
+        (field.name, attrs.NOTHING if field.metadata.get("tag") else field.default)
+        for field in attrs.fields(kind)
+        if not field.metadata.get("derived")
+    ]
+
+
+def _compact(record: Any) -> dict[str, Any]:
+    fields = {}
+    for name, default in _stored_fields(type(record)):  # type: ignore[arg-type]
+        value = getattr(record, name)
+        if value is default or (type(value) is type(default) and value == default):
+            continue
+        if type(value) is tuple:
+            value = [_compact(item) if hasattr(item, "__attrs_attrs__") else item for item in value]
+        elif hasattr(value, "__attrs_attrs__"):
+            value = _compact(value)
+        fields[name] = value
+    return fields

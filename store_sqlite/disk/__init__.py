@@ -1,0 +1,1 @@
+"""The data folder: session files, their schema, the index and the lock."""

@@ -1,0 +1,84 @@
+"""File operations that survive a power cut, and their failures as `StorageError`."""
+
+import contextlib
+import errno
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from cellkeep.store_sqlite.errors import StorageError
+
+
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_directory(path: Path) -> None:
+    """Create a private directory and its missing parents, durably."""
+    if not path.is_dir():
+        make_directory(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync_directory(path.parent)
+
+
+def private_opener(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def write_new_file(path: Path, content: bytes, *, sync: bool = True) -> None:
+    """After a crash, the file is either whole or absent."""
+    make_directory(path.parent)
+    staged = path.with_suffix(".tmp")
+    try:
+        with open(staged, "wb", opener=private_opener) as file:
+            file.write(content)
+            file.flush()
+            # Synced in either mode: a name without its content would read as a damaged file.
+            os.fsync(file.fileno())
+        staged.rename(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            staged.unlink()
+        raise
+    if sync:
+        sync_directory(path.parent)
+
+
+def remove_database(path: Path) -> None:
+    # The main file goes first: without its log it would be a session that lost its last commits.
+    for suffix in ("", "-wal", "-shm"):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+def is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def storage_error(error: Exception, name: object) -> StorageError:
+    if is_damage(error):
+        return StorageError(
+            f"{name} is damaged ({error}). Restore it from a backup.", cause="damaged"
+        )
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT) or (
+        getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    )
+    return StorageError(
+        f"Could not use {name}: {getattr(error, 'strerror', None) or error}."
+        " Check the disk's free space, its permissions and the descriptor limit.",
+        cause="disk_full" if full else "io_error",
+        retryable=True,
+    )
+
+
+@contextlib.contextmanager
+def storage_errors(name: object) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise storage_error(error, name) from error

@@ -1,0 +1,64 @@
+"""The data folder: where each session's file is, and the lock that gives it one owner."""
+
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from cellkeep.store_sqlite.disk.durable import make_directory, storage_errors
+from cellkeep.store_sqlite.errors import InvalidRequestError, StorageError
+
+_FORBIDDEN_IN_ID = re.compile("[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def check_session_id(session_id: object) -> str:
+    if (
+        not isinstance(session_id, str)
+        or not 1 <= len(session_id) <= 200
+        or session_id in (".", "..")
+        or _FORBIDDEN_IN_ID.search(session_id)
+    ):
+        raise InvalidRequestError(
+            f"{session_id!r:.220} is not a session id. Use 1 to 200 characters,"
+            " with no '/' and no control character, other than '.' and '..'."
+        )
+    return session_id
+
+
+@attrs.frozen
+class Folder:
+    root: Path
+
+    @property
+    def index_path(self) -> Path:
+        return self.root / "index.sqlite"
+
+    def session_path(self, session_id: str) -> Path:
+        """A readable slug, and a hash that tells ids apart on any file system."""
+        digest = hashlib.sha256(session_id.encode()).hexdigest()
+        slug = re.sub("[^a-z0-9]+", "-", session_id.lower()).strip("-")[:40] or "session"
+        return self.root / "sessions" / digest[:2] / f"{slug}-{digest[:32]}.sqlite"
+
+    def session_paths(self) -> Iterator[Path]:
+        return self.root.glob("sessions/*/*.sqlite")
+
+    def lock(self) -> int:
+        """Take the folder, creating it if need be. Closing the descriptor gives it back."""
+        with storage_errors(f"the data folder {self.root}"):
+            make_directory(self.root)
+            # Never unlinked: two processes could then each lock a file of this name.
+            descriptor = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                raise StorageError(
+                    f"The data folder {self.root} is in use by another cellkeep."
+                    " Stop that one, or choose another folder.",
+                    cause="folder_in_use",
+                ) from None
+        return descriptor

@@ -1,0 +1,224 @@
+"""One session's file, and the batch of requests that shares a transaction on it."""
+
+import contextlib
+import copy
+import operator
+import sqlite3
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import msgspec
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.disk import durable, schema
+from cellkeep.store_sqlite.errors import CellkeepError, StorageError
+from cellkeep.store_sqlite.events import NumberedEvent
+from cellkeep.store_sqlite.records import TurnResult
+from cellkeep.store_sqlite.rules import state, timers
+from cellkeep.store_sqlite.stored import Draft, Head, StoredRun
+from cellkeep.store_sqlite.transaction import ANYONE, Environment, Transaction
+
+Rule = Callable[[Transaction], Any]
+
+_HEAD_COLUMNS = [field.name for field in attrs.fields(Head)]
+_head_row = operator.attrgetter(*_HEAD_COLUMNS)
+_SAVE_HEAD = (
+    f"REPLACE INTO session (rowid, {', '.join(_HEAD_COLUMNS)})"
+    f" VALUES (1{', ?' * len(_HEAD_COLUMNS)})"
+)
+LOAD_HEAD = f"SELECT {', '.join(_HEAD_COLUMNS)} FROM session"
+OUTLOOK = f"""SELECT ({timers.NEXT_DUE}), EXISTS (SELECT 1 FROM outbox),
+    (SELECT group_concat(child, '/') FROM open_calls)"""
+
+
+@attrs.frozen
+class View:
+    """The session as of its last commit: all that its actor needs between batches."""
+
+    head: Head
+    run: StoredRun | None = None
+    state_json: bytes = b"{}"
+    due: float | None = None
+    owes_letters: bool = False
+    children: frozenset[str] = frozenset()
+
+
+@attrs.frozen
+class Batch:
+    """What a batch did. Each answer is a rule's result, or the exception that it raised."""
+
+    answers: list[Any]
+    events: list[NumberedEvent]
+    closed: list[tuple[str, TurnResult]]
+    view: View
+    wrote: bool
+
+
+def connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
+    return sqlite3.connect(
+        f"{path.absolute().as_uri()}?mode={mode}",
+        uri=True,
+        isolation_level=None,
+        check_same_thread=False,
+    )
+
+
+def read_head(db: sqlite3.Connection, path: Path) -> Head:
+    """Check that the file is a session which this release can read, and say which."""
+    (application_id,) = db.execute("PRAGMA application_id").fetchone()
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    schema.check_format(application_id, version, str(path))
+    if version < schema.FORMAT_VERSION:
+        schema.migrate(db)
+    row = db.execute(LOAD_HEAD).fetchone()
+    if row is None:
+        raise StorageError(f"{path} is damaged: it has no session row.", cause="damaged")
+    return Head(*row)
+
+
+class SessionFile:
+    """Not thread-safe: its owner makes one call at a time, from any thread.
+
+    Until its first write commits, a session is a database in memory. So a read or a refusal
+    leaves no file, and a file is never seen half made.
+    """
+
+    def __init__(self, path: Path, session_id: str, env: Environment, *, sync: bool = True) -> None:
+        self._path = path
+        self._env = env
+        self._sync = sync
+        self._name = f"the file of session {session_id!r} ({path.name})"
+        self._db: sqlite3.Connection | None = None
+        self.view = View(Head(session_id))
+
+    @property
+    def exists(self) -> bool:
+        return self.view.head.epoch is not None
+
+    def open(self) -> None:
+        """Connect, and load the view. Afterwards `apply` touches the disk only to read."""
+        with durable.storage_errors(self._name):
+            try:
+                size = self._path.stat().st_size
+            except FileNotFoundError:
+                self._db = sqlite3.connect(
+                    ":memory:", isolation_level=None, check_same_thread=False
+                )
+                self._db.deserialize(schema.template())
+                return
+            if size == 0:
+                raise StorageError(f"{self._name} is empty, so it is damaged.", cause="damaged")
+            db = self._connect()
+            head = read_head(db, self._path)
+            if head.id != self.view.head.id:
+                raise StorageError(f"{self._name} holds another session.", cause="damaged")
+            tx = Transaction(db, self._env, 0, head, None)
+            try:
+                tx.run = tx.one(StoredRun, "SELECT body FROM runs WHERE id = ?", head.run_id)
+                self.view = self._view_of(tx)
+            except (msgspec.DecodeError, TypeError) as error:
+                raise StorageError(f"{self._name} is damaged ({error}).", cause="damaged") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        self._db = db = connect(self._path)
+        db.execute(f"PRAGMA synchronous = {'FULL' if self._sync else 'NORMAL'}")
+        # macOS only reaches the platter when asked this way.
+        db.execute(f"PRAGMA fullfsync = {int(self._sync)}")
+        db.execute("PRAGMA cache_size = 64")
+        db.execute("PRAGMA cache_spill = OFF")
+        db.execute("PRAGMA temp_store = MEMORY")
+        db.execute("PRAGMA journal_size_limit = 1100000")
+        return db
+
+    def apply(self, rules: Sequence[Rule], now: float, draft: Draft | None = None) -> Batch:
+        """Run each rule under its own savepoint. If the batch `wrote`, `commit` must follow."""
+        db = self._db
+        assert db is not None
+        tx = Transaction(db, self._env, now, copy.copy(self.view.head), self.view.run, draft)
+        with durable.storage_errors(self._name):
+            db.execute("BEGIN")
+            answers = [self._attempt(tx, rule) for rule in rules]
+            if not tx.wrote:
+                db.execute("ROLLBACK")
+                return Batch(answers, [], [], self.view, wrote=False)
+            tx.head.epoch = tx.head.epoch or self._env.new_id()
+            tx.head.updated_at = now
+            db.execute(_SAVE_HEAD, _head_row(tx.head))
+            return Batch(answers, tx.events, tx.closed, self._view_of(tx), wrote=True)
+
+    def _attempt(self, tx: Transaction, rule: Rule) -> Any:
+        head, run, draft = _head_row(tx.head), tx.run, tx.draft
+        events, closed, changes = len(tx.events), len(tx.closed), tx.db.total_changes
+        tx.caller = ANYONE
+        tx.db.execute("SAVEPOINT request")
+        try:
+            answer = rule(tx)
+        except Exception as error:
+            # A full disk rolls back the whole transaction, so the whole batch must fail.
+            if not tx.db.in_transaction:
+                raise
+            tx.db.execute("ROLLBACK TO request")
+            tx.head, tx.run, tx.draft = Head(*head), run, draft
+            del tx.events[events:], tx.closed[closed:]
+            answer = self._explain(error)
+        else:
+            tx.wrote = tx.wrote or tx.db.total_changes != changes or _head_row(tx.head) != head
+        tx.db.execute("RELEASE request")
+        return answer
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, msgspec.DecodeError):
+            return StorageError(f"{self._name} is damaged ({error}).", cause="damaged")
+        if isinstance(error, sqlite3.Error) and not isinstance(error, CellkeepError):
+            return durable.storage_error(error, self._name)
+        return error
+
+    def _view_of(self, tx: Transaction) -> View:
+        due, owes_letters, children = tx.db.execute(OUTLOOK).fetchone()
+        state_json = self.view.state_json
+        if tx.head.state_seq != self.view.head.state_seq:
+            state_json = codec.encode(state.current(tx))
+        children = frozenset(children.split("/") if children else ())
+        return View(tx.head, tx.run, state_json, due, bool(owes_letters), children)
+
+    def commit(self, batch: Batch) -> None:
+        """Make the batch durable. After a failure here only `close` may follow."""
+        assert self._db is not None
+        try:
+            self._db.execute("COMMIT")
+            if not self.exists:
+                self._write_first_image(self._db)
+        except (sqlite3.Error, OSError) as error:
+            reason = durable.storage_error(error, self._name)
+            raise StorageError(
+                f"{reason.message} The write may or may not have been kept: read the session,"
+                " or send the same request again with the same run_id.",
+                cause=reason.cause,
+                retryable=reason.retryable,
+                outcome_unknown=True,
+            ) from error
+        self.view = batch.view
+
+    def _write_first_image(self, memory: sqlite3.Connection) -> None:
+        image = bytearray(memory.serialize())
+        memory.close()
+        image[18:20] = b"\x02\x02"  # The header's file format versions: 2 means WAL.
+        # A log left by a deleted namesake would be replayed into the new file.
+        durable.remove_database(self._path)
+        durable.write_new_file(self._path, bytes(image), sync=self._sync)
+        self._connect()
+
+    def close(self) -> None:
+        db, self._db = self._db, None
+        if db is not None:
+            with contextlib.suppress(sqlite3.Error):
+                db.close()
+
+    def remove(self) -> None:
+        self.close()
+        with durable.storage_errors(self._name):
+            durable.remove_database(self._path)
+            durable.sync_directory(self._path.parent)
+        self.view = View(Head(self.view.head.id))

@@ -1,0 +1,205 @@
+"""Every error that cellkeep raises, and its form on the wire."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+_BY_NAME: dict[str, type["CellkeepError"]] = {}
+
+
+class CellkeepError(Exception):
+    """The base of all errors. `code` names the family and `cause` the exact reason."""
+
+    code: ClassVar[str] = "internal_error"
+    http_status: ClassVar[int] = 500
+    retryable: bool = False
+
+    def __init_subclass__(cls) -> None:
+        _BY_NAME.setdefault(cls.__name__, cls)
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        cause: str | None = None,
+        retryable: bool | None = None,
+        **details: Any,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.cause = cause
+        self.details = details
+        if retryable is not None:
+            self.retryable = retryable
+
+
+class InvalidRequestError(CellkeepError, ValueError):
+    """The request, or a definition, is malformed."""
+
+    code = "invalid_request"
+    http_status = 400
+
+
+class UnauthorizedError(CellkeepError):
+    """The token is missing, wrong or expired."""
+
+    code = "unauthorized"
+    http_status = 401
+
+
+class ForbiddenError(CellkeepError):
+    """The caller may not do this."""
+
+    code = "forbidden"
+    http_status = 403
+
+
+class NotFoundError(CellkeepError):
+    """The request names something that does not exist."""
+
+    code = "not_found"
+    http_status = 404
+
+
+class TooLargeError(CellkeepError):
+    """A value is over its size limit."""
+
+    code = "too_large"
+    http_status = 413
+
+
+class OverloadedError(CellkeepError):
+    """Nothing was done, and the same request may succeed later."""
+
+    code = "overloaded"
+    http_status = 429
+    retryable = True
+
+
+class StorageError(CellkeepError):
+    """The disk or a file failed."""
+
+    code = "storage_error"
+    http_status = 503
+
+
+class ModelError(CellkeepError):
+    """The model failed. A `Model` raises it with `retryable=True` to be asked again."""
+
+    code = "model_error"
+    http_status = 502
+
+
+class RunFailedError(CellkeepError):
+    """A run was aborted, reached a limit, or its own code raised."""
+
+    code = "run_failed"
+
+
+class AgentAlreadyRunningError(CellkeepError):
+    """Another run is driving the session."""
+
+    code = "state_already_running"
+    http_status = 409
+
+    @property
+    def current_run_id(self) -> str | None:
+        """The run to attach to."""
+        return self.details.get("current_run_id")
+
+
+class RunStartConflictError(AgentAlreadyRunningError):
+    """The entry lost to another run."""
+
+    code = "state_run_start_conflict"
+
+
+class RunStartRejectedError(CellkeepError):
+    """The entry cannot start, and not because another run is driving."""
+
+    code = "state_run_start_conflict"
+    http_status = 409
+
+
+class RunSupersededError(CellkeepError):
+    """The run no longer has the session."""
+
+    code = "state_run_superseded"
+    http_status = 409
+
+
+class _ConcurrencyError(CellkeepError):
+    code = "state_concurrency_conflict"
+    http_status = 409
+
+
+class StaleStateError(_ConcurrencyError):
+    """The write was derived from a version that is no longer current."""
+
+    @property
+    def current_version(self) -> int:
+        """The version to derive from."""
+        return int(self.details["current_version"])
+
+    @property
+    def current_value(self) -> Any:
+        """The state or document at that version."""
+        return self.details.get("current_value")
+
+
+class StepCommitConflictError(_ConcurrencyError):
+    """A run's `save_state` was stale when its step was committed."""
+
+
+class FencingTokenMismatchError(_ConcurrencyError):
+    """The token belongs to a lease that has ended."""
+
+
+class AnswerConflictError(_ConcurrencyError):
+    """The call already has a different answer."""
+
+
+class TransportError(CellkeepError):
+    """The server could not be reached, or the connection broke."""
+
+    code = "transport_error"
+    http_status = 502
+
+
+class RunStartAbandonedError(TransportError):
+    """The entry did not start and now never will. Send it again with a new run id."""
+
+    retryable = True
+
+
+class RunStartOutcomeUnknownError(TransportError):
+    """The entry may or may not have started. Send it again only with the same run id."""
+
+
+def classify_error(error: BaseException) -> str:
+    """Give any exception's code; `state_already_running` if another run is driving."""
+    if isinstance(error, AgentAlreadyRunningError):
+        return AgentAlreadyRunningError.code
+    return error.code if isinstance(error, CellkeepError) else CellkeepError.code
+
+
+def error_to_wire(error: CellkeepError) -> dict[str, Any]:
+    return {
+        "type": type(error).__name__,
+        "code": error.code,
+        "cause": error.cause,
+        "message": error.message,
+        "retryable": error.retryable,
+        **error.details,
+    }
+
+
+def error_from_wire(fields: Mapping[str, Any]) -> CellkeepError:
+    kind = _BY_NAME.get(fields["type"], CellkeepError)
+    return kind(**{name: value for name, value in fields.items() if name not in ("type", "code")})
+
+
+def describe(error: BaseException) -> str:
+    """One line about an exception, looking inside groups."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

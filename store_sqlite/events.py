@@ -1,0 +1,261 @@
+"""What a session's stream carries: numbered events, which are stored, and previews."""
+
+from typing import Any, ClassVar, Literal
+
+import attrs
+import msgspec
+
+from cellkeep.store_sqlite.records import (
+    NO_USAGE,
+    Alarm,
+    AnswerKind,
+    EntryKind,
+    Failure,
+    Message,
+    RunStatus,
+    SessionStatus,
+    Snapshot,
+    Usage,
+)
+
+
+def _tag(name: str) -> Any:
+    return attrs.field(default=name, metadata={"tag": True})
+
+
+@attrs.frozen(kw_only=True)
+class Event:
+    """Anything on a stream. `run_id` is set when a run wrote it."""
+
+    type: str
+    run_id: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class NumberedEvent(Event):
+    """A stored event. `time` is a Unix time."""
+
+    seq: int = 0
+    time: float = 0.0
+
+
+@attrs.frozen(kw_only=True)
+class Preview(Event):
+    """An event that is not stored."""
+
+    seq: ClassVar[None] = None
+
+
+@attrs.frozen(kw_only=True)
+class RunStarted(NumberedEvent):
+    """A run won the session."""
+
+    type: str = _tag("run_started")
+    turn_id: str
+    agent: str
+    entry: EntryKind
+    continues: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class MessageAdded(NumberedEvent):
+    """A message was stored. It replaces any preview with its id."""
+
+    type: str = _tag("message")
+    message: Message
+
+
+@attrs.frozen(kw_only=True)
+class RunFinished(NumberedEvent):
+    """A run ended, or was suspended."""
+
+    type: str = _tag("run_finished")
+    status: RunStatus
+    error: Failure | None = None
+    usage: Usage = NO_USAGE
+
+
+@attrs.frozen(kw_only=True)
+class RunTerminated(NumberedEvent):
+    """A running run gave way to the run `by`."""
+
+    type: str = _tag("run_terminated")
+    reason: Literal["superseded", "recovered"]
+    by: str
+
+
+@attrs.frozen(kw_only=True)
+class StatusChanged(NumberedEvent):
+    """The session's status changed with no run opening or closing to say so."""
+
+    type: str = _tag("status_changed")
+    status: SessionStatus
+    version: int
+
+
+@attrs.frozen(kw_only=True)
+class StateChanged(NumberedEvent):
+    """The session's state was replaced."""
+
+    type: str = _tag("state_changed")
+    state: Any
+    version: int
+
+
+@attrs.frozen(kw_only=True)
+class Rewound(NumberedEvent):
+    """Only the first `message_count` messages remain, and the state is `state` again."""
+
+    type: str = _tag("rewound")
+    checkpoint_id: int
+    message_count: int
+    state: Any
+
+
+@attrs.frozen(kw_only=True)
+class InputQueued(NumberedEvent):
+    """An input waits for the live run to end."""
+
+    type: str = _tag("input_queued")
+    turn_id: str
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class InputWithdrawn(NumberedEvent):
+    """A queued input was abandoned."""
+
+    type: str = _tag("input_withdrawn")
+    turn_id: str
+
+
+@attrs.frozen(kw_only=True)
+class CallPending(NumberedEvent):
+    """A call waits for `submit`."""
+
+    type: str = _tag("call_pending")
+    call_id: str
+    kind: Literal["approval", "client_tool"]
+    name: str
+    arguments: Any
+    deadline: float | None = None
+    child: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class CallAnswered(NumberedEvent):
+    """A call stopped waiting."""
+
+    type: str = _tag("call_answered")
+    call_id: str
+    answer: AnswerKind
+    by: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class ChildStarted(NumberedEvent):
+    """A call was handed to a sub-agent in the session `child`."""
+
+    type: str = _tag("child_started")
+    call_id: str
+    child: str
+    agent: str
+
+
+@attrs.frozen(kw_only=True)
+class ChildFinished(NumberedEvent):
+    """A sub-agent's turn ended, or its parent stopped it."""
+
+    type: str = _tag("child_finished")
+    call_id: str
+    child: str
+    status: RunStatus
+
+
+@attrs.frozen(kw_only=True)
+class AlarmChanged(NumberedEvent):
+    """An alarm was set or moved on; `alarm` is `None` once it is gone."""
+
+    type: str = _tag("alarm_changed")
+    name: str
+    alarm: Alarm | None = None
+
+
+@attrs.frozen(kw_only=True)
+class StepRecorded(NumberedEvent):
+    """A custom run finished a named step."""
+
+    type: str = _tag("step_recorded")
+    name: str
+
+
+@attrs.frozen(kw_only=True)
+class CustomEvent(NumberedEvent):
+    """What a tool or a custom run passed to `ctx.emit`."""
+
+    type: str = _tag("custom")
+    name: str
+    data: Any = None
+    call_id: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class TextDelta(Preview):
+    """Text to append to a message's preview."""
+
+    type: str = _tag("text_delta")
+    message_id: str
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class ReasoningDelta(Preview):
+    """Reasoning to append to a message's preview."""
+
+    type: str = _tag("reasoning_delta")
+    message_id: str
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class Partial(Preview):
+    """A message's whole preview so far. It replaces what was shown."""
+
+    type: str = _tag("partial")
+    message_id: str
+    text: str
+    reasoning: str
+
+
+@attrs.frozen(kw_only=True)
+class ChildEvent(Preview):
+    """An event of the sub-agent's session `child`."""
+
+    type: str = _tag("child_event")
+    child: str
+    event: Any
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.event, dict):
+            object.__setattr__(self, "event", event_from_wire(self.event))
+
+
+@attrs.frozen(kw_only=True)
+class Reset(Preview):
+    """The cursor could not be honoured. Start again from `snapshot`."""
+
+    type: str = _tag("reset")
+    snapshot: Snapshot
+
+
+_BY_TYPE: dict[str, type[Event]] = {
+    attrs.fields(kind).type.default: kind
+    for kind in list(globals().values())
+    if isinstance(kind, type) and issubclass(kind, Event)
+}
+
+
+def event_from_wire(fields: dict[str, Any]) -> Event:
+    """Type an event. One from a newer release keeps only its common fields."""
+    kind = _BY_TYPE.get(fields["type"]) or (NumberedEvent if "seq" in fields else Preview)
+    return msgspec.convert(fields, kind)

@@ -1,0 +1,38 @@
+"""The bounds that keep one session or client from using up the process."""
+
+import attrs
+
+from cellkeep.store_sqlite.errors import InvalidRequestError
+
+_KIB = 1024
+_MIB = 1024 * _KIB
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    """Sizes are in bytes and times in seconds. `None` derives from the descriptor limit."""
+
+    request_bytes: int = 4 * _MIB
+    json_depth: int = 64
+    state_bytes: int = _MIB
+    artifact_bytes: int = 256 * _MIB
+    inline_result_bytes: int = 64 * _KIB
+    mailbox: int = 256
+    queued_inputs: int = 100
+    alarms: int = 1000
+    tool_threads: int = 8
+    child_depth: int = 5
+    recoveries: int = 3
+    awake_sessions: int | None = None
+    connections: int | None = None
+    idle_seconds: float = 30.0
+    shutdown_grace_seconds: float = 5.0
+    stall_seconds: float = 30.0
+
+    def __attrs_post_init__(self) -> None:
+        for name, value in attrs.asdict(self).items():
+            least = 0 if name in ("idle_seconds", "shutdown_grace_seconds") else 1e-9
+            if value is not None and not (isinstance(value, int | float) and value >= least):
+                raise InvalidRequestError(
+                    f"The limit {name} must be a positive number, not {value!r}."
+                )

@@ -1,0 +1,120 @@
+"""Answers to approvals and client tools, and the deadlines that stand in for them."""
+
+from typing import Any
+
+import attrs
+from msgspec import UNSET
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import (
+    AnswerConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    RunSupersededError,
+)
+from cellkeep.store_sqlite.records import AnswerKind
+from cellkeep.store_sqlite.rules import calls, endings, outbox, questions
+from cellkeep.store_sqlite.rules.run_start import start_run
+from cellkeep.store_sqlite.stored import Entry, Letter, Question
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+@attrs.frozen
+class Submitted:
+    """`replayed` says that the call already had this answer."""
+
+    replayed: bool
+
+
+def submit(
+    tx: Transaction,
+    call_id: str,
+    *,
+    approved: bool | None = None,
+    reason: str | None = None,
+    result: Any = UNSET,
+    error: str | None = None,
+) -> Submitted:
+    """Answer an approval with `approved`, or a client tool with `result` or `error`."""
+    given = {"approved": approved, "reason": reason, "error": error}
+    answer: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if result is not UNSET:
+        answer["result"] = result
+    question = _question_for(tx, call_id, answer)
+    digest = codec.digest(answer)
+    if question.closed is not None:
+        _check_is_repeat(question, digest)
+        return Submitted(replayed=True)
+    kind: AnswerKind = "approved" if approved else "denied"
+    if approved is None:
+        kind = "result" if error is None else "error"
+    questions.close(tx, question, kind, digest)
+    if (child := question.pending.child) is not None:
+        body = {"call_id": question.child_call_id, "answer": answer, "caller": tx.caller.subject}
+        outbox.post(tx, Letter(to=child, kind="answer", body=body))
+    else:
+        _take_answer(tx, call_id, kind, answer)
+    carry_on(tx)
+    return Submitted(replayed=False)
+
+
+def expire_due(tx: Transaction) -> None:
+    overdue = tx.all(Question, "SELECT body FROM questions WHERE is_open AND due <= ?", tx.now)
+    for question in overdue:
+        questions.close(tx, question, "expired")
+        call = calls.find(tx, question.pending.call_id)
+        assert call is not None
+        if question.pending.kind == "approval":
+            calls.close(tx, call, "denied", "Nobody approved this call before its deadline.")
+        else:
+            unknown = "The client did not answer in time. It may or may not have happened."
+            calls.close(tx, call, "unknown", unknown)
+    if overdue:
+        carry_on(tx)
+
+
+def carry_on(tx: Transaction) -> None:
+    """After an answer or a child's report, continue a suspended turn if there is work for it."""
+    endings.report_to_parent(tx)
+    if tx.run is None or tx.run.status != "suspended":
+        return
+    stages = {call.stage for call in calls.open_calls(tx)}
+    if not stages or ("approved" in stages and "asking" not in stages):
+        entry = Entry(run_id=tx.env.new_id(), kind="continue", continues_turn=True, accepted=True)
+        start_run(tx, entry)
+
+
+def _question_for(tx: Transaction, call_id: str, answer: dict[str, Any]) -> Question:
+    if set(answer) not in ({"approved"}, {"approved", "reason"}, {"result"}, {"error"}):
+        raise InvalidRequestError(
+            "Give exactly one of approved (with an optional reason), result and error."
+        )
+    question = questions.find(tx, call_id)
+    if question is None:
+        raise NotFoundError(f"No call {call_id!r} has asked for an answer in this session.")
+    is_approval = question.pending.kind == "approval"
+    if is_approval != ("approved" in answer):
+        wanted = "approved" if is_approval else "result or error"
+        raise InvalidRequestError(f"The call {call_id!r} must be answered with {wanted}.")
+    return question
+
+
+def _check_is_repeat(question: Question, digest: str) -> None:
+    call_id = question.pending.call_id
+    if question.closed == "withdrawn":
+        raise RunSupersededError(f"The turn that asked about {call_id!r} no longer waits for it.")
+    if question.closed == "expired":
+        raise AnswerConflictError(f"The deadline of {call_id!r} has passed.", cause="expired")
+    if question.answer_digest != digest:
+        raise AnswerConflictError(f"The call {call_id!r} already has a different answer.")
+
+
+def _take_answer(tx: Transaction, call_id: str, kind: AnswerKind, answer: dict[str, Any]) -> None:
+    call = calls.find(tx, call_id)
+    assert call is not None
+    if kind == "approved":
+        calls.save(tx, attrs.evolve(call, stage="approved"))
+    elif kind == "denied":
+        calls.close(tx, call, "denied", answer.get("reason") or "The call was denied.")
+    else:
+        calls.close(tx, call, "ok" if kind == "result" else "error", answer[kind])

@@ -1,0 +1,116 @@
+"""Tool calls, from the message that makes them to their one result."""
+
+from typing import Any
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.events import ChildFinished, ChildStarted
+from cellkeep.store_sqlite.records import Message, Outcome, PendingCall, RunStatus, ToolCall
+from cellkeep.store_sqlite.rules import outbox, questions, transcript
+from cellkeep.store_sqlite.stored import Letter, OpenCall, Parent, Plan, StoredRun
+from cellkeep.store_sqlite.transaction import Transaction
+
+CHILD_MARK = "~"
+
+
+def find(tx: Transaction, call_id: str) -> OpenCall | None:
+    return tx.one(OpenCall, "SELECT body FROM open_calls WHERE id = ?", call_id)
+
+
+def open_calls(tx: Transaction) -> list[OpenCall]:
+    return tx.all(OpenCall, "SELECT body FROM open_calls ORDER BY rowid")
+
+
+def save(tx: Transaction, call: OpenCall) -> OpenCall:
+    tx.write(
+        "INSERT INTO open_calls VALUES (?1, ?2, ?3)"
+        " ON CONFLICT DO UPDATE SET child = ?2, body = ?3",
+        call.id,
+        call.child,
+        codec.pack(call),
+    )
+    return call
+
+
+def open_call(
+    tx: Transaction, run: StoredRun, message_id: str, made: ToolCall, plan: Plan
+) -> OpenCall:
+    call = OpenCall(
+        id=made.id,
+        name=made.name,
+        arguments=made.arguments,
+        key=codec.digest(tx.head.id, message_id, made.id),
+        plan=plan,
+        stage="asking",
+    )
+    if not (plan.approval or plan.client):
+        return start(tx, run, call)
+    pending = PendingCall(
+        call_id=call.id,
+        kind="approval" if plan.approval else "client_tool",
+        name=call.name,
+        arguments=call.arguments,
+        deadline=None if plan.answer_timeout is None else tx.now + plan.answer_timeout,
+    )
+    questions.ask(tx, pending)
+    return save(tx, call)
+
+
+def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
+    """Make a call runnable. From this commit on it may have had its effect."""
+    if call.plan.child is None:
+        return save(tx, attrs.evolve(call, stage="started", started_by=run.id))
+    # Both ids derive from the call, so a repeated spawn is a replay.
+    family = tx.head.id.partition(CHILD_MARK)[0][:160]
+    child = f"{family}{CHILD_MARK}{call.key[:20]}"
+    depth = run.parent.depth + 1 if run.parent else 1
+    body = {
+        "run_id": call.key,
+        "agent": call.plan.child,
+        "input": call.arguments["input"],
+        "caller": run.caller,
+        "parent": Parent(session_id=tx.head.id, call_id=call.id, depth=depth),
+    }
+    outbox.post(tx, Letter(to=child, kind="spawn", body=body))
+    tx.write("INSERT OR IGNORE INTO children VALUES (?)", child)
+    tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=call.plan.child))
+    return save(tx, attrs.evolve(call, stage="delegated", child=child))
+
+
+def close(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> None:
+    """Record a call's result. The step's last result brings a checkpoint."""
+    tx.write("DELETE FROM open_calls WHERE id = ?", call.id)
+    message = Message(
+        id=tx.env.new_id(),
+        role="tool",
+        run_id=tx.head.run_id,
+        call_id=call.id,
+        name=call.name,
+        result=result,
+        outcome=outcome,
+    )
+    transcript.append(tx, message)
+    if not tx.value("SELECT 1 FROM open_calls LIMIT 1"):
+        transcript.checkpoint(tx, "step")
+
+
+def announce_child_finished(tx: Transaction, call: OpenCall, status: RunStatus) -> None:
+    assert call.child is not None
+    tx.emit(ChildFinished(run_id=tx.head.run_id, call_id=call.id, child=call.child, status=status))
+
+
+def give_up(tx: Transaction, why: str) -> None:
+    """Give every open call a result and stop its child, so the transcript stays valid."""
+    unanswered = open_calls(tx)
+    for question in questions.open_questions(tx) if unanswered else ():
+        questions.close(tx, question, "withdrawn")
+    for call in unanswered:
+        if call.child is not None:
+            outbox.recall_spawn(tx, call.child)
+            outbox.post(tx, Letter(to=call.child, kind="stop", body={"turn_id": call.key}))
+            announce_child_finished(tx, call, "interrupted")
+        if call.stage in ("started", "delegated"):
+            close(tx, call, "unknown", f"Cut off because {why}. It may or may not have happened.")
+        else:
+            close(tx, call, "not_executed", f"Not executed, because {why}.")

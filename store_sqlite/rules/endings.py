@@ -1,0 +1,97 @@
+"""How a run closes: its calls, its last message, its status and its event, in one commit."""
+
+from typing import Literal
+
+import attrs
+
+from cellkeep.store_sqlite.events import RunFinished, RunTerminated, StatusChanged
+from cellkeep.store_sqlite.records import Failure, Message
+from cellkeep.store_sqlite.rules import calls, outbox, questions, runs, transcript
+from cellkeep.store_sqlite.stored import Entry, Letter, StoredRun
+from cellkeep.store_sqlite.transaction import Transaction
+
+Ending = Literal["completed", "failed", "interrupted"]
+
+
+def end(tx: Transaction, run: StoredRun, status: Ending, error: Failure | None = None) -> StoredRun:
+    """End a live run for good."""
+    if status != "completed":
+        calls.give_up(tx, "the run was stopped" if status == "interrupted" else "the run failed")
+    runs.set_session_status(tx, status)
+    ended = attrs.evolve(runs.with_status(run, status), error=error, ended_at=tx.now)
+    if run.status == "running":
+        closing = RunFinished(run_id=run.id, status=status, error=error, usage=run.usage)
+        return _close(tx, attrs.evolve(ended, end_seq=tx.emit(closing)))
+    # A suspended run has had its closing event and its hook.
+    seq = tx.emit(StatusChanged(status=status, version=tx.head.version))
+    runs.save(tx, ended := attrs.evolve(ended, end_seq=seq))
+    report_to_parent(tx)
+    return ended
+
+
+def stop(
+    tx: Transaction, run: StoredRun, status: Ending, error: Failure | None = None
+) -> StoredRun:
+    """End a run from outside, keeping the text that subscribers have seen."""
+    draft = tx.draft
+    if draft is not None and draft.run_id == run.id and draft.text:
+        message = Message(
+            id=draft.message_id, role="assistant", run_id=run.id, text=draft.text, interrupted=True
+        )
+        run = attrs.evolve(run, reply_seq=transcript.append(tx, message))
+        transcript.checkpoint(tx, "step")
+    return end(tx, run, status, error)
+
+
+def suspend(tx: Transaction, run: StoredRun) -> None:
+    runs.set_session_status(tx, "paused")
+    seq = tx.emit(RunFinished(run_id=run.id, status="suspended", usage=run.usage))
+    _close(tx, attrs.evolve(runs.with_status(run, "suspended"), end_seq=seq, ended_at=tx.now))
+
+
+def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> None:
+    """Close the live run that `winner` replaces or continues."""
+    if not goes_on:
+        calls.give_up(tx, "a newer run took the session")
+    if run.status == "suspended":
+        runs.save(tx, runs.with_status(run, "continued" if goes_on else "superseded"))
+    else:
+        seq = tx.emit(
+            RunTerminated(
+                run_id=run.id,
+                reason="recovered" if winner.kind == "recover" else "superseded",
+                by=winner.run_id,
+            )
+        )
+        ended = attrs.evolve(runs.with_status(run, "superseded"), end_seq=seq, ended_at=tx.now)
+        runs.save(tx, ended)
+        if not goes_on:
+            _note_for_hook(tx, ended)
+    if not goes_on:
+        report_to_parent(tx)
+
+
+def _close(tx: Transaction, run: StoredRun) -> StoredRun:
+    runs.save(tx, run)
+    _note_for_hook(tx, run)
+    report_to_parent(tx)
+    return run
+
+
+def _note_for_hook(tx: Transaction, run: StoredRun) -> None:
+    if run.agent in tx.env.hooked_agents:
+        tx.closed.append((run.agent, runs.result_of(tx, run)))
+
+
+def report_to_parent(tx: Transaction) -> None:
+    """Tell a sub-agent's parent where the turn stands: its result, or what it waits for."""
+    run = tx.run
+    if run is None or run.parent is None:
+        return
+    body = {
+        "call_id": run.parent.call_id,
+        "child": tx.head.id,
+        "pending": [question.pending for question in questions.open_questions(tx)],
+        "result": None if run.live else runs.result_of(tx, run),
+    }
+    outbox.post(tx, Letter(to=run.parent.session_id, kind="report", body=body))

@@ -1,0 +1,128 @@
+"""The entries that callers make. Each plans an `Entry` and hands it to the run-start commit."""
+
+from typing import Any, Literal
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import InvalidRequestError
+from cellkeep.store_sqlite.events import InputWithdrawn
+from cellkeep.store_sqlite.records import EntryKind, Run
+from cellkeep.store_sqlite.rules import queue, runs
+from cellkeep.store_sqlite.rules.arguments import Count, Expect, Input, Name
+from cellkeep.store_sqlite.rules.inputs import messages_from
+from cellkeep.store_sqlite.rules.run_start import Started, start_run
+from cellkeep.store_sqlite.stored import Entry
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+@attrs.frozen
+class Abandoned:
+    """Either the id is now refused for good, or `run` shows that the input was delivered."""
+
+    abandoned: bool
+    run: Run | None
+
+
+def execute(
+    tx: Transaction,
+    input: Input,
+    *,
+    agent: Name | None = None,
+    run_id: Name | None = None,
+    on_busy: Literal["reject", "enqueue", "interrupt", "supersede"] = "reject",
+    owner_token: Name | None = None,
+    expect: Expect | None = None,
+) -> Started:
+    """Append the input and start a turn."""
+    owner = owner_token and codec.digest(owner_token)
+    return _enter(tx, "execute", run_id, input, expect, agent=agent, on_busy=on_busy, owner=owner)
+
+
+def resume(
+    tx: Transaction,
+    input: Input | None = None,
+    *,
+    mode: Literal["continue", "with_message", "from_checkpoint"] | None = None,
+    checkpoint_id: Count | None = None,
+    run_id: Name | None = None,
+    expect: Expect | None = None,
+) -> Started:
+    """Continue an interrupted turn, or rewind to a checkpoint and start a turn from there."""
+    implied = "continue" if input is None else "with_message"
+    if checkpoint_id is not None:
+        implied = "from_checkpoint"
+    if mode not in (None, implied):
+        raise InvalidRequestError(
+            f"The mode {mode!r} does not fit the other arguments: 'continue' takes none,"
+            " 'with_message' needs an input, and 'from_checkpoint' needs a checkpoint_id."
+        )
+    if checkpoint_id is None:
+        return _enter(
+            tx, "resume", run_id, input, expect, statuses=("interrupted",), continues_turn=True
+        )
+    _check_something_remains(checkpoint_id, input)
+    statuses = ("active", "paused", "completed", "failed", "interrupted")
+    return _enter(
+        tx, "resume", run_id, input, expect, statuses=statuses, checkpoint_id=checkpoint_id
+    )
+
+
+def retry(
+    tx: Transaction,
+    *,
+    checkpoint_id: Count | None = None,
+    run_id: Name | None = None,
+    expect: Expect | None = None,
+) -> Started:
+    """Continue a failed turn from its last recorded step, or from a checkpoint."""
+    _check_something_remains(checkpoint_id, None)
+    return _enter(
+        tx,
+        "retry",
+        run_id,
+        None,
+        expect,
+        statuses=("failed",),
+        continues_turn=True,
+        checkpoint_id=checkpoint_id,
+    )
+
+
+def abandon(tx: Transaction, run_id: Name) -> Abandoned:
+    """Make sure that an entry which has not started never will."""
+    if run := runs.find(tx, run_id):
+        return Abandoned(False, run.public())
+    if queue.remove(tx, run_id):
+        tx.emit(InputWithdrawn(turn_id=run_id))
+    tx.write("INSERT OR IGNORE INTO tombstones VALUES (?)", run_id)
+    return Abandoned(True, None)
+
+
+def _check_something_remains(checkpoint_id: int | None, input: Input | None) -> None:
+    if checkpoint_id == 0 and input is None:
+        raise InvalidRequestError("Checkpoint 0 is the empty transcript, so it needs an input.")
+
+
+def _enter(
+    tx: Transaction,
+    kind: EntryKind,
+    run_id: str | None,
+    input: Input | None,
+    expect: Expect | None,
+    **options: Any,
+) -> Started:
+    messages = messages_from(input)
+    # Only what the caller sent, with defaults left out, so that a replay matches in any release.
+    sent = [options.get(name) for name in ("agent", "on_busy", "owner", "checkpoint_id")]
+    digest = codec.digest(kind, [codec.decode(codec.pack(m)) for m in messages], expect or {}, sent)
+    entry = Entry(
+        run_id=run_id or tx.env.new_id(),
+        kind=kind,
+        digest=digest,
+        messages=messages,
+        expect=dict(expect) if expect else None,
+        caller=tx.caller.subject,
+        **options,
+    )
+    return start_run(tx, entry)

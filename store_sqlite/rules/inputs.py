@@ -1,0 +1,61 @@
+"""A caller's input, as messages that keep the transcript valid."""
+
+from typing import Any
+
+import msgspec
+
+from cellkeep.store_sqlite.errors import InvalidRequestError
+from cellkeep.store_sqlite.records import Message
+from cellkeep.store_sqlite.rules.arguments import Input, InputMessage
+
+
+def messages_from(input: Input | None) -> tuple[Message, ...]:
+    """The messages have no ids yet unless the caller gave them."""
+    if input is None:
+        return ()
+    given: list[InputMessage] = [{"text": input}] if isinstance(input, str) else input
+    if not given:
+        raise InvalidRequestError("The input is an empty list. Send text or some messages.")
+    messages = tuple(_message_from(fields) for fields in given)
+    ids = [message.id for message in messages if message.id]
+    if len(set(ids)) < len(ids):
+        raise InvalidRequestError("Two input messages have the same id.")
+    _check_calls_are_answered(messages)
+    return messages
+
+
+def _message_from(given: InputMessage) -> Message:
+    fields: dict[str, Any] = {"id": "", "role": "user", **given, "run_id": None}
+    if content := fields.pop("content", None):
+        fields.setdefault("text", content)
+    fields["parts"] = [{"type": "text", **part} for part in fields.get("parts", ())]
+    fields["tool_calls"] = [{"arguments": {}, **call} for call in fields.get("tool_calls", ())]
+    if fields["role"] == "tool":
+        fields.setdefault("result", fields.pop("text", None))
+        fields["outcome"] = fields.get("outcome") or "ok"
+    message = msgspec.convert(fields, Message)
+    if message.tool_calls and message.role != "assistant":
+        raise InvalidRequestError(f"A {message.role} message cannot have tool_calls.")
+    has_file = any(part.type == "file" for part in message.parts)
+    if message.role in ("user", "system") and not (message.text.strip() or has_file):
+        raise InvalidRequestError(f"A {message.role} message is empty. Send some text or a file.")
+    return message
+
+
+def _check_calls_are_answered(messages: tuple[Message, ...]) -> None:
+    unanswered: list[str] = []
+    for message in messages:
+        if message.role == "tool":
+            if message.call_id not in unanswered:
+                raise InvalidRequestError(
+                    f"The result for {message.call_id!r} does not follow a call with that id."
+                )
+            unanswered.remove(message.call_id)
+        elif unanswered:
+            break
+        else:
+            unanswered = [call.id for call in message.tool_calls]
+            if len(set(unanswered)) < len(unanswered):
+                raise InvalidRequestError("Two tool calls of one message have the same id.")
+    if unanswered:
+        raise InvalidRequestError(f"The tool call {unanswered[0]!r} has no result after it.")

@@ -1,0 +1,94 @@
+"""What a session does with a letter from its parent or child. Each may arrive twice."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import msgspec
+
+from cellkeep.store_sqlite.records import Message, PendingCall, TurnResult
+from cellkeep.store_sqlite.rules import answers, calls, deletion, questions, stops, transcript
+from cellkeep.store_sqlite.rules.run_start import start_run
+from cellkeep.store_sqlite.stored import Entry, Letter, OpenCall, Parent, Question
+from cellkeep.store_sqlite.transaction import Caller, Transaction
+
+
+def receive(tx: Transaction, letter: Letter) -> None:
+    _HANDLERS[letter.kind](tx, **letter.body)
+
+
+def bounce(tx: Transaction, letter: Letter, reason: str) -> None:
+    """A letter was refused for good. Only a spawn leaves a call that would wait for ever."""
+    if letter.kind == "spawn" and (call := calls.find(tx, letter.body["parent"]["call_id"])):
+        calls.announce_child_finished(tx, call, "failed")
+        calls.close(tx, call, "error", f"The sub-agent could not start: {reason}")
+        answers.carry_on(tx)
+
+
+def awaits(tx: Transaction, call_id: str) -> tuple[bool, Parent | None]:
+    """Whether this session still waits for the call, and whose call its own turn answers."""
+    return calls.find(tx, call_id) is not None, tx.run.parent if tx.run else None
+
+
+def _spawn(
+    tx: Transaction, run_id: str, agent: str, input: str, caller: str | None, parent: Any
+) -> None:
+    link = msgspec.convert(parent, Parent)
+    message = Message(id="", role="user", text=input)
+    tx.head.parent = link.session_id
+    entry = Entry(
+        run_id=run_id, kind="spawn", agent=agent, messages=(message,), caller=caller, parent=link
+    )
+    start_run(tx, entry)
+
+
+def _stop(tx: Transaction, turn_id: str) -> None:
+    stops.interrupt(tx, turn_id, reason="Its parent no longer waits for it.")
+
+
+def _answer(tx: Transaction, call_id: str, answer: dict[str, Any], caller: str | None) -> None:
+    tx.caller = Caller(caller)
+    answers.submit(tx, call_id, **answer)
+
+
+def _report(tx: Transaction, call_id: str, child: str, pending: Any, result: Any) -> None:
+    call = calls.find(tx, call_id)
+    if call is None or call.child != child:
+        return
+    changed = _mirror_questions(tx, child, msgspec.convert(pending, list[PendingCall]))
+    if result is not None:
+        _take_result(tx, call, msgspec.convert(result, TurnResult))
+    if changed or result is not None:
+        answers.carry_on(tx)
+
+
+def _mirror_questions(tx: Transaction, child: str, pending: list[PendingCall]) -> bool:
+    """Make this session's pending calls for `child` match the child's own."""
+    seq = tx.head.seq
+    unseen = {call.call_id: call for call in pending}
+    for question in tx.all(Question, "SELECT body FROM questions WHERE child = ?", child):
+        if unseen.pop(question.child_call_id or "", None) is None and question.closed is None:
+            questions.close(tx, question, "withdrawn")
+    for call in unseen.values():
+        call_id = transcript.unique_call_id(tx, call.call_id)
+        questions.ask(tx, attrs.evolve(call, call_id=call_id, child=child), call.call_id)
+    return tx.head.seq != seq
+
+
+def _take_result(tx: Transaction, call: OpenCall, result: TurnResult) -> None:
+    calls.announce_child_finished(tx, call, result.status)
+    if result.status == "completed":
+        calls.close(tx, call, "ok", result.text if result.output is None else result.output)
+    elif result.error is not None and result.error.cause != "aborted":
+        calls.close(tx, call, "error", f"The sub-agent failed: {result.error.message}")
+    else:
+        calls.close(tx, call, "unknown", "The sub-agent was stopped before it finished.")
+
+
+_HANDLERS: dict[str, Callable[..., Any]] = {
+    "spawn": _spawn,
+    "stop": _stop,
+    "answer": _answer,
+    "report": _report,
+    "delete": deletion.delete,
+}

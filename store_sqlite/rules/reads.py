@@ -1,0 +1,170 @@
+"""The operations that change nothing."""
+
+from typing import Any
+
+import attrs
+
+from cellkeep.store_sqlite.errors import InvalidRequestError, NotFoundError
+from cellkeep.store_sqlite.events import Reset, event_from_wire
+from cellkeep.store_sqlite.records import (
+    Checkpoint,
+    Message,
+    Run,
+    Snapshot,
+    TurnResult,
+    format_cursor,
+)
+from cellkeep.store_sqlite.rules import alarms, questions, queue, state, transcript
+from cellkeep.store_sqlite.rules import runs as run_table
+from cellkeep.store_sqlite.rules.arguments import Count
+from cellkeep.store_sqlite.rules.run_start import check_not_abandoned
+from cellkeep.store_sqlite.stored import StoredRun
+from cellkeep.store_sqlite.transaction import Transaction, load_event
+
+_PAGE = 200
+_PAGE_BYTES = 1024 * 1024
+_END = 2**62
+
+EVENTS_AFTER = "SELECT body FROM events WHERE seq > ? ORDER BY seq LIMIT ?"
+
+
+@attrs.frozen
+class Messages:
+    """A page of messages, oldest first."""
+
+    messages: tuple[Message, ...]
+
+
+@attrs.frozen
+class Runs:
+    """A page of runs, oldest first."""
+
+    runs: tuple[Run, ...]
+
+
+@attrs.frozen
+class Checkpoints:
+    """A page of checkpoints, oldest first."""
+
+    checkpoints: tuple[Checkpoint, ...]
+
+
+@attrs.frozen
+class EventPage:
+    """Numbered events, or one `reset`. `cursor` is where the next page starts."""
+
+    events: tuple[Any, ...]
+    cursor: str
+    more: bool
+
+    def __attrs_post_init__(self) -> None:
+        if self.events and isinstance(self.events[0], dict):
+            object.__setattr__(self, "events", tuple(map(event_from_wire, self.events)))
+
+
+@attrs.frozen
+class TurnState:
+    """A turn's first run, and where the turn stands now."""
+
+    run: Run
+    result: TurnResult
+    cursor: str
+
+
+def snapshot(tx: Transaction, limit: Count = _PAGE) -> Snapshot:
+    """The session as it is now, with its newest `limit` messages."""
+    head = tx.head
+    return Snapshot(
+        id=head.id,
+        epoch=head.epoch,
+        seq=head.seq,
+        status=head.status,
+        version=head.version,
+        state=state.current(tx),
+        run=tx.run.public() if tx.run else None,
+        messages=messages(tx, limit=limit).messages,
+        message_count=head.message_count,
+        pending=tuple(question.pending for question in questions.open_questions(tx)),
+        queued=tuple(queue.as_run(entry) for entry in queue.waiting(tx)),
+        alarms=tuple(alarms.all_alarms(tx)),
+        parent=head.parent,
+        children=tuple(tx.values("SELECT child FROM open_calls WHERE child NOT NULL")),
+    )
+
+
+def messages(tx: Transaction, *, before: str | None = None, limit: Count = _PAGE) -> Messages:
+    """The newest `limit` messages, or those just before the message `before`."""
+    end = tx.head.message_count if before is None else transcript.position_of(tx, before)
+    return Messages(tuple(transcript.between(tx, end - limit, end)))
+
+
+def runs(tx: Transaction, *, before: str | None = None, limit: Count = _PAGE) -> Runs:
+    """The newest `limit` runs, or those just before the run `before`."""
+    end = _END if before is None else tx.value("SELECT number FROM runs WHERE id = ?", before)
+    if end is None:
+        raise NotFoundError(f"This session has no run {before!r}.")
+    newest = tx.all(
+        StoredRun, "SELECT body FROM runs WHERE number < ? ORDER BY number DESC LIMIT ?", end, limit
+    )
+    return Runs(tuple(run.public() for run in reversed(newest)))
+
+
+def checkpoints(
+    tx: Transaction, *, before: Count | None = None, limit: Count = _PAGE
+) -> Checkpoints:
+    """The newest `limit` checkpoints, or those just before the checkpoint `before`."""
+    newest = tx.db.execute(
+        "SELECT id, run_id, kind, message_count, time FROM checkpoints"
+        " WHERE id < ? ORDER BY id DESC LIMIT ?",
+        (_END if before is None else before, limit),
+    ).fetchall()
+    return Checkpoints(
+        tuple(
+            Checkpoint(id=id, run_id=run_id, kind=kind, message_count=count, time=time)
+            for id, run_id, kind, count, time in reversed(newest)
+        )
+    )
+
+
+def read_turn(tx: Transaction, turn_id: str) -> TurnState:
+    """Where a turn stands, without waiting. The id of any of its runs will do."""
+    cursor = format_cursor(tx.head.epoch, tx.head.seq)
+    if run := run_table.find(tx, turn_id):
+        first = run_table.find(tx, run.turn_id) or run
+        return TurnState(first.public(), run_table.result_from(tx, first), cursor)
+    if entry := queue.find(tx, turn_id):
+        waiting = TurnResult(
+            session_id=tx.head.id, turn_id=turn_id, run_id=turn_id, status="queued"
+        )
+        return TurnState(queue.as_run(entry), waiting, cursor)
+    check_not_abandoned(tx, turn_id)
+    raise NotFoundError(f"The session {tx.head.id!r} has no turn {turn_id!r}.")
+
+
+def read_events(
+    tx: Transaction, after: str | Count | None = None, *, limit: Count = 500
+) -> EventPage:
+    """The numbered events after a cursor, without waiting."""
+    head = tx.head
+    epoch, seq = parse_cursor(after)
+    if epoch not in (None, head.epoch) or not head.trimmed_seq <= seq <= head.seq:
+        return EventPage(
+            (Reset(snapshot=snapshot(tx)),), format_cursor(head.epoch, head.seq), False
+        )
+    events, size = [], 0
+    rows = tx.db.execute(EVENTS_AFTER, (seq, limit))
+    for (body,) in rows:
+        events.append(load_event(body))
+        if (size := size + len(body)) > _PAGE_BYTES:
+            break
+    rows.close()
+    seq += len(events)
+    return EventPage(tuple(events), format_cursor(head.epoch, seq), more=seq < head.seq)
+
+
+def parse_cursor(cursor: str | int | None) -> tuple[str | None, int]:
+    """Split `EPOCH:SEQ`. A bare `SEQ` has no epoch, and nothing means the start."""
+    epoch, _, seq = str(cursor or 0).strip().rpartition(":")
+    if not (seq.isascii() and seq.isdigit() and len(seq) < 19):
+        raise InvalidRequestError(f"The cursor {cursor!r} is neither EPOCH:SEQ nor a number.")
+    return epoch or None, int(seq)

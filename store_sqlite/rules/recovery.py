@@ -1,0 +1,39 @@
+"""Carrying a turn on after its process died."""
+
+import attrs
+
+from cellkeep.store_sqlite.errors import RunFailedError
+from cellkeep.store_sqlite.records import failure_of
+from cellkeep.store_sqlite.rules import runs, steps
+from cellkeep.store_sqlite.rules.fence import fence
+from cellkeep.store_sqlite.rules.run_start import start_run
+from cellkeep.store_sqlite.stored import Entry
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+def recover(tx: Transaction) -> None:
+    """The first thing that a waking session does: a run still `running` has lost its task."""
+    run = tx.run
+    if run is None or run.status != "running" or run.agent not in tx.env.agents:
+        return
+    if run.recoveries >= tx.env.limits.recoveries and not run.parked:
+        error = RunFailedError(
+            f"The turn was recovered {run.recoveries} times without completing a step."
+            " Mend what keeps stopping it, then retry.",
+            cause="recovery_exhausted",
+        )
+        steps.fail(tx, run.id, failure_of(error))
+    else:
+        start_run(tx, Entry(run_id=tx.env.new_id(), kind="recover", continues_turn=True))
+
+
+def count_attempt(tx: Transaction, run_id: str) -> None:
+    """Committed before any user code runs, because that code may be what kills the process."""
+    run = fence(tx.run, run_id)
+    runs.save(tx, attrs.evolve(run, recoveries=run.recoveries + (not run.parked), parked=False))
+
+
+def park(tx: Transaction) -> None:
+    """Note that a clean shutdown, not a crash, is about to stop the running run."""
+    if tx.run is not None and tx.run.status == "running" and not tx.run.parked:
+        runs.save(tx, attrs.evolve(tx.run, parked=True))

@@ -1,0 +1,199 @@
+"""The run-start commit: the one way that a run comes to be."""
+
+import attrs
+
+from cellkeep.store_sqlite.errors import (
+    ForbiddenError,
+    NotFoundError,
+    RunStartConflictError,
+    RunStartRejectedError,
+)
+from cellkeep.store_sqlite.events import RunStarted
+from cellkeep.store_sqlite.records import Run
+from cellkeep.store_sqlite.rules import calls, endings, questions, queue, runs, transcript
+from cellkeep.store_sqlite.stored import Entry, StoredRun
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+@attrs.frozen
+class Started:
+    """What an entry answers. `replayed` says that its run id was already known."""
+
+    run: Run
+    replayed: bool
+
+
+def start_run(tx: Transaction, entry: Entry) -> Started:
+    """Apply the seven rules in order. The first refusal rolls back all that came before it."""
+    if known := _replay(tx, entry):  # 1
+        return Started(known, replayed=True)
+    agent = _choose_agent(tx, entry)
+    _check_expectation(tx, entry)  # 2
+    _check_owner(tx, entry)  # 3
+    _check_session_status(tx, entry)  # 4
+    if entry.on_busy == "enqueue" and tx.live_run:
+        return Started(queue.push(tx, attrs.evolve(entry, agent=agent)), replayed=False)
+    _supersede(tx, entry)  # 5
+    run = _create(tx, entry, agent)  # 7, begun here: `run_started` comes before `rewound`
+    if entry.checkpoint_id is not None:
+        transcript.rewind(tx, entry.checkpoint_id)  # 6
+    transcript.append_history(tx, entry.messages, run.id)  # 7
+    # In the middle of a step there is no valid transcript to go back to.
+    if entry.kind not in ("continue", "recover"):
+        transcript.checkpoint(tx, "input")
+    return Started(run.public(), replayed=False)
+
+
+def start_queued(tx: Transaction) -> None:
+    """Start the oldest queued input, in the commit that left no run live."""
+    for entry in queue.waiting(tx, limit=1):
+        queue.remove(tx, entry.run_id)
+        start_run(tx, attrs.evolve(entry, expect=None, accepted=True))
+
+
+def _replay(tx: Transaction, entry: Entry) -> Run | None:
+    known = runs.find(tx, entry.run_id) or queue.find(tx, entry.run_id)
+    if known is None:
+        check_not_abandoned(tx, entry.run_id)
+        return None
+    if known.digest != entry.digest:
+        raise RunStartRejectedError(
+            f"The run id {entry.run_id!r} was used for a different request. Use a new one.",
+            cause="idempotency_mismatch",
+        )
+    return known.public() if isinstance(known, StoredRun) else queue.as_run(known)
+
+
+def check_not_abandoned(tx: Transaction, run_id: str) -> None:
+    if tx.value("SELECT 1 FROM tombstones WHERE run_id = ?", run_id):
+        raise RunStartRejectedError(
+            f"The run id {run_id!r} was abandoned. Use a new one.", cause="entry_abandoned"
+        )
+
+
+def _choose_agent(tx: Transaction, entry: Entry) -> str:
+    confined_to = tx.caller.agent if entry.kind == "execute" else None
+    agent = entry.agent or confined_to or tx.head.agent or next(iter(tx.env.agents), "")
+    # What was accepted earlier is never dropped: it waits for its agent to come back.
+    if not entry.accepted:
+        check_agent(tx, agent)
+    return agent
+
+
+def check_agent(tx: Transaction, agent: str) -> None:
+    if tx.caller.agent not in (None, agent):
+        raise ForbiddenError(f"This token is for the agent {tx.caller.agent!r}, not {agent!r}.")
+    if agent not in tx.env.agents:
+        raise NotFoundError(
+            f"There is no agent {agent!r}. The agents are: {', '.join(tx.env.agents) or 'none'}.",
+            cause="unknown_agent",
+        )
+
+
+def _check_expectation(tx: Transaction, entry: Entry) -> None:
+    expect, current = entry.expect or {}, tx.run
+    if expect.get("run_id", tx.head.run_id) != tx.head.run_id:
+        message = f"The current run is {tx.head.run_id!r}, not {expect['run_id']!r}."
+        if tx.live_run:
+            raise _conflict(tx, f"{message} Follow it.", "expected_mismatch")
+        raise RunStartRejectedError(
+            f"{message} Read the session again.", cause="expected_mismatch_idle"
+        )
+    status = current.status if current else None
+    if expect.get("run_status") not in (None, status):
+        message = f"The current run is {status}, not {expect['run_status']}. Read it again."
+        raise _conflict(tx, message, "expected_mismatch")
+
+
+def _check_owner(tx: Transaction, entry: Entry) -> None:
+    run = tx.live_run
+    if run is None or entry.on_busy != "reject" or entry.kind in ("continue", "recover"):
+        return
+    if _is_owned(tx, run) and (entry.owner is None or entry.owner != run.owner):
+        raise _conflict(
+            tx, f"Run {run.id!r} has this session. Follow it, or pass on_busy.", "run_active"
+        )
+
+
+def _is_owned(tx: Transaction, run: StoredRun) -> bool:
+    if run.status == "running":
+        # Recovery precedes every request, so only a run that it had to leave has no owner.
+        return run.agent in tx.env.agents
+    asking = {question.pending.child for question in questions.open_questions(tx)}
+    return any(call.child and call.child not in asking for call in calls.open_calls(tx))
+
+
+def _check_session_status(tx: Transaction, entry: Entry) -> None:
+    status = tx.head.status
+    for allowed in (entry.statuses, (entry.expect or {}).get("session_statuses")):
+        if allowed is not None and status not in allowed:
+            raise RunStartRejectedError(
+                f"The session is {status}, and this {entry.kind} needs it to be"
+                f" {' or '.join(allowed) or 'in no status'}. Read the session again.",
+                cause="entry_status_changed",
+            )
+    if entry.continues_turn and tx.run is None:
+        raise RunStartRejectedError(
+            f"The session has no turn to {entry.kind}.", cause="entry_status_changed"
+        )
+
+
+def _conflict(tx: Transaction, message: str, cause: str) -> RunStartConflictError:
+    return RunStartConflictError(message, cause=cause, current_run_id=tx.head.run_id)
+
+
+def _supersede(tx: Transaction, entry: Entry) -> None:
+    if (run := tx.live_run) is None:
+        return
+    if entry.on_busy == "interrupt" and _is_owned(tx, run):
+        endings.stop(tx, run, "interrupted")
+    else:
+        endings.give_way(tx, run, entry, goes_on=entry.kind in ("continue", "recover"))
+
+
+def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
+    run = StoredRun(
+        id=entry.run_id,
+        turn_id=entry.run_id,
+        agent=agent,
+        entry=entry.kind,
+        status="running",
+        digest=entry.digest,
+        owner=entry.owner,
+        caller=entry.caller,
+        parent=entry.parent,
+        started_at=tx.now,
+        start_seq=tx.head.seq + 1,
+    )
+    if entry.continues_turn and tx.run is not None:
+        run = _carry_on(runs.save(tx, attrs.evolve(tx.run, continued_by=run.id)), run)
+    if not entry.continues_turn or entry.checkpoint_id is not None:
+        tx.write("DELETE FROM steps WHERE 1")
+    runs.create(tx, run)
+    runs.set_session_status(tx, "active")
+    tx.emit(
+        RunStarted(
+            run_id=run.id,
+            turn_id=run.turn_id,
+            agent=agent,
+            entry=entry.kind,
+            continues=run.continues,
+        )
+    )
+    return run
+
+
+def _carry_on(previous: StoredRun, run: StoredRun) -> StoredRun:
+    run = attrs.evolve(run, turn_id=previous.turn_id, continues=previous.id)
+    if run.entry not in ("continue", "recover"):
+        # A caller asked for this one, so it gets the step and recovery limits afresh.
+        return run
+    return attrs.evolve(
+        run,
+        owner=previous.owner,
+        caller=previous.caller,
+        parent=previous.parent,
+        steps=previous.steps,
+        recoveries=previous.recoveries if run.entry == "recover" else 0,
+        parked=previous.parked,
+    )

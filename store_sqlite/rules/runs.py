@@ -1,0 +1,69 @@
+"""The table of runs, and a turn as the chain that they form."""
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import RunSupersededError
+from cellkeep.store_sqlite.records import NO_USAGE, RunStatus, SessionStatus, TurnResult
+from cellkeep.store_sqlite.rules import questions
+from cellkeep.store_sqlite.stored import StoredRun
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+def find(tx: Transaction, run_id: str) -> StoredRun | None:
+    if tx.run is not None and tx.run.id == run_id:
+        return tx.run
+    return tx.one(StoredRun, "SELECT body FROM runs WHERE id = ?", run_id)
+
+
+def create(tx: Transaction, run: StoredRun) -> None:
+    tx.write("INSERT INTO runs (id, body) VALUES (?, ?)", run.id, codec.pack(run))
+    tx.run, tx.head.run_id, tx.head.agent = run, run.id, run.agent
+
+
+def save(tx: Transaction, run: StoredRun) -> StoredRun:
+    """Store a change to the current run."""
+    tx.write("UPDATE runs SET body = ? WHERE id = ?", codec.pack(run), run.id)
+    tx.run = run
+    return run
+
+
+def with_status(run: StoredRun, status: RunStatus) -> StoredRun:
+    """Apply a status. One that is not live never changes."""
+    if not run.live and run.status != status:
+        raise RunSupersededError(f"Run {run.id!r} has already ended as {run.status}.")
+    return attrs.evolve(run, status=status)
+
+
+def set_session_status(tx: Transaction, status: SessionStatus) -> None:
+    tx.head.status = status
+    tx.head.version += 1
+
+
+def result_from(tx: Transaction, first: StoredRun) -> TurnResult:
+    """Where the turn that began with `first` stands."""
+    run, usage, reply_seq = first, NO_USAGE, None
+    while True:
+        usage, reply_seq = usage + run.usage, run.reply_seq or reply_seq
+        if run.continued_by is None or (following := find(tx, run.continued_by)) is None:
+            break
+        run = following
+    asked = questions.open_questions(tx) if run.status == "suspended" else []
+    settled = not run.live or asked
+    return TurnResult(
+        session_id=tx.head.id,
+        turn_id=run.turn_id,
+        run_id=run.id,
+        status=run.status,
+        text=tx.event(reply_seq).message.text if reply_seq else "",
+        output=run.output,
+        error=run.error,
+        usage=usage,
+        pending=tuple(question.pending for question in asked),
+        seq=max([run.end_seq or 0, *(question.seq for question in asked)]) if settled else None,
+    )
+
+
+def result_of(tx: Transaction, run: StoredRun) -> TurnResult:
+    """Where the turn that `run` belongs to stands."""
+    return result_from(tx, find(tx, run.turn_id) or run)

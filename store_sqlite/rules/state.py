@@ -1,0 +1,132 @@
+"""The session's JSON state and its version."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import (
+    AgentAlreadyRunningError,
+    InvalidRequestError,
+    StaleStateError,
+    TooLargeError,
+)
+from cellkeep.store_sqlite.events import StateChanged, StatusChanged
+from cellkeep.store_sqlite.records import SessionStatus
+from cellkeep.store_sqlite.rules import fence as fencing
+from cellkeep.store_sqlite.rules import runs, transcript
+from cellkeep.store_sqlite.rules.arguments import Count
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+class StateFence(TypedDict, total=False):
+    """Write only while the run `run_id` is running, or only while the session is `idle`."""
+
+    run_id: str
+    idle: bool
+
+
+@attrs.frozen
+class Saved:
+    """The version after a write."""
+
+    version: int
+
+
+@attrs.frozen
+class StatusSet:
+    """Whether the status was set, and the status and version either way."""
+
+    ok: bool
+    status: SessionStatus
+    version: int
+
+
+@attrs.frozen
+class Replace:
+    """A run's `save_state`, held until its step is committed."""
+
+    state: Any
+    version: int
+
+
+StateChange = Replace | Callable[[Any], Any]
+
+
+def current(tx: Transaction) -> Any:
+    return transcript.state_at(tx, tx.head.state_seq)
+
+
+def save_state(
+    tx: Transaction, state: Any, version: Count, *, fence: StateFence | str | None = None
+) -> Saved:
+    """Replace the state if `version` is current. `fence` is a running run's id, or "idle"."""
+    if isinstance(fence, str):
+        fence = {"idle": True} if fence == "idle" else {"run_id": fence}
+    run_id = fencing.fence(tx.run, fence["run_id"]).id if fence and "run_id" in fence else None
+    if fence and fence.get("idle") and tx.live_run:
+        raise AgentAlreadyRunningError(
+            f"The session is not idle: run {tx.live_run.id!r} has it.",
+            cause="run_active",
+            current_run_id=tx.live_run.id,
+        )
+    _check_version(tx, version)
+    store(tx, state, run_id)
+    return Saved(tx.head.version)
+
+
+def compare_and_set_status(
+    tx: Transaction,
+    expected: list[SessionStatus],
+    status: Literal["completed", "failed", "interrupted"],
+) -> StatusSet:
+    """Set an idle session's status if it is one of `expected`. This starts no run."""
+    ok = tx.head.status in expected and tx.live_run is None
+    if ok:
+        runs.set_session_status(tx, status)
+        tx.emit(StatusChanged(status=status, version=tx.head.version))
+    return StatusSet(ok, tx.head.status, tx.head.version)
+
+
+def apply_changes(tx: Transaction, changes: list[StateChange], run_id: str) -> None:
+    """Apply all of a run's changes to the latest state, or raise and apply none."""
+    if not changes:
+        return
+    for change in changes:
+        if isinstance(change, Replace):
+            _check_version(tx, change.version)
+    store(tx, changed(current(tx), changes), run_id)
+
+
+def changed(state: Any, changes: list[StateChange]) -> Any:
+    for change in changes:
+        if isinstance(change, Replace):
+            state = codec.copy(change.state)
+            continue
+        try:
+            returned = change(state)
+        except Exception as error:
+            raise InvalidRequestError(
+                f"The function given to update_state raised {error!r}."
+            ) from error
+        state = state if returned is None else returned
+    return state
+
+
+def store(tx: Transaction, state: Any, run_id: str | None) -> None:
+    limits = tx.env.limits
+    state = codec.checked(state, "The state", limits.json_depth)
+    if (size := len(codec.encode(state))) > limits.state_bytes:
+        raise TooLargeError(f"The state is {size} bytes; the limit is {limits.state_bytes}.")
+    tx.head.version += 1
+    tx.head.state_seq = tx.emit(StateChanged(run_id=run_id, state=state, version=tx.head.version))
+
+
+def _check_version(tx: Transaction, version: int) -> None:
+    if version != tx.head.version:
+        raise StaleStateError(
+            f"The session is at version {tx.head.version}, not {version}. Read it again.",
+            current_version=tx.head.version,
+            current_value=current(tx),
+        )

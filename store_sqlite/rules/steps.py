@@ -1,0 +1,156 @@
+"""A run's own writes. Each passes the fence first."""
+
+from typing import Any
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import CellkeepError, StaleStateError, StepCommitConflictError
+from cellkeep.store_sqlite.events import CustomEvent, StepRecorded
+from cellkeep.store_sqlite.records import Alarm, Failure, Message, Outcome, Usage, failure_of
+from cellkeep.store_sqlite.rules import alarms, calls, endings, runs, state, transcript
+from cellkeep.store_sqlite.rules.fence import fence
+from cellkeep.store_sqlite.rules.run_start import start_queued
+from cellkeep.store_sqlite.stored import OpenCall, Plan, StoredRun
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+@attrs.define
+class Effects:
+    """What a tool asked for. It lands with the tool's result, or not at all."""
+
+    state_changes: list[state.StateChange] = attrs.Factory(list)
+    # `None` cancels the alarm of that name.
+    alarms: dict[str, Alarm | None] = attrs.Factory(dict)
+
+    def __add__(self, later: "Effects") -> "Effects":
+        return Effects(self.state_changes + later.state_changes, self.alarms | later.alarms)
+
+
+def record_calls(
+    tx: Transaction, run_id: str, message: Message, usage: Usage, plans: list[Plan]
+) -> list[OpenCall]:
+    """Store a model's message and open its calls."""
+    run = fence(tx.run, run_id)
+    made = [attrs.evolve(c, id=transcript.unique_call_id(tx, c.id)) for c in message.tool_calls]
+    run = runs.save(tx, _with_reply(tx, run, attrs.evolve(message, tool_calls=tuple(made)), usage))
+    opened = [
+        calls.open_call(tx, run, message.id, call, plan)
+        for call, plan in zip(made, plans, strict=True)
+    ]
+    for call in opened:
+        if call.plan.refusal is not None:
+            calls.close(tx, call, "error", call.plan.refusal)
+    if any(call.stage == "asking" for call in opened):
+        endings.report_to_parent(tx)
+    return [call for call in opened if call.plan.refusal is None]
+
+
+def record_result(
+    tx: Transaction, run_id: str, call: OpenCall, outcome: Outcome, result: Any, effects: Effects
+) -> None:
+    """Store a tool's result with its effects. If they are refused, the run fails after it."""
+    run = _with_progress(tx, fence(tx.run, run_id))
+    refusal = _apply(tx, run, effects)
+    calls.close(tx, call, outcome, result)
+    if refusal is not None:
+        _end(tx, run, "failed", refusal)
+
+
+def advance(tx: Transaction, run_id: str) -> list[OpenCall] | None:
+    """Say which calls to run now. If the step must wait instead, suspend and return `None`."""
+    run = fence(tx.run, run_id)
+    unanswered = calls.open_calls(tx)
+    if not any(call.stage == "asking" for call in unanswered):
+        unanswered = [
+            calls.start(tx, run, call) if call.stage == "approved" else call for call in unanswered
+        ]
+    runnable = [call for call in unanswered if call.stage == "started"]
+    if runnable or not unanswered:
+        return runnable
+    endings.suspend(tx, run)
+    return None
+
+
+def record_correction(
+    tx: Transaction, run_id: str, message: Message, usage: Usage, correction: Message
+) -> None:
+    """Store a reply that missed the output type, and the request to try again."""
+    runs.save(tx, _with_reply(tx, fence(tx.run, run_id), message, usage))
+    transcript.append(tx, correction)
+    transcript.checkpoint(tx, "step")
+
+
+def record_step(tx: Transaction, run_id: str, name: str, result: Any, effects: Effects) -> None:
+    """Store a custom run's step with its effects."""
+    run = _with_progress(tx, fence(tx.run, run_id))
+    refusal = _apply(tx, run, effects)
+    tx.write("INSERT INTO steps VALUES (?, ?)", name, codec.to_text(result))
+    tx.emit(StepRecorded(run_id=run_id, name=name))
+    if refusal is not None:
+        _end(tx, run, "failed", refusal)
+
+
+def recorded_steps(tx: Transaction) -> dict[str, Any]:
+    return {name: codec.decode(result) for name, result in tx.db.execute("SELECT * FROM steps")}
+
+
+def emit(tx: Transaction, run_id: str, name: str, data: Any, call_id: str | None) -> None:
+    fence(tx.run, run_id)
+    tx.emit(CustomEvent(run_id=run_id, name=name, data=data, call_id=call_id))
+
+
+def complete(
+    tx: Transaction,
+    run_id: str,
+    message: Message | None,
+    usage: Usage,
+    output: Any,
+    effects: Effects,
+) -> None:
+    """Store the last message and end the run."""
+    run = fence(tx.run, run_id)
+    if (refusal := _apply(tx, run, effects)) is not None:
+        _end(tx, run, "failed", refusal)
+        return
+    if message is not None:
+        run = _with_reply(tx, run, message, usage)
+    transcript.checkpoint(tx, "step")
+    _end(tx, attrs.evolve(run, output=output), "completed", None)
+
+
+def fail(tx: Transaction, run_id: str, error: Failure) -> None:
+    _end(tx, fence(tx.run, run_id), "failed", error)
+
+
+def _end(tx: Transaction, run: StoredRun, status: endings.Ending, error: Failure | None) -> None:
+    endings.end(tx, run, status, error)
+    start_queued(tx)
+
+
+def _with_reply(tx: Transaction, run: StoredRun, message: Message, usage: Usage) -> StoredRun:
+    seq = transcript.append(tx, message)
+    return attrs.evolve(
+        run, reply_seq=seq, usage=run.usage + usage, steps=run.steps + 1, recoveries=0
+    )
+
+
+def _with_progress(tx: Transaction, run: StoredRun) -> StoredRun:
+    return runs.save(tx, attrs.evolve(run, recoveries=0)) if run.recoveries else run
+
+
+def _apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
+    try:
+        if effects.alarms:
+            alarms.check_room(tx, {name for name, alarm in effects.alarms.items() if alarm})
+        state.apply_changes(tx, effects.state_changes, run.id)
+    except StaleStateError as error:
+        return failure_of(StepCommitConflictError(f"save_state was stale. {error.message}"))
+    except CellkeepError as error:
+        return failure_of(error)
+    for name, alarm in effects.alarms.items():
+        if alarm is None:
+            alarms.remove(tx, name, run.id)
+        else:
+            alarms.store(tx, alarm, run.id)
+    return None

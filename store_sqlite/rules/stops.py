@@ -1,0 +1,42 @@
+"""Stopping a turn from outside."""
+
+import attrs
+
+from cellkeep.store_sqlite.errors import RunFailedError
+from cellkeep.store_sqlite.records import Failure, Run, failure_of
+from cellkeep.store_sqlite.rules import endings
+from cellkeep.store_sqlite.rules.run_start import start_queued
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+@attrs.frozen
+class Stopped:
+    """`run` is the run that was stopped, or `None` if there was nothing to stop."""
+
+    run: Run | None
+
+
+def interrupt(tx: Transaction, turn_id: str | None = None, *, reason: str | None = None) -> Stopped:
+    """Stop the live turn softly, keeping its text so far. `resume` continues it."""
+    return _stop(tx, turn_id, "interrupted", None, reason)
+
+
+def abort(tx: Transaction, turn_id: str | None = None, *, reason: str | None = None) -> Stopped:
+    """Stop the live turn and fail it, keeping its text so far. `retry` continues it."""
+    error = RunFailedError(reason or "The run was aborted.", cause="aborted")
+    return _stop(tx, turn_id, "failed", failure_of(error), reason)
+
+
+def _stop(
+    tx: Transaction,
+    turn_id: str | None,
+    status: endings.Ending,
+    error: Failure | None,
+    reason: str | None,
+) -> Stopped:
+    run = tx.live_run
+    if run is None or turn_id not in (None, run.turn_id):
+        return Stopped(None)
+    stopped = endings.stop(tx, attrs.evolve(run, stop_reason=reason), status, error)
+    start_queued(tx)
+    return Stopped(stopped.public())

@@ -1,0 +1,119 @@
+"""Messages and checkpoints. A message is stored once, in its event; the rest points at it."""
+
+from typing import Any, Literal
+
+import attrs
+
+from cellkeep.store_sqlite.errors import NotFoundError
+from cellkeep.store_sqlite.events import MessageAdded, Rewound
+from cellkeep.store_sqlite.records import Message
+from cellkeep.store_sqlite.transaction import Transaction, load_event
+
+# The checkpoint that every session has: before its first message.
+BEGINNING = 0
+
+
+def append(tx: Transaction, message: Message) -> int:
+    seq = tx.emit(MessageAdded(run_id=message.run_id, message=message))
+    tx.write("INSERT INTO messages VALUES (?, ?, ?)", tx.head.message_count, message.id, seq)
+    tx.head.message_count += 1
+    if tx.draft is not None and tx.draft.message_id == message.id:
+        tx.draft = None
+    return seq
+
+
+def append_history(tx: Transaction, messages: tuple[Message, ...], run_id: str | None) -> None:
+    """Append messages that were written elsewhere, and reserve their call ids."""
+    renamed: dict[str | None, str] = {}
+    for message in messages:
+        renamed |= {call.id: unique_call_id(tx, call.id) for call in message.tool_calls}
+        calls = tuple(attrs.evolve(call, id=renamed[call.id]) for call in message.tool_calls)
+        changes: dict[str, Any] = {"tool_calls": calls, "call_id": renamed.get(message.call_id)}
+        append(
+            tx, attrs.evolve(message, id=message.id or tx.env.new_id(), run_id=run_id, **changes)
+        )
+
+
+def unique_call_id(tx: Transaction, wanted: str) -> str:
+    """Reserve `wanted`, or a fresh id if it is missing or this session has used it."""
+    call_id = wanted if len(wanted) <= 200 else ""
+    while not (call_id and tx.write("INSERT OR IGNORE INTO call_ids VALUES (?)", call_id)):
+        call_id = f"call_{tx.env.new_id()}"
+    return call_id
+
+
+MESSAGES_BETWEEN = (
+    "SELECT body FROM messages JOIN events USING (seq)"
+    " WHERE position >= ? AND position < ? ORDER BY position"
+)
+
+
+def between(tx: Transaction, start: int, end: int) -> list[Message]:
+    return [load_event(body).message for body in tx.values(MESSAGES_BETWEEN, start, end)]
+
+
+def position_of(tx: Transaction, message_id: str) -> int:
+    position: int | None = tx.value(
+        "SELECT position FROM messages WHERE id = ? ORDER BY position DESC LIMIT 1", message_id
+    )
+    if position is None:
+        raise NotFoundError(f"This session has no message {message_id!r}.")
+    return position
+
+
+def recent(tx: Transaction, count: int) -> tuple[int, list[Message]]:
+    """The last `count` messages, and more if it takes more to include a user's; and their start."""
+    start = max(0, tx.head.message_count - count)
+    messages = between(tx, start, tx.head.message_count)
+    while start and not any(message.role == "user" for message in messages):
+        start, end = max(0, start - 50), start
+        messages[:0] = between(tx, start, end)
+    return start, messages
+
+
+def checkpoint(tx: Transaction, kind: Literal["input", "step", "truncate"]) -> None:
+    head = tx.head
+    head.checkpoint_id += 1
+    tx.write(
+        "INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?)",
+        head.checkpoint_id,
+        head.run_id,
+        kind,
+        head.message_count,
+        head.state_seq,
+        round(tx.now, 3),
+    )
+
+
+def locate(tx: Transaction, checkpoint_id: int) -> tuple[int, int]:
+    """A checkpoint's message count, and the event that holds its state."""
+    if checkpoint_id == BEGINNING:
+        return 0, tx.value("SELECT state_seq FROM checkpoints ORDER BY id LIMIT 1") or 0
+    row: tuple[int, int] | None = tx.db.execute(
+        "SELECT message_count, state_seq FROM checkpoints WHERE id = ?", (checkpoint_id,)
+    ).fetchone()
+    if row is None:
+        raise NotFoundError(
+            f"This session has no checkpoint {checkpoint_id}. `checkpoints` lists the ones it has."
+        )
+    return row
+
+
+def state_at(tx: Transaction, state_seq: int) -> Any:
+    return tx.event(state_seq).state if state_seq else {}
+
+
+def rewind(tx: Transaction, checkpoint_id: int) -> None:
+    head = tx.head
+    head.message_count, head.state_seq = locate(tx, checkpoint_id)
+    tx.write("DELETE FROM messages WHERE position >= ?", head.message_count)
+    tx.write("DELETE FROM checkpoints WHERE id > ?", checkpoint_id)
+    tx.emit(
+        Rewound(
+            run_id=head.run_id,
+            checkpoint_id=checkpoint_id,
+            message_count=head.message_count,
+            state=state_at(tx, head.state_seq),
+        )
+    )
+    checkpoint(tx, "truncate")

@@ -1,0 +1,141 @@
+"""The records that only the store sees."""
+
+from typing import Any, Literal
+
+import attrs
+
+from cellkeep.store_sqlite.records import (
+    AnswerKind,
+    EntryKind,
+    Message,
+    PendingCall,
+    Run,
+    SessionStatus,
+)
+
+
+@attrs.define
+class Head:
+    """The session's one row of counters. `epoch` is `None` until the first write."""
+
+    id: str
+    epoch: str | None = None
+    status: SessionStatus = "new"
+    version: int = 0
+    seq: int = 0
+    trimmed_seq: int = 0
+    state_seq: int = 0
+    message_count: int = 0
+    checkpoint_id: int = 0
+    run_id: str | None = None
+    agent: str | None = None
+    parent: str | None = None
+    deleting: int = 0
+    updated_at: float = 0.0
+
+
+@attrs.frozen(kw_only=True)
+class Parent:
+    """The call that a sub-agent's turn answers."""
+
+    session_id: str
+    call_id: str
+    depth: int
+
+
+@attrs.frozen(kw_only=True)
+class StoredRun(Run):
+    digest: str
+    owner: str | None = None
+    parent: Parent | None = None
+    steps: int = 0
+    reply_seq: int | None = None
+    output: Any = None
+    recoveries: int = 0
+    # A clean shutdown stopped this run, so the attempt that follows it is free.
+    parked: bool = False
+
+    def public(self) -> Run:
+        return Run(**{name: getattr(self, name) for name in _RUN_FIELDS})
+
+
+_RUN_FIELDS = [field.name for field in attrs.fields(Run)]
+
+
+@attrs.frozen(kw_only=True)
+class Entry:
+    """A request to start a run, from a caller or from the session itself."""
+
+    run_id: str
+    kind: EntryKind
+    digest: str = ""
+    agent: str | None = None
+    messages: tuple[Message, ...] = ()
+    expect: dict[str, Any] | None = None
+    statuses: tuple[SessionStatus, ...] | None = None
+    owner: str | None = None
+    on_busy: Literal["reject", "enqueue", "interrupt", "supersede"] = "reject"
+    continues_turn: bool = False
+    checkpoint_id: int | None = None
+    caller: str | None = None
+    parent: Parent | None = None
+    alarm: str | None = None
+    # The session has already taken this on, so a missing agent must not refuse it.
+    accepted: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """How the agent wants a call handled. `child` names a sub-agent; `refusal` is an error."""
+
+    refusal: str | None = None
+    approval: bool = False
+    client: bool = False
+    child: str | None = None
+    answer_timeout: float | None = None
+
+
+RUN_AT_ONCE = Plan()
+
+
+@attrs.frozen(kw_only=True)
+class OpenCall:
+    """A tool call that has no result yet."""
+
+    id: str
+    name: str
+    arguments: Any
+    key: str
+    plan: Plan = RUN_AT_ONCE
+    stage: Literal["asking", "approved", "started", "delegated"]
+    started_by: str | None = None
+    child: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Question:
+    """A pending call, kept after its answer so that a repeated answer is recognised."""
+
+    pending: PendingCall
+    seq: int
+    child_call_id: str | None = None
+    answer_digest: str | None = None
+    closed: AnswerKind | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Letter:
+    """Something owed to another session, kept until that session has committed it."""
+
+    to: str
+    kind: Literal["spawn", "stop", "answer", "report", "delete"]
+    body: dict[str, Any]
+
+
+@attrs.frozen
+class Draft:
+    """The text of a message in progress that subscribers have seen."""
+
+    run_id: str
+    message_id: str
+    text: str

@@ -1,0 +1,91 @@
+"""What a rule works on: the open transaction, and the session's head in memory."""
+
+import sqlite3
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.events import NumberedEvent, event_from_wire
+from cellkeep.store_sqlite.limits import Limits
+from cellkeep.store_sqlite.records import TurnResult
+from cellkeep.store_sqlite.stored import Draft, Head, StoredRun
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Environment:
+    """What the rules know of the process. The first agent is the default."""
+
+    limits: Limits
+    agents: tuple[str, ...]
+    hooked_agents: frozenset[str]
+    new_id: Callable[[], str]
+
+
+@attrs.frozen
+class Caller:
+    """Who asks. A session token gives a `subject`, and confines its bearer to one `agent`."""
+
+    subject: str | None = None
+    agent: str | None = None
+
+
+ANYONE = Caller()
+
+
+@attrs.define
+class Transaction:
+    db: sqlite3.Connection
+    env: Environment
+    now: float
+    head: Head
+    run: StoredRun | None
+    draft: Draft | None = None
+    caller: Caller = ANYONE
+    # Whether an earlier request of this batch changed anything.
+    wrote: bool = False
+    events: list[NumberedEvent] = attrs.Factory(list)
+    # Runs that closed here, by agent, for the closing hooks.
+    closed: list[tuple[str, TurnResult]] = attrs.Factory(list)
+
+    @property
+    def live_run(self) -> StoredRun | None:
+        return self.run if self.run is not None and self.run.live else None
+
+    def emit(self, event: NumberedEvent) -> int:
+        """Number a new event and store it."""
+        self.head.seq += 1
+        # Nobody else holds the event yet, so stamping it spares a copy.
+        object.__setattr__(event, "seq", self.head.seq)
+        object.__setattr__(event, "time", round(self.now, 3))
+        self.db.execute("INSERT INTO events VALUES (?, ?)", (event.seq, codec.pack(event)))
+        self.events.append(event)
+        return event.seq
+
+    def event(self, seq: int) -> Any:
+        return load_event(self.value("SELECT body FROM events WHERE seq = ?", seq))
+
+    def value(self, sql: str, *parameters: Any) -> Any:
+        row = self.db.execute(sql, parameters).fetchone()
+        return None if row is None else row[0]
+
+    def values(self, sql: str, *parameters: Any) -> list[Any]:
+        return [row[0] for row in self.db.execute(sql, parameters).fetchall()]
+
+    def one(self, kind: type[T], sql: str, *parameters: Any) -> T | None:
+        body = self.value(sql, *parameters)
+        return None if body is None else codec.unpack(body, kind)
+
+    def all(self, kind: type[T], sql: str, *parameters: Any) -> list[T]:
+        return [codec.unpack(body, kind) for body in self.values(sql, *parameters)]
+
+    def write(self, sql: str, *parameters: Any) -> int:
+        """Run a statement, and say how many rows it changed."""
+        return self.db.execute(sql, parameters).rowcount
+
+
+def load_event(body: str) -> Any:
+    return event_from_wire(codec.decode(body))
