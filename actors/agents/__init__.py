@@ -1,0 +1,1 @@
+"""Agents and tools, and the task that drives a run."""

@@ -1,0 +1,125 @@
+"""The description of an agent."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Annotated, Any
+
+import attrs
+from msgspec import Meta
+
+from cellkeep.actors.agents.context import RunContext
+from cellkeep.actors.agents.tools import Approval, Tool, check_name, tool
+from cellkeep.actors.agents.user_code import is_async
+from cellkeep.actors.models.model import Model
+from cellkeep.actors.models.names import check_model, resolve_model
+from cellkeep.actors.signatures import json_schema
+from cellkeep.store_sqlite.errors import InvalidRequestError
+from cellkeep.store_sqlite.records import TurnResult
+
+Hook = Callable[[TurnResult], object]
+
+
+@attrs.frozen(kw_only=True)
+class Hooks:
+    """At most one fires per run, after its closing commit. Each may be plain or async."""
+
+    on_complete: Hook | None = None
+    on_fail: Hook | None = None
+    on_interrupt: Hook | None = None
+    on_suspend: Hook | None = None
+    on_superseded: Hook | None = None
+
+
+def _as_tools(tools: Iterable[Tool | Callable[..., Any]]) -> tuple[Tool, ...]:
+    if not isinstance(tools, Iterable):
+        raise InvalidRequestError(f"tools must be a list, as in tools=[...], not {tools!r}.")
+    given = tuple(tools)
+    for item in given:
+        if not callable(item):
+            hint = " Use its as_tool()." if isinstance(item, Agent) else ""
+            raise InvalidRequestError(f"{item!r} is not a tool.{hint}")
+    return tuple(item if isinstance(item, Tool) else tool(item) for item in given)
+
+
+@attrs.frozen(eq=False, repr=False)
+class Agent:
+    """A model with instructions and tools, or a custom `run` function.
+
+    model: a `Model`, or "openai:NAME", "anthropic:NAME" or "demo".
+    instructions: text, or a function from the session's state to text.
+    output: a type that the final reply must be the JSON of.
+    model_retries: how often a failed model request is repeated; `None` never gives up.
+    history_messages, history_chars: bounds on the earlier exchanges that the model sees.
+    """
+
+    name: str
+    model: Model | str | None = None
+    instructions: str | Callable[[Any], str] = ""
+    tools: tuple[Tool, ...] = attrs.field(default=(), converter=_as_tools)
+    description: str = attrs.field(default="", kw_only=True)
+    run: Callable[[RunContext, str], Awaitable[Any]] | None = attrs.field(
+        default=None, kw_only=True
+    )
+    output: Any = attrs.field(default=None, kw_only=True)
+    hooks: Hooks | None = attrs.field(default=None, kw_only=True)
+    max_steps: int = attrs.field(default=50, kw_only=True)
+    model_retries: int | None = attrs.field(default=5, kw_only=True)
+    output_retries: int = attrs.field(default=2, kw_only=True)
+    history_messages: int = attrs.field(default=200, kw_only=True)
+    history_chars: int = attrs.field(default=400_000, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_name("agent", self.name)
+        if problem := self._problem():
+            raise InvalidRequestError(f"The agent {self.name!r} {problem}.")
+        if self.model is not None:
+            check_model(self.model)
+
+    def _problem(self) -> str | None:
+        if (self.model is None) == (self.run is None):
+            return "needs either a model or a run function"
+        if self.run is not None and (self.tools or not is_async(self.run)):
+            return "needs its run to be an async function, and then takes no tools"
+        names = [each.name for each in self.tools]
+        if len(set(names)) < len(names):
+            return f"has two tools named {max(names, key=names.count)!r}"
+        for name in ("max_steps", "history_messages", "history_chars"):
+            if not (isinstance(value := getattr(self, name), int) and value > 0):
+                return f"needs {name} to be a positive whole number, not {value!r}"
+        try:
+            json_schema(self.output or Any)
+        except TypeError as error:
+            return f"has an output type that JSON cannot hold: {error}"
+        return None
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name}>"
+
+    def as_tool(self, *, approval: Approval = False, deadline: float | None = None) -> Tool:
+        """The agent as a sub-agent. Each call runs in a session of its own."""
+
+        def delegate(input: Annotated[str, Meta(min_length=1)]) -> None:
+            raise InvalidRequestError("A sub-agent runs only inside its parent's run.")
+
+        description = self.description or f"Hand a task to the {self.name} agent."
+        made = tool(name=self.name, description=description, approval=approval, deadline=deadline)
+        return attrs.evolve(made(delegate), child=self)
+
+
+def register(agents: Iterable[Agent]) -> dict[str, Agent]:
+    """The agents and all their sub-agents by name, each with its model ready to use."""
+    if not isinstance(agents, Iterable):
+        raise InvalidRequestError(f"agents must be a list, as in agents=[...], not {agents!r}.")
+    found: dict[str, Agent] = {}
+    pending = list(agents)
+    for agent in pending:
+        if not isinstance(agent, Agent):
+            raise InvalidRequestError(f"{agent!r} is not an Agent.")
+        if agent.name not in found:
+            found[agent.name] = agent
+            pending += [each._child for each in agent.tools if each._child is not None]
+        elif found[agent.name] is not agent:
+            raise InvalidRequestError(f"Two different agents are named {agent.name!r}.")
+    return {
+        name: attrs.evolve(agent, model=resolve_model(agent.model)) if agent.model else agent
+        for name, agent in found.items()
+    }

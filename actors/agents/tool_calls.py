@@ -1,0 +1,71 @@
+"""Running one tool call, and committing whatever comes of it."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from cellkeep.actors.agents import user_code
+from cellkeep.actors.agents.context import Scope, ToolContext
+from cellkeep.actors.agents.tools import Tool, check_arguments
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import InvalidRequestError, describe
+from cellkeep.store_sqlite.records import Outcome
+from cellkeep.store_sqlite.rules import steps
+from cellkeep.store_sqlite.stored import OpenCall
+
+if TYPE_CHECKING:
+    from cellkeep.actors.agents.run_task import RunTask
+
+_MAY_HAVE_HAPPENED = "It may or may not have had its effect. Check before calling it again."
+
+
+async def run_call(task: RunTask, tool: Tool | None, call: OpenCall) -> None:
+    scope = Scope.begin(task, call.key)
+    outcome: Outcome
+    if call.started_by != task.run.id and (tool is None or tool._on_crash != "rerun"):
+        outcome, result = "unknown", f"The call was cut off by a restart. {_MAY_HAVE_HAPPENED}"
+    elif tool is None:
+        outcome, result = "error", f"The tool {call.name!r} no longer exists."
+    else:
+        outcome, result = await _invoke(task, tool, call, scope)
+    effects = scope.effects if outcome == "ok" else steps.Effects()
+    await task.commit(steps.record_result, call, outcome, result, effects)
+
+
+async def _invoke(task: RunTask, tool: Tool, call: OpenCall, scope: Scope) -> tuple[Outcome, Any]:
+    timer = trio.CancelScope()
+
+    async def before_start() -> None:
+        await task.admit()
+        if tool._timeout is not None:
+            timer.relative_deadline = tool._timeout
+
+    try:
+        arguments = check_arguments(tool, call.arguments)
+        if tool._context_name is not None:
+            arguments[tool._context_name] = ToolContext(task, scope, call.id)
+        function = functools.partial(tool._function, **arguments)
+        with timer:
+            name = f"The tool {tool.name}"
+            result = await user_code.call(
+                task.host, task.actor.session_id, name, function, before_start
+            )
+            return "ok", _as_json(task, result)
+    except user_code.USER_ERRORS as error:
+        task.check()
+        task.log.info("The tool %s raised.", tool.name, exc_info=True)
+        return "error", codec.repair(describe(error))[:10_000]
+    finally:
+        scope.open = False
+    return "unknown", f"The call timed out after {tool._timeout:g} s. {_MAY_HAVE_HAPPENED}"
+
+
+def _as_json(task: RunTask, result: Any) -> Any:
+    """The tool did its work, so a result that JSON cannot hold is still not an error."""
+    try:
+        return codec.checked(codec.repair(result), "The result", task.host.limits.json_depth)
+    except (InvalidRequestError, RecursionError):
+        return codec.repair(repr(result))

@@ -1,0 +1,97 @@
+"""Calling the user's functions: async ones on the loop, plain ones in a thread."""
+
+from __future__ import annotations
+
+import inspect
+import time
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from cellkeep.actors import logs
+
+if TYPE_CHECKING:
+    from cellkeep.actors.runtime.host import Host
+
+_BLOCKING_SECONDS = 0.25
+
+# What the user's code may raise without taking the process down.
+USER_ERRORS = (Exception, SystemExit)
+
+
+def is_async(function: Any) -> bool:
+    target = getattr(function, "func", function)
+    return inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
+
+
+async def _no_check() -> None:
+    pass
+
+
+async def call(
+    host: Host,
+    session_id: str,
+    name: str,
+    function: Callable[[], Any],
+    before_start: Callable[[], Awaitable[None]] = _no_check,
+) -> Any:
+    """`before_start` runs last thing before the function, after any wait for a thread."""
+    if is_async(function):
+        await before_start()
+        result = function()
+    else:
+        slot = _ThreadSlot(host.tool_threads(session_id), before_start)
+        result = await host.platform.in_tool_thread(function, slot)
+    if inspect.iscoroutine(result):
+        return await _watched(result, session_id, name)
+    return result
+
+
+class _ThreadSlot:
+    """The limiter that trio takes before it starts a thread, and gives back when that ends."""
+
+    def __init__(
+        self, limiter: trio.CapacityLimiter, before_start: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._limiter = limiter
+        self._before_start = before_start
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        await self._limiter.acquire_on_behalf_of(borrower)
+        try:
+            await self._before_start()
+        except BaseException:
+            self._limiter.release_on_behalf_of(borrower)
+            raise
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        self._limiter.release_on_behalf_of(borrower)
+
+
+@types.coroutine
+def _watched(
+    coroutine: Coroutine[Any, Any, Any], session_id: str, name: str
+) -> Generator[Any, Any, Any]:
+    """Await a coroutine, and name it in the log if it keeps the loop to itself."""
+    resume: Callable[[Any], Any] = coroutine.send
+    value: Any = None
+    while True:
+        began = time.perf_counter()
+        try:
+            trap = resume(value)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            if (held := time.perf_counter() - began) > _BLOCKING_SECONDS:
+                logs.about(session_id).warning(
+                    "%s blocked every session for %.1f s. Make it a plain function, which runs"
+                    " in a thread.",
+                    name,
+                    held,
+                )
+        try:
+            resume, value = coroutine.send, (yield trap)
+        except BaseException as error:
+            resume, value = coroutine.throw, error

@@ -1,0 +1,22 @@
+"""A nursery for context managers that yield to the user's code."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import trio
+
+
+@contextlib.asynccontextmanager
+async def open_background() -> AsyncIterator[trio.Nursery]:
+    """Cancel the tasks when the body ends, and let a lone exception out without its group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        lone = group.exceptions[0]
+    else:
+        return
+    raise lone

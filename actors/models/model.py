@@ -1,0 +1,149 @@
+"""What a model is given, and how it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+import trio
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import InvalidRequestError
+from cellkeep.store_sqlite.events import Partial, Preview, ReasoningDelta, TextDelta
+from cellkeep.store_sqlite.records import NO_USAGE, Message, Part, ToolCall, Usage
+
+if TYPE_CHECKING:
+    from cellkeep.actors.runtime.host import Host
+
+# Yielding on every delta costs a quarter of the throughput; never yielding starves the others.
+_DELTAS_PER_YIELD = 32
+_ARGUMENT_DEPTH = 32
+
+
+@attrs.frozen
+class ToolSpec:
+    """A tool as a model sees it. `parameters` is a JSON schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@attrs.frozen(kw_only=True)
+class ModelRequest:
+    """The instructions, the window of messages and the tools for one step."""
+
+    instructions: str
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...]
+    session_id: str
+    _host: Host = attrs.field(repr=False)
+
+
+class Model(Protocol):
+    """Anything with this method is a model."""
+
+    async def generate(self, request: ModelRequest, reply: Reply) -> None:
+        """Push one message into `reply`. Raise `ModelError(retryable=True)` to be asked again."""
+
+
+@attrs.define
+class _OpenPart:
+    is_reasoning: bool
+    chunks: list[str] = attrs.Factory(list)
+    signature: str | None = None
+    redacted: bool = False
+
+
+class Reply:
+    """The message that a model is writing. Each method raises once the run has lost its session."""
+
+    def __init__(self, run_id: str, message_id: str, show: Callable[[Preview], None]) -> None:
+        self._run_id = run_id
+        self._message_id = message_id
+        self._show = show
+        self._parts: list[_OpenPart] = []
+        self._calls: list[ToolCall] = []
+        self._usage = NO_USAGE
+        self._deltas = 0
+
+    async def text(self, text: str) -> None:
+        """Append text, and show it to subscribers."""
+        await self._append(text, TextDelta)
+
+    async def reasoning(
+        self, text: str, *, signature: str | None = None, redacted: bool = False
+    ) -> None:
+        """Append reasoning. A `signature` closes the part, and goes back with it to the model."""
+        await self._append(text, ReasoningDelta)
+        if signature is not None:
+            part = self._open_part(is_reasoning=True)
+            part.signature, part.redacted = codec.repair(signature), redacted
+
+    async def tool_call(self, name: str, arguments: Any = None, *, id: str | None = None) -> None:
+        """Add a whole call. `arguments` is an object, or JSON text as the model wrote it."""
+        self._calls.append(
+            ToolCall(
+                id=codec.repair(id or ""),
+                name=codec.repair(name) or "unnamed",
+                arguments=_read_arguments(arguments),
+            )
+        )
+
+    async def usage(self, input_tokens: int = 0, output_tokens: int = 0) -> None:
+        """Report what the request cost."""
+        self._usage += Usage(int(input_tokens), int(output_tokens))
+
+    async def _append(self, text: str, kind: type[TextDelta | ReasoningDelta]) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"a reply takes text, not {type(text).__name__}")
+        if text:
+            text = codec.repair(text)
+            self._show(kind(run_id=self._run_id, message_id=self._message_id, text=text))
+            self._open_part(kind is ReasoningDelta).chunks.append(text)
+        self._deltas += 1
+        if self._deltas % _DELTAS_PER_YIELD == 0:
+            await trio.lowlevel.checkpoint()
+
+    def _open_part(self, is_reasoning: bool) -> _OpenPart:
+        last = self._parts[-1] if self._parts else None
+        if last is None or last.is_reasoning != is_reasoning or last.signature is not None:
+            self._parts.append(last := _OpenPart(is_reasoning))
+        return last
+
+    def _take_back(self) -> None:
+        if self._parts:
+            self._show(
+                Partial(run_id=self._run_id, message_id=self._message_id, text="", reasoning="")
+            )
+        self._parts, self._calls = [], []
+
+    def _message(self) -> Message:
+        parts = tuple(
+            Part(
+                type="reasoning" if part.is_reasoning else "text",
+                text="".join(part.chunks),
+                signature=part.signature,
+                redacted=part.redacted,
+            )
+            for part in self._parts
+        )
+        return Message(
+            id=self._message_id,
+            role="assistant",
+            run_id=self._run_id,
+            parts=parts,
+            tool_calls=tuple(self._calls),
+        )
+
+
+def _read_arguments(given: Any) -> Any:
+    given = codec.repair(given)
+    try:
+        value = codec.parse(given.strip() or "{}", "") if isinstance(given, str) else given
+        if value is None or isinstance(value, dict):
+            return codec.checked(value or {}, "", _ARGUMENT_DEPTH)
+    except InvalidRequestError:
+        pass
+    return given if isinstance(given, str) else repr(given)

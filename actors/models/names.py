@@ -1,0 +1,33 @@
+"""Models by name, such as "openai:gpt-5-mini"."""
+
+from cellkeep.actors.models.demo import DemoModel
+from cellkeep.actors.models.model import Model
+from cellkeep.actors.models.openai import OpenAIModel
+from cellkeep.store_sqlite.errors import InvalidRequestError
+
+_PROVIDERS = {"openai": OpenAIModel}
+
+
+def check_model(model: Model | str) -> None:
+    if isinstance(model, str):
+        provider, _, name = model.partition(":")
+        if model == "demo" or (provider in _PROVIDERS and name):
+            return
+    elif callable(getattr(model, "generate", None)):
+        return
+    names = ", ".join(f"'{provider}:NAME'" for provider in _PROVIDERS)
+    raise InvalidRequestError(
+        f"{model!r} is not a model. Use {names}, 'demo', or an object with a generate method."
+    )
+
+
+def resolve_model(model: Model | str) -> Model:
+    """Called as the runtime opens, so that a missing key stops it before any turn can fail."""
+    if model == "demo":
+        return DemoModel()
+    if isinstance(model, str):
+        provider, _, name = model.partition(":")
+        model = _PROVIDERS[provider](name)
+    if isinstance(model, OpenAIModel):
+        model._check_ready()
+    return model

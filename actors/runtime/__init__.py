@@ -1,0 +1,1 @@
+"""The actors, and what wakes them and carries their letters and events."""

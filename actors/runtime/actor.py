@@ -1,0 +1,279 @@
+"""The actor: one task per awake session, and the only one that touches its file."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import trio
+
+from cellkeep.actors import logs
+from cellkeep.actors.agents.history import History
+from cellkeep.actors.agents.run_task import RunTask, fire_hook
+from cellkeep.actors.runtime.courier import Courier
+from cellkeep.actors.runtime.mailbox import Lane, Mailbox, Request
+from cellkeep.store_sqlite.disk.index import AT_ONCE, Row
+from cellkeep.store_sqlite.disk.session_file import Batch, Rule, SessionFile, View
+from cellkeep.store_sqlite.errors import CellkeepError, StorageError, TransportError
+from cellkeep.store_sqlite.rules import recovery, timers
+from cellkeep.store_sqlite.rules.deletion import Deleted
+from cellkeep.store_sqlite.rules.fence import fence
+from cellkeep.store_sqlite.stored import Draft
+
+if TYPE_CHECKING:
+    from cellkeep.actors.runtime.host import Host
+
+_PAUSED_IDLE_SECONDS = 1.0
+
+
+class Actor:
+    def __init__(self, host: Host, session_id: str) -> None:
+        self.host = host
+        self.session_id = session_id
+        self.stream = host.stream(session_id)
+        self.history = History()
+        self.closing = False
+        self.closed = trio.Event()
+        self._file = self._new_file()
+        self.view: View = self._file.view
+        self._mailbox = Mailbox(host.limits.mailbox)
+        self._doorbell = trio.lowlevel.ParkingLot()
+        self._in_flight: list[Request] | None = None
+        self._at_the_gate = trio.lowlevel.ParkingLot()
+        self._deleters: list[Request] = []
+        self._task: RunTask | None = None
+        self._courier = Courier(self)
+        self._is_open = False
+
+    # What others may ask of it.
+
+    def post(self, rule: Rule, lane: Lane = Lane.OWN) -> Request:
+        if self.closing:
+            raise TransportError("The runtime has closed.", cause="closed", retryable=True)
+        request = self._mailbox.put(rule, lane)
+        self.nudge()
+        return request
+
+    def nudge(self) -> None:
+        self._doorbell.unpark_all()
+
+    async def admit(self, run_id: str) -> None:
+        """The fence for starting a tool. A commit in flight may be the one that ends the run."""
+        while self._in_flight is not None:
+            await self._at_the_gate.park()
+        fence(self.stream.run, run_id)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._mailbox)
+
+    @property
+    def idle(self) -> bool:
+        working = self._in_flight is not None or self._task or self._courier.busy
+        return self._is_open and not (working or self._mailbox or self._deleters)
+
+    def sleep(self) -> None:
+        """Take no more requests; a successor will. Call it with no await after checking `idle`."""
+        self.closing = True
+        self.host.retire(self)
+        self.nudge()
+
+    def shut_down(self) -> None:
+        self._stop_work()
+        self.post(recovery.park)
+        self.sleep()
+
+    # Its own task.
+
+    async def live(self, predecessor: Actor | None) -> None:
+        try:
+            if predecessor is not None:
+                await predecessor.closed.wait()
+                predecessor = None
+            async with self.host.descriptors:
+                while await self._wait_for_mail():
+                    await self._serve()
+                await self.host.platform.in_storage_thread(self._close)
+        finally:
+            self.sleep()
+            self._file.close()
+            self._refuse_all(TransportError("The runtime has closed.", retryable=True))
+            self.closed.set()
+            self.host.forget(self)
+
+    async def _wait_for_mail(self) -> bool:
+        while not self._mailbox:
+            if self.closing:
+                return False
+            with trio.move_on_after(self._patience()) as waited:
+                await self._doorbell.park()
+            if waited.cancelled_caught and (self.idle or not (self._is_open or self._mailbox)):
+                self.sleep()
+        return True
+
+    def _patience(self) -> float:
+        if not self._is_open or not self._file.exists:
+            return 0
+        if not self.idle:
+            return math.inf
+        patience = self.host.limits.idle_seconds
+        paused = self.view.head.status == "paused"
+        return min(patience, _PAUSED_IDLE_SECONDS) if paused else patience
+
+    async def _serve(self) -> None:
+        try:
+            if not self._is_open:
+                await self._wake()
+            await self._transact(self._mailbox.take())
+            if self.view.head.deleting and not self.view.owes_letters:
+                await self._remove()
+        except Exception as error:
+            await self._drop_everything(error)
+
+    async def _wake(self) -> None:
+        await self.host.platform.in_storage_thread(self._file.open)
+        self.view = self._file.view
+        self.history = History(empty=self.view.head.message_count == 0)
+        if (run := self.view.run) is not None and run.status == "running":
+            self.stream.move_to(self.view.head.epoch, self.view.head.seq)
+            if run.agent not in self.host.agents:
+                logs.about(self.session_id, run.id).warning(
+                    "A run waits for the agent %r, which is not registered.", run.agent
+                )
+            elif not self.host.draining:
+                await self._transact([recovering := Request(recovery.recover, Lane.OWN)])
+                await recovering.outcome()
+        self._is_open = True
+
+    async def _transact(self, requests: list[Request]) -> None:
+        now = self.host.platform.now()
+        rules = [request.rule for request in requests]
+        # A deadline that has passed comes before an answer that is late.
+        overdue = self._is_open and self.view.due is not None and self.view.due <= now
+        if overdue:
+            rules.insert(0, timers.fire_due)
+        self._in_flight = requests
+        self.stream.hold()
+        batch = await self.host.platform.in_storage_thread(
+            self._apply_and_commit, rules, now, self.stream.draft()
+        )
+        # No await from here to the answers, so no cancellation can part a commit from its events.
+        self._in_flight = None
+        self._publish(batch)
+        for request, answer in zip(requests, batch.answers[overdue:], strict=True):
+            if request.lane is Lane.DELETE and self.view.head.deleting:
+                self._deleters.append(request)
+            else:
+                request.give(answer)
+        if self._at_the_gate.unpark_all():
+            # trio runs each round of tasks in any order; after two rounds the tools have started.
+            await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()
+
+    def _apply_and_commit(self, rules: list[Rule], now: float, draft: Draft | None) -> Batch:
+        batch = self._file.apply(rules, now, draft)
+        if batch.wrote:
+            if self.session_id not in self.host.marked:
+                self.host.record(self.session_id, Row.of(batch.view, AT_ONCE))
+            self.host.platform.commit(self._file, batch)
+        return batch
+
+    def _publish(self, batch: Batch) -> None:
+        self.view = view = batch.view
+        self.history.absorb(batch.events)
+        self.stream.settle(view, batch.events)
+        self.host.count(self.session_id, batch)
+        self.host.scheduler.set(self.session_id, view.due)
+        self._match_task_to_run()
+        for agent, result in batch.closed:
+            self.host.start_work(fire_hook, self.host, agent, result)
+        if view.owes_letters:
+            self._courier.start()
+
+    def _match_task_to_run(self) -> None:
+        run = self.view.run
+        running = run if run is not None and run.status == "running" else None
+        if self._task is not None and (running is None or running.id != self._task.run.id):
+            self._task.cancel()
+            self._task = None
+        agent = self.host.agents.get(running.agent) if running else None
+        if running and agent and not self._task and not self.host.draining:
+            self._task = RunTask(self, running, agent)
+            self.host.start_work(self._task.drive)
+
+    async def _remove(self) -> None:
+        await self.host.platform.in_storage_thread(self._remove_files)
+        self._stop_work()
+        self._is_open = False
+        self.view = self._file.view
+        self.stream.settle(self.view)
+        self.host.scheduler.set(self.session_id, None)
+        deleters, self._deleters = self._deleters, []
+        for request in deleters:
+            request.give(Deleted(True))
+
+    def _remove_files(self) -> None:
+        self._file.remove()
+        self.host.record(self.session_id, None)
+
+    async def _drop_everything(self, error: Exception) -> None:
+        """Forget what is in memory, as a crash would. The next request opens the file again."""
+        expected = isinstance(error, CellkeepError)
+        logs.about(self.session_id).error("%s", error, exc_info=not expected)
+        if not isinstance(error, CellkeepError):
+            error = StorageError(f"The session {self.session_id!r} failed: {error!r}.")
+        was_open, self._is_open = self._is_open, False
+        self._stop_work()
+        failed = [*(self._in_flight or ()), *self._deleters]
+        while self._mailbox and not was_open:
+            failed += self._mailbox.take()
+        self._in_flight, self._deleters = failed, []
+        await self.host.platform.in_storage_thread(self._file.close)
+        self._file = self._new_file()
+        self._in_flight = None
+        self._at_the_gate.unpark_all()
+        if error.cause == "damaged" and not was_open:
+            self._deleters = [request for request in failed if request.lane is Lane.DELETE]
+        for request in failed:
+            if request not in self._deleters:
+                request.give(error)
+        if self._deleters:
+            try:
+                await self._remove()
+            except StorageError as failure:
+                self._refuse_all(failure)
+        elif error.retryable:
+            self.host.scheduler.retry(self.session_id)
+
+    def _stop_work(self) -> None:
+        self.stream.disown()
+        self._courier.cancel()
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+
+    def _refuse_all(self, error: Exception) -> None:
+        requests = [*(self._in_flight or ()), *self._deleters]
+        self._in_flight, self._deleters = None, []
+        while self._mailbox:
+            requests += self._mailbox.take()
+        for request in requests:
+            request.give(error)
+
+    def _close(self) -> None:
+        self._file.close()
+        if not self._is_open or self.session_id not in self.host.marked:
+            return
+        view = self._file.view
+        unfinished = view.head.status == "active" or view.owes_letters or view.head.deleting
+        row = Row.of(view, AT_ONCE if unfinished else view.due) if self._file.exists else None
+        try:
+            self.host.record(self.session_id, row)
+        except StorageError as error:
+            # The mark stays, which costs one needless wake.
+            logs.about(self.session_id).warning("%s", error)
+
+    def _new_file(self) -> SessionFile:
+        host = self.host
+        path = host.folder.session_path(self.session_id)
+        return SessionFile(path, self.session_id, host.env, sync=host.sync)

@@ -1,0 +1,233 @@
+"""The inside of a runtime: it owns the folder, and keeps the actors within the descriptor limit."""
+
+import collections
+import contextlib
+import os
+import resource
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import trio
+
+from cellkeep.actors import logs
+from cellkeep.actors.agents.agent import Agent
+from cellkeep.actors.runtime.actor import Actor
+from cellkeep.actors.runtime.fenced_stream import FencedStream
+from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.runtime.platform import Platform
+from cellkeep.actors.runtime.scheduler import Scheduler
+from cellkeep.actors.runtime.services import Services
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.index import AT_ONCE, Index, Row
+from cellkeep.store_sqlite.disk.session_file import Batch
+from cellkeep.store_sqlite.errors import OverloadedError, TransportError
+from cellkeep.store_sqlite.events import RunFinished, RunStarted, RunTerminated
+from cellkeep.store_sqlite.limits import Limits
+from cellkeep.store_sqlite.rules import timers
+from cellkeep.store_sqlite.transaction import Environment, Transaction
+
+T = TypeVar("T")
+
+# The file, its log, the log's index, and a connection to a model.
+_DESCRIPTORS_PER_SESSION = 4
+_CLEAN_UP_SECONDS = 5
+
+
+def spare_descriptors() -> int:
+    """Half go to sessions and half to connections."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(16, (limit if limit > 0 else 2**20) - 48) // 2
+
+
+class Host:
+    def __init__(
+        self,
+        folder: Folder,
+        agents: Mapping[str, Agent],
+        deps: Any,
+        limits: Limits,
+        platform: Platform,
+        sync: bool,
+    ) -> None:
+        self.folder = folder
+        self.agents = agents
+        self.deps = deps
+        self.limits = limits
+        self.platform = platform
+        self.sync = sync
+        hooked = frozenset(name for name, agent in agents.items() if agent.hooks is not None)
+        self.env = Environment(limits, tuple(agents), hooked, platform.new_id)
+        self.index = Index(folder, sync=sync)
+        self.scheduler = Scheduler(platform, self._wake)
+        self.services: Services
+        self.counters: collections.Counter[tuple[str, str]] = collections.Counter()
+        # Sessions that the index would wake at once after a crash.
+        self.marked: set[str] = set()
+        self.most_awake = limits.awake_sessions or min(
+            2048, spare_descriptors() // _DESCRIPTORS_PER_SESSION
+        )
+        self.descriptors = trio.Semaphore(self.most_awake)
+        self.last_attempt = trio.CapacityLimiter(1)
+        self.draining = False
+        # The least recently asked comes first.
+        self.awake: dict[str, Actor] = {}
+        self.streams: weakref.WeakValueDictionary[str, FencedStream] = weakref.WeakValueDictionary()
+        self._tool_threads: weakref.WeakValueDictionary[str, trio.CapacityLimiter]
+        self._tool_threads = weakref.WeakValueDictionary()
+        self._newest: dict[str, Actor] = {}
+        self._closed = False
+        self._working = 0
+        self._work_done = trio.lowlevel.ParkingLot()
+        self._stop = trio.Event()
+        self._scheduling = trio.CancelScope()
+        self._nursery: trio.Nursery
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Hold the folder until `stop`. Cancelling this is as abrupt as a crash."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(os.close, self.folder.lock())
+            cleanup.callback(self.index.close)
+            cleanup.callback(self._close_streams)
+            for session_id, due in await self.platform.in_storage_thread(self.index.open):
+                self.scheduler.set(session_id, due)
+                if due == AT_ONCE:
+                    self.marked.add(session_id)
+            async with trio.open_nursery() as self._nursery:
+                self.services = Services(self._nursery)
+                task_status.started()
+                self._nursery.start_soon(self._schedule)
+                await self._stop.wait()
+                await self._shut_down()
+
+    async def drain(self) -> None:
+        """Start nothing new, and give what is under way its grace period."""
+        if self.draining:
+            return
+        self._begin_draining()
+        with trio.move_on_after(self.limits.shutdown_grace_seconds):
+            while self._working:
+                await self._work_done.park()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def halt(self) -> None:
+        """Die where it stands."""
+        self._closed = True
+        self._nursery.cancel_scope.cancel()
+
+    async def ask(self, session_id: str, rule: Callable[[Transaction], T], lane: Lane) -> T:
+        """Have the session's actor apply a rule, and return once the outcome is durable."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        answer: T = await self._actor(session_id).post(rule, lane).outcome()
+        return answer
+
+    def stream(self, session_id: str) -> FencedStream:
+        if (stream := self.streams.get(session_id)) is None:
+            stream = self.streams[session_id] = FencedStream(session_id)
+        return stream
+
+    def tool_threads(self, session_id: str) -> trio.CapacityLimiter:
+        """An abandoned thread keeps this alive, so it counts even after the session slept."""
+        limiter = trio.CapacityLimiter(self.limits.tool_threads)
+        return self._tool_threads.setdefault(session_id, limiter)
+
+    def start_work(self, function: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+        """Start a task that a clean shutdown waits for."""
+        self._working += 1
+        self._nursery.start_soon(self._work, function, arguments)
+
+    def record(self, session_id: str, row: Row | None) -> None:
+        """Write a session's row of the index. Called in a storage thread."""
+        self.marked.discard(session_id)
+        self.index.store(session_id, row)
+        if row is not None and row.wake_at == AT_ONCE:
+            self.marked.add(session_id)
+
+    def count(self, session_id: str, batch: Batch) -> None:
+        self.counters["commits", ""] += batch.wrote
+        for event in batch.events:
+            if isinstance(event, RunStarted):
+                name, label = "runs_started", str(event.entry)
+            elif isinstance(event, RunFinished | RunTerminated):
+                name = "runs_closed"
+                label = event.status if isinstance(event, RunFinished) else event.reason
+            else:
+                continue
+            self.counters[name, label] += 1
+            logs.about(session_id, event.run_id).debug("%s: %s", event.type, label)
+
+    def retire(self, actor: Actor) -> None:
+        if self.awake.get(actor.session_id) is actor:
+            del self.awake[actor.session_id]
+
+    def forget(self, actor: Actor) -> None:
+        if self._newest.get(actor.session_id) is actor:
+            del self._newest[actor.session_id]
+
+    def newest_actors(self) -> list[Actor]:
+        return list(self._newest.values())
+
+    def _actor(self, session_id: str) -> Actor:
+        if self._closed:
+            raise TransportError("The runtime has closed.", cause="closed", retryable=True)
+        if (actor := self.awake.pop(session_id, None)) is None:
+            self._make_room()
+            actor = Actor(self, session_id)
+            self._nursery.start_soon(actor.live, self._newest.get(session_id))
+            self._newest[session_id] = actor
+        self.awake[session_id] = actor
+        return actor
+
+    def _make_room(self) -> None:
+        if len(self.awake) < self.most_awake:
+            return
+        idle = next((actor for actor in self.awake.values() if actor.idle), None)
+        if idle is None:
+            raise OverloadedError(
+                f"All {self.most_awake} awake sessions are busy. Try again shortly.",
+                cause="too_many_sessions",
+            )
+        idle.sleep()
+
+    async def _schedule(self) -> None:
+        with self._scheduling:
+            await self.scheduler.run(at_once=max(1, min(32, self.most_awake // 2)))
+
+    async def _wake(self, session_id: str) -> None:
+        try:
+            await self.ask(session_id, timers.fire_due, Lane.OWN)
+        except Exception as error:
+            self.scheduler.set(session_id, None)
+            if getattr(error, "retryable", False):
+                self.scheduler.retry(session_id)
+            else:
+                logs.about(session_id).error("The session could not be woken: %s", error)
+
+    async def _work(self, function: Callable[..., Awaitable[None]], arguments: Any) -> None:
+        try:
+            await function(*arguments)
+        finally:
+            self._working -= 1
+            if not self._working:
+                self._work_done.unpark_all()
+
+    def _begin_draining(self) -> None:
+        self.draining = True
+        self._scheduling.cancel()
+
+    async def _shut_down(self) -> None:
+        self._begin_draining()
+        self._closed = True
+        for actor in list(self.awake.values()):
+            actor.shut_down()
+        for actor in self.newest_actors():
+            await actor.closed.wait()
+        self.services.close()
+        self._nursery.cancel_scope.relative_deadline = _CLEAN_UP_SECONDS
+
+    def _close_streams(self) -> None:
+        self._closed = True
+        for stream in list(self.streams.values()):
+            stream.close(TransportError("The runtime has closed.", cause="closed", retryable=True))

@@ -1,0 +1,97 @@
+"""The list of sessions, from the index and the awake actors. It wakes nobody."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.index import Row
+from cellkeep.store_sqlite.errors import InvalidRequestError
+from cellkeep.store_sqlite.records import SessionStatus
+
+if TYPE_CHECKING:
+    from cellkeep.actors.runtime.host import Host
+
+
+@attrs.frozen(kw_only=True)
+class SessionInfo:
+    """A row of the session list. `file` is relative to the data folder; `size` is in bytes."""
+
+    id: str
+    status: SessionStatus
+    agent: str | None
+    parent: str | None
+    message_count: int
+    updated_at: float
+    wake_at: float | None
+    file: str
+    size: int
+    awake: bool = False
+    subscribers: int = 0
+
+
+@attrs.frozen
+class SessionPage:
+    """The most recently written sessions first. Pass `next` as `after` for the following page."""
+
+    sessions: tuple[SessionInfo, ...]
+    next: str | None
+
+
+async def list_sessions(host: Host, search: str, after: str | None, limit: int) -> SessionPage:
+    before = parse_page(after, limit)
+    # An awake session's row in the index is as old as its wake.
+    fresh = {
+        actor.session_id: Row.of(actor.view, actor.view.due)
+        for actor in host.newest_actors()
+        if actor.view.head.epoch is not None
+    }
+
+    def read() -> SessionPage:
+        stored = host.index.page(before, search, limit + len(fresh) + 1)
+        rows = [row for row in stored if row.id not in fresh] + [
+            row
+            for row in fresh.values()
+            if (row.updated_at, row.id) < before and search.lower() in row.id.lower()
+        ]
+        return page_of(host.folder, rows, limit)
+
+    page = await host.platform.in_storage_thread(read)
+    return SessionPage(tuple(_with_presence(host, info) for info in page.sessions), page.next)
+
+
+def parse_page(after: str | None, limit: int) -> tuple[float, str]:
+    if not 1 <= limit <= 1000:
+        raise InvalidRequestError(f"The limit must be from 1 to 1000, not {limit}.")
+    time, _, session_id = (after or "").partition("/")
+    try:
+        return float(time) if after else math.inf, session_id
+    except ValueError:
+        raise InvalidRequestError(f"{after!r} is not the `next` of an earlier page.") from None
+
+
+def page_of(folder: Folder, rows: list[Row], limit: int) -> SessionPage:
+    rows.sort(key=lambda row: (row.updated_at, row.id), reverse=True)
+    last = rows[limit - 1] if len(rows) > limit else None
+    infos = tuple(_describe(folder, row) for row in rows[:limit])
+    return SessionPage(infos, None if last is None else f"{last.updated_at!r}/{last.id}")
+
+
+def _describe(folder: Folder, row: Row) -> SessionInfo:
+    path, size = folder.session_path(row.id), 0
+    for part in (path, Path(f"{path}-wal")):
+        with contextlib.suppress(OSError):
+            size += part.stat().st_size
+    fields: dict[str, Any] = attrs.asdict(row) | {"wake_at": row.wake_at or None}
+    return SessionInfo(**fields, file=str(path.relative_to(folder.root)), size=size)
+
+
+def _with_presence(host: Host, info: SessionInfo) -> SessionInfo:
+    stream = host.streams.get(info.id)
+    subscribers = len(stream.readers) if stream else 0
+    return attrs.evolve(info, awake=info.id in host.awake, subscribers=subscribers)

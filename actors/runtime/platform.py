@@ -1,0 +1,40 @@
+"""The runtime's contact with clocks, threads and chance. The test kit replaces it."""
+
+import random
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import trio
+
+from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
+
+T = TypeVar("T")
+
+
+class Platform:
+    # trio's clock ignores a wall clock that jumps, so long waits look again this often.
+    longest_sleep = 5.0
+
+    def __init__(self) -> None:
+        # Apart from the tools' threads, so that blocked tools never hold up a commit.
+        self._storage_threads = trio.CapacityLimiter(64)
+
+    def now(self) -> float:
+        return time.time()
+
+    def new_id(self) -> str:
+        return secrets.token_hex(8)
+
+    def jitter(self) -> float:
+        return random.random()
+
+    async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await trio.to_thread.run_sync(function, *arguments, limiter=self._storage_threads)
+
+    async def in_tool_thread(self, function: Callable[[], T], limiter: Any) -> T:
+        return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
+
+    def commit(self, file: SessionFile, batch: Batch) -> None:
+        file.commit(batch)

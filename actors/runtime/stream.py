@@ -1,0 +1,205 @@
+"""A session's stream, and each reader's place in it. The client keeps a mirror of the same."""
+
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+
+import trio
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.events import (
+    Event,
+    MessageAdded,
+    NumberedEvent,
+    Partial,
+    ReasoningDelta,
+    Reset,
+    RunFinished,
+    RunTerminated,
+    TextDelta,
+)
+from cellkeep.store_sqlite.records import format_cursor
+from cellkeep.store_sqlite.rules.reads import EventPage, parse_cursor
+from cellkeep.store_sqlite.stored import Draft
+
+# Past either bound a reader loses its buffer and reads the file instead.
+_BUFFER_ITEMS = 2048
+_BUFFER_BYTES = 1024 * 1024
+
+
+class Item:
+    """An event, encoded once for all its readers."""
+
+    __slots__ = ("event", "json")
+
+    def __init__(self, event: Event) -> None:
+        self.event = event
+        self.json = codec.encode(event)
+
+
+class _Preview:
+    def __init__(self, run_id: str | None, message_id: str) -> None:
+        self.run_id = run_id
+        self.message_id = message_id
+        self.text: list[str] = []
+        self.reasoning: list[str] = []
+
+
+class Stream:
+    """Fans events out. It outlives the session's actor while anyone reads it."""
+
+    def __init__(self) -> None:
+        self.head: tuple[str | None, int] | None = None
+        self.error: Exception | None = None
+        self.readers: weakref.WeakSet[Subscription] = weakref.WeakSet()
+        self._moved = trio.lowlevel.ParkingLot()
+        self._preview: _Preview | None = None
+
+    def move_to(self, epoch: str | None, seq: int) -> None:
+        """Say where the stored log ends. If that is news, readers have missed something."""
+        if self.head is not None and self.head != (epoch, seq) and self.head != (None, seq):
+            self._preview = None
+            for reader in self.readers:
+                reader.fall_behind()
+        self.head = (epoch, seq)
+        self._moved.unpark_all()
+
+    def publish(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self._note(event)
+        if self.readers:
+            items = [Item(event) for event in events]
+            size = sum([len(item.json) for item in items])
+            for reader in self.readers:
+                reader.offer(items, size)
+            self._moved.unpark_all()
+
+    def close(self, error: Exception) -> None:
+        self.error = error
+        self._moved.unpark_all()
+
+    async def wait(self) -> None:
+        if self.error is not None:
+            raise self.error
+        await self._moved.park()
+
+    def partial(self) -> Partial | None:
+        if (preview := self._preview) is None:
+            return None
+        return Partial(
+            run_id=preview.run_id,
+            message_id=preview.message_id,
+            text="".join(preview.text),
+            reasoning="".join(preview.reasoning),
+        )
+
+    def draft(self) -> Draft | None:
+        if (preview := self._preview) is None or preview.run_id is None:
+            return None
+        return Draft(preview.run_id, preview.message_id, "".join(preview.text))
+
+    def _note(self, event: Event) -> None:
+        preview = self._preview
+        if isinstance(event, TextDelta | ReasoningDelta | Partial):
+            if not preview or preview.message_id != event.message_id or type(event) is Partial:
+                preview = self._preview = _Preview(event.run_id, event.message_id)
+            (preview.reasoning if type(event) is ReasoningDelta else preview.text).append(
+                event.text
+            )
+            if type(event) is Partial:
+                preview.reasoning.append(event.reasoning)
+        elif isinstance(event, NumberedEvent) and self.head is not None:
+            self.head = (self.head[0], event.seq)
+            if isinstance(event, RunFinished | RunTerminated) or (
+                preview and type(event) is MessageAdded and event.message.id == preview.message_id
+            ):
+                self._preview = None
+
+
+class Subscription:
+    """One reader. It is live, with a bounded buffer, or behind, and reading stored events."""
+
+    def __init__(
+        self, stream: Stream, read: Callable[[str], Awaitable[EventPage]], after: str | int | None
+    ) -> None:
+        self._stream = stream
+        self._read = read
+        self.epoch, self.seq = parse_cursor(after)
+        self._buffer: list[Item] | None = None
+        self._buffered_bytes = 0
+        stream.readers.add(self)
+
+    @property
+    def cursor(self) -> str:
+        return format_cursor(self.epoch, self.seq)
+
+    def listen(self) -> None:
+        """Start to buffer before an entry, so that `start_at` finds its first previews."""
+        self._buffer = []
+
+    def start_at(self, seq: int) -> None:
+        self.epoch, self.seq = None, seq - 1
+        if self._buffer is None or self._stream.head is None:
+            return self.fall_behind()
+        self.epoch = self._stream.head[0]
+        for index, item in enumerate(self._buffer):
+            if getattr(item.event, "seq", None) == seq:
+                del self._buffer[:index]
+                return None
+        return self.fall_behind()
+
+    def offer(self, items: list[Item], size: int) -> None:
+        if self._buffer is None:
+            return
+        self._buffered_bytes += size
+        if self._buffer and (
+            len(self._buffer) > _BUFFER_ITEMS or self._buffered_bytes > _BUFFER_BYTES
+        ):
+            self.fall_behind()
+        else:
+            self._buffer += items
+
+    def fall_behind(self) -> None:
+        self._buffer, self._buffered_bytes = None, 0
+
+    def close(self) -> None:
+        self._stream.readers.discard(self)
+        self.fall_behind()
+
+    async def receive(self) -> list[Item]:
+        """Wait for at least one event, and return all that are ready."""
+        stream = self._stream
+        while True:
+            if self._buffer:
+                return self._take(self._buffer)
+            if self._buffer is not None:
+                await stream.wait()
+            elif stream.head is not None and stream.head == (
+                self.epoch or stream.head[0],
+                self.seq,
+            ):
+                self.epoch, partial = stream.head[0], stream.partial()
+                self._buffer = [Item(partial)] if partial else []
+            elif items := await self._catch_up():
+                return items
+
+    def _take(self, items: list[Item]) -> list[Item]:
+        self._buffer, self._buffered_bytes = [], 0
+        assert self._stream.head is not None
+        self.epoch, self.seq = self._stream.head
+        return items
+
+    async def _catch_up(self) -> list[Item]:
+        before = self._stream.head
+        page = await self._read(self.cursor)
+        self.epoch, self.seq = parse_cursor(page.cursor)
+        # A mirror can lag behind the file that it reads; then there is nothing to do but wait.
+        if not page.events and self._stream.head == before != (self.epoch, self.seq):
+            await self._stream.wait()
+        return [Item(event) for event in page.events]
+
+
+def position_after(event: Event, epoch: str | None, seq: int) -> tuple[str | None, int]:
+    """Where a reader stands once it has handled `event`."""
+    if isinstance(event, Reset):
+        return event.snapshot.epoch, event.snapshot.seq
+    return epoch, event.seq if isinstance(event, NumberedEvent) else seq
