@@ -1,0 +1,157 @@
+"""The client: the runtime's own handles, over websockets."""
+
+import contextlib
+import functools
+import secrets
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+import trio
+
+from cellkeep.actors.background import open_background
+from cellkeep.actors.handles import Feed, Sessions
+from cellkeep.actors.operations import find_operation
+from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.stream import Subscription
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import (
+    CellkeepError,
+    OverloadedError,
+    RunStartAbandonedError,
+    RunStartOutcomeUnknownError,
+    TransportError,
+)
+from cellkeep.store_sqlite.rules.entries import Abandoned
+from cellkeep.store_sqlite.rules.reads import EventPage
+from cellkeep.store_sqlite.rules.run_start import Started
+from cellkeep.transport.client.endpoint import Endpoint
+from cellkeep.transport.client.link import ConnectionLostError, Link
+
+_DEEPEST_JSON = 500
+_LONGEST_ABANDON = 30.0
+
+
+class RemoteBackend:
+    def __init__(self, endpoint: Endpoint, nursery: trio.Nursery, timeout: float) -> None:
+        self.endpoint = endpoint
+        self._nursery = nursery
+        self._timeout = timeout
+        self._links: dict[str, Link] = {}
+
+    async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
+        with trio.move_on_after(self._timeout):
+            return await self._persist(session_id, name, arguments)
+        raise TransportError(
+            f"The server did not answer {name} within {self._timeout:g} s.",
+            cause="timeout",
+            retryable=find_operation(name).repeatable,
+        )
+
+    async def enter(
+        self, session_id: str, name: str, arguments: dict[str, Any]
+    ) -> tuple[Started, Feed]:
+        # Minted out here, so that every resend is the same run.
+        if (run_id := arguments.get("run_id")) is None:
+            run_id = secrets.token_hex(8)
+        feed = await self.subscribe(session_id, None)
+        feed.listen()
+        with trio.move_on_after(self._timeout) as bound:
+            started = await self._persist(session_id, name, {**arguments, "run_id": run_id})
+        if bound.cancelled_caught:
+            started = await self._give_up(session_id, run_id)
+        feed.start_at(started.run.start_seq or 1)
+        return started, feed
+
+    async def subscribe(self, session_id: str, after: str | int | None) -> Subscription:
+        read = functools.partial(self._read_events, session_id)
+        return Subscription(self._link(session_id).stream, read, after)
+
+    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
+        query = {"search": search, "after": after or "", "limit": limit}
+        async with self.endpoint.http("GET", "/v1/sessions", params=query) as response:
+            return msgspec.json.decode(await response.aread(), type=SessionPage)
+
+    async def _read_events(self, session_id: str, cursor: str) -> EventPage:
+        page: EventPage = await self._persist(session_id, "read_events", {"after": cursor})
+        return page
+
+    async def _persist(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
+        """Send until there is an answer, as far as sending again is safe."""
+        operation = find_operation(name)
+        plain = codec.checked(arguments, f"The arguments of {name}", _DEEPEST_JSON)
+        while True:
+            try:
+                answer = await self._link(session_id).request(name, plain)
+                return msgspec.convert(answer, operation.result_type)
+            except ConnectionLostError:
+                if not operation.repeatable:
+                    raise TransportError(
+                        f"The connection broke, so {name} may or may not have happened."
+                        " Read the session before you send it again.",
+                        cause="connection_lost",
+                    ) from None
+            except OverloadedError as error:
+                if error.cause != "shutting_down":
+                    raise
+            except TransportError as error:
+                if not (error.cause == "closed" and error.retryable and operation.repeatable):
+                    raise
+            await trio.sleep(0.1)
+
+    async def _give_up(self, session_id: str, run_id: str) -> Started:
+        """The run-start fail-safe: turn no answer into a definite one, if the server can say."""
+        outcome: Abandoned | None = None
+        with (
+            trio.move_on_after(min(self._timeout, _LONGEST_ABANDON)),
+            contextlib.suppress(CellkeepError),
+        ):
+            outcome = await self._persist(session_id, "abandon", {"run_id": run_id})
+        if outcome is None:
+            raise RunStartOutcomeUnknownError(
+                f"Run {run_id!r} may or may not have started. Send it again with the same run_id.",
+                run_id=run_id,
+            )
+        if outcome.run is None:
+            raise RunStartAbandonedError(
+                f"Run {run_id!r} did not start within {self._timeout:g} s, and now never will."
+                " Send it again with a new run_id.",
+                run_id=run_id,
+            )
+        return Started(outcome.run, replayed=True)
+
+    def _link(self, session_id: str) -> Link:
+        link = self._links.get(session_id)
+        if link is None or link.stream.error is not None:
+            if self._nursery.cancel_scope.cancel_called:
+                raise TransportError("The client has closed.", cause="closed")
+            link = self._links[session_id] = Link(self.endpoint, session_id)
+            self._nursery.start_soon(self._keep, session_id, link)
+        return link
+
+    async def _keep(self, session_id: str, link: Link) -> None:
+        await link.keep_connected()
+        if self._links.get(session_id) is link:
+            del self._links[session_id]
+
+
+class Client(Sessions):
+    """A connection to a server. `connect` makes one."""
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    url: str,
+    token: str | None = None,
+    *,
+    timeout: float = 120.0,
+    ssl_context: ssl.SSLContext | None = None,
+) -> AsyncIterator[Client]:
+    """Use a server's sessions. The client reconnects by itself and resumes from its cursors.
+
+    `timeout` bounds each operation, in seconds. An entry that gets no answer by then is abandoned.
+    """
+    endpoint = Endpoint(url, token, ssl_context)
+    async with open_background() as nursery:
+        yield Client(RemoteBackend(endpoint, nursery, timeout))

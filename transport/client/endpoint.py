@@ -1,0 +1,94 @@
+"""A server's address and token, and the two ways to reach it."""
+
+from __future__ import annotations
+
+import contextlib
+import ssl
+import urllib.parse
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+import trio
+import trio_websocket
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    TransportError,
+    describe,
+    error_from_wire,
+)
+
+if TYPE_CHECKING:
+    import httpx2
+
+_IS_SECURE = {"http": False, "ws": False, "https": True, "wss": True}
+
+
+class Endpoint:
+    def __init__(self, url: str, token: str | None, ssl_context: ssl.SSLContext | None) -> None:
+        url = url.strip()
+        try:
+            parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+            usable = parts.scheme in _IS_SECURE and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise InvalidRequestError(f"{url!r} is not an address like http://127.0.0.1:8484.")
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidRequestError("The token holds characters that no token has.")
+        self.was_reached = False
+        self._is_secure = _IS_SECURE[parts.scheme]
+        self._rest = f"{'s' * self._is_secure}://{parts.netloc}{parts.path.rstrip('/')}"
+        self._headers = {"authorization": f"Bearer {token}"} if token else {}
+        self._ssl = ssl_context or (ssl.create_default_context() if self._is_secure else None)
+
+    def unreachable(self, reason: str) -> TransportError:
+        return TransportError(
+            f"Cannot reach http{self._rest} ({reason}). Is the server running?",
+            cause="unreachable",
+            retryable=True,
+        )
+
+    async def open_websocket(
+        self, nursery: trio.Nursery, path: str, largest_frame: int
+    ) -> trio_websocket.WebSocketConnection:
+        return await trio_websocket.connect_websocket_url(
+            nursery,
+            f"ws{self._rest}{path}",
+            self._ssl if self._is_secure else None,
+            extra_headers=[
+                (name.encode(), value.encode()) for name, value in self._headers.items()
+            ],
+            max_message_size=largest_frame,
+            receive_buffer_size=64 * 1024,
+        )
+
+    @contextlib.asynccontextmanager
+    async def http(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx2.Response]:
+        import httpx2
+
+        try:
+            async with (
+                httpx2.AsyncClient(
+                    verify=self._ssl or False, headers=self._headers, timeout=60, trust_env=False
+                ) as client,
+                client.stream(method, f"http{self._rest}{path}", **options) as response,
+            ):
+                if response.status_code != 200:
+                    raise error_from_response(response.status_code, await response.aread())
+                yield response
+        except httpx2.HTTPError as error:
+            raise self.unreachable(describe(error)) from None
+
+
+def error_from_response(status: int, body: bytes) -> CellkeepError:
+    try:
+        return error_from_wire(codec.decode(body)["error"])
+    except (ValueError, KeyError, TypeError):
+        # A proxy in front of a server that is restarting answers like this.
+        return TransportError(
+            f"The server answered {status}, and not as cellkeep would.", retryable=status >= 500
+        )

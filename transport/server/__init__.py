@@ -1,0 +1,1 @@
+"""HTTP, server-sent events and the websocket, on one port."""

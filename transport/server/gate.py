@@ -1,0 +1,226 @@
+"""Who may reach the server, and what each may do. Every route and socket passes through here."""
+
+import base64
+import contextlib
+import inspect
+import ipaddress
+import math
+import time
+import urllib.parse
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import trio
+
+from cellkeep.actors.handles import Feed, Session
+from cellkeep.actors.operations import find_operation
+from cellkeep.actors.runtime.host import Host
+from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.runtime import LocalBackend
+from cellkeep.store_sqlite.disk.folder import check_session_id
+from cellkeep.store_sqlite.errors import (
+    ForbiddenError,
+    InvalidRequestError,
+    OverloadedError,
+    UnauthorizedError,
+)
+from cellkeep.store_sqlite.rules.run_start import Started
+from cellkeep.store_sqlite.transaction import Caller
+from cellkeep.transport.tokens import Grant, read_token
+
+# A browser cannot set a socket's headers, and a URL ends up in logs; a subprotocol does neither.
+TOKEN_PROTOCOL = "cellkeep.token."
+_SMALL_REQUEST = 64 * 1024
+_LARGE_REQUESTS_AT_ONCE = 8
+
+
+@attrs.frozen(kw_only=True)
+class AccessRequest:
+    """What the `authorize` hook is asked, once the token's own checks have passed."""
+
+    operation: str
+    session_id: str | None
+    arguments: Mapping[str, Any]
+    caller: str | None
+    is_admin: bool
+
+
+Authorize = Callable[[AccessRequest], bool | Awaitable[bool]]
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+def _hostname(authority: str) -> str:
+    try:
+        return urllib.parse.urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _clean_origin(origin: str) -> str:
+    parts = urllib.parse.urlsplit(origin.strip().lower())
+    if not (parts.scheme and parts.netloc) or parts.path.strip("/"):
+        raise InvalidRequestError(f"{origin!r} is not an origin, such as https://app.example.com.")
+    usual_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
+    return f"{parts.scheme}://{parts.netloc.removesuffix(usual_port)}"
+
+
+class Gate:
+    def __init__(
+        self,
+        host: Host,
+        bound_to: str,
+        token: str | None,
+        origins: Iterable[str],
+        hosts: Iterable[str],
+        authorize: Authorize | None,
+    ) -> None:
+        self.host = host
+        self.authorize = authorize
+        self.origins = [
+            _clean_origin(o) for o in ([origins] if isinstance(origins, str) else origins)
+        ]
+        self.connections = 0
+        self._hosts = {_hostname(name) for name in ([hosts] if isinstance(hosts, str) else hosts)}
+        self._token = token.strip() if token is not None else None
+        self._any_host = not (is_loopback(bound_to) or self._hosts)
+        self._held_bytes = 0
+        if self._token is not None and not (
+            self._token and self._token.isascii() and self._token.isprintable()
+        ):
+            raise InvalidRequestError("The admin token must be printable ASCII, and not empty.")
+        if self._token is None and not is_loopback(bound_to):
+            raise InvalidRequestError(
+                f"Listening on {bound_to!r} would let anyone on the network run your agents."
+                " Set an admin token (--token or CELLKEEP_TOKEN)."
+            )
+
+    def check_site(self, headers: Mapping[str, str]) -> None:
+        """Keep out other sites' pages, and names that were pointed at this machine."""
+        authority = headers.get("host", "")
+        name = _hostname(authority)
+        if not (self._any_host or is_loopback(name) or name in self._hosts):
+            raise ForbiddenError(
+                f"This server does not answer to {name!r:.100}. Allow it with --allow-host.",
+                cause="host",
+            )
+        origin = headers.get("origin")
+        if origin is None or origin.lower() in self.origins:
+            return
+        if origin.lower().partition("://")[2] != authority.lower():
+            raise ForbiddenError(
+                f"Pages from {origin!r:.100} may not call this server. Use --allow-origin.",
+                cause="origin",
+            )
+
+    def admit(self, headers: Mapping[str, str]) -> "Visitor":
+        if self._token is None:
+            return Visitor(self, Grant())
+        if (token := _bearer(headers)) is None:
+            raise UnauthorizedError("This server needs a token: send 'Authorization: Bearer ...'.")
+        return Visitor(self, read_token(self._token, token))
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Bound the memory in large requests. Small ones always get through."""
+        size = size if size > _SMALL_REQUEST else 0
+        if self._held_bytes + size > _LARGE_REQUESTS_AT_ONCE * self.host.limits.request_bytes:
+            raise OverloadedError("Too many large requests at once. Try again.", cause="memory")
+        self._held_bytes += size
+        try:
+            yield
+        finally:
+            self._held_bytes -= size
+
+
+def _bearer(headers: Mapping[str, str]) -> str | None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return token.strip()
+    for protocol in map(str.strip, headers.get("sec-websocket-protocol", "").split(",")):
+        if protocol.startswith(TOKEN_PROTOCOL):
+            with contextlib.suppress(ValueError):
+                return base64.urlsafe_b64decode(protocol[len(TOKEN_PROTOCOL) :] + "==").decode()
+    return None
+
+
+class Visitor:
+    """The runtime as one token may use it."""
+
+    def __init__(self, gate: Gate, grant: Grant) -> None:
+        self.grant = grant
+        self._gate = gate
+        self._local = LocalBackend(gate.host, Caller(grant.subject, grant.agent))
+
+    def session(self, session_id: str) -> Session:
+        return Session(self, session_id)
+
+    def until_expiry(self) -> trio.CancelScope:
+        left = self.grant.expires_at - time.time()
+        return trio.move_on_after(max(0, left) if left < math.inf else math.inf)
+
+    async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
+        await self._permit_operation(session_id, name, arguments)
+        return await self._local.call(session_id, name, arguments)
+
+    async def enter(
+        self, session_id: str, name: str, arguments: dict[str, Any]
+    ) -> tuple[Started, Feed]:
+        await self._permit_operation(session_id, name, arguments)
+        await self.permit("read", "read_events", session_id)
+        return await self._local.enter(session_id, name, arguments)
+
+    async def subscribe(self, session_id: str, after: str | int | None) -> Feed:
+        await self.permit("read", "read_events", session_id)
+        return await self._local.subscribe(session_id, after)
+
+    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
+        await self.permit("admin", "sessions")
+        return await self._local.list_sessions(search, after, limit)
+
+    async def permit(
+        self,
+        scope: str,
+        operation: str,
+        session_id: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        grant = self.grant
+        if session_id is not None:
+            check_session_id(session_id)
+        if grant.session_id not in (None, session_id):
+            raise ForbiddenError("This token opens only its own session.", cause="session")
+        if scope not in grant.scopes:
+            raise ForbiddenError(f"{operation} needs the scope {scope!r}.", cause="scope")
+        if self._gate.authorize is None:
+            return
+        verdict = self._gate.authorize(
+            AccessRequest(
+                operation=operation,
+                session_id=session_id,
+                arguments=arguments or {},
+                caller=grant.subject,
+                is_admin=grant.session_id is None,
+            )
+        )
+        if not (await verdict if inspect.isawaitable(verdict) else verdict):
+            raise ForbiddenError(f"The server does not allow this {operation}.", cause="hook")
+
+    async def _permit_operation(
+        self, session_id: str, name: str, arguments: dict[str, Any]
+    ) -> None:
+        scope = find_operation(name).scope
+        if name == "submit" and arguments.get("approved") is not None:
+            scope = "approve"
+        await self.permit(scope, name, session_id, arguments)
+        input = arguments.get("input")
+        if self.grant.session_id is not None and isinstance(input, list):
+            roles = [message.get("role", "user") for message in input if isinstance(message, dict)]
+            if any(role != "user" for role in roles):
+                raise ForbiddenError("This token may only send messages as the user.", cause="role")

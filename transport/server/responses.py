@@ -1,0 +1,110 @@
+"""Reading JSON requests, and writing JSON, errors and server-sent events."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from typing import Any
+
+import trio
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from cellkeep.actors.background import open_background
+from cellkeep.actors.logs import log
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    TooLargeError,
+    error_to_wire,
+)
+
+_KEEP_ALIVE_SECONDS = 15
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(codec.encode(value), status, {"cache-control": "no-store"}, "application/json")
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    if not isinstance(error, CellkeepError):
+        log.error("A request failed.", exc_info=error)
+        error = CellkeepError("The server failed. Its log says why.")
+    return {"error": codec.repair(error_to_wire(error))}
+
+
+def error_response(error: Exception) -> Response:
+    status = error.http_status if isinstance(error, CellkeepError) else 500
+    response = json_response(error_body(error), status)
+    if status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    elif status == 429:
+        response.headers["retry-after"] = "1"
+    return response
+
+
+def declared_size(request: Request, limit: int) -> int:
+    """The body's length, or the most that it may be if the request does not say."""
+    chunked = "transfer-encoding" in request.headers
+    size = limit if chunked else int(request.headers.get("content-length", 0))
+    if size > limit:
+        raise TooLargeError(f"The request is {size} bytes; the limit is {limit}.")
+    return size
+
+
+@contextlib.asynccontextmanager
+async def json_body(request: Request) -> AsyncIterator[dict[str, Any]]:
+    """The body as an object. It counts against the server's memory until the block ends."""
+    gate = request.app.state.gate
+    limits = gate.host.limits
+    with gate.holding(declared_size(request, limits.request_bytes)):
+        body = bytearray()
+        with trio.fail_after(limits.stall_seconds):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > limits.request_bytes:
+                    raise TooLargeError(f"The request is over {limits.request_bytes} bytes.")
+        value = codec.parse(bytes(body), "The request body") if body.strip() else {}
+        if not isinstance(value, dict):
+            raise InvalidRequestError("The request body must be a JSON object.")
+        del body
+        yield value
+
+
+class EventSourceResponse(Response):
+    """Sends what `frames` yields until it ends or `scope` does, with comments while it is quiet."""
+
+    def __init__(
+        self,
+        frames: AsyncGenerator[bytes, None],
+        scope: trio.CancelScope,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.status_code = 200
+        self.media_type = "text/event-stream"
+        self.init_headers(
+            {"cache-control": "no-store", "x-accel-buffering": "no", **(headers or {})}
+        )
+        self._frames = frames
+        self._scope = scope
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        lock = trio.Lock()
+
+        async def write(data: bytes) -> None:
+            async with lock:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+
+        async def keep_alive() -> None:
+            while True:
+                await trio.sleep(_KEEP_ALIVE_SECONDS)
+                await write(b":\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await write(b"")
+        with self._scope:
+            async with open_background() as nursery, contextlib.aclosing(self._frames):
+                nursery.start_soon(keep_alive)
+                async for frame in self._frames:
+                    await write(frame)
+        await send({"type": "http.response.body"})

@@ -1,0 +1,180 @@
+"""The HTTP routes. They translate; the rules are elsewhere."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+
+import attrs
+import h11
+import trio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from cellkeep.actors.handles import Feed
+from cellkeep.actors.operation import EntryOperation
+from cellkeep.actors.operations import find_operation
+from cellkeep.actors.runtime.stream import position_after
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import CellkeepError, InvalidRequestError, NotFoundError
+from cellkeep.store_sqlite.events import NumberedEvent, Reset
+from cellkeep.store_sqlite.records import format_cursor
+from cellkeep.store_sqlite.rules.reads import parse_cursor
+from cellkeep.transport.server.gate import Gate, Visitor
+from cellkeep.transport.server.responses import (
+    EventSourceResponse,
+    error_body,
+    error_response,
+    json_body,
+    json_response,
+)
+
+Handler = Callable[[Request, Visitor], Awaitable[Response]]
+
+CONNECTION_ERRORS = (
+    trio.BrokenResourceError,
+    trio.ClosedResourceError,
+    trio.TooSlowError,
+    h11.RemoteProtocolError,
+)
+
+
+def guarded(method: str, path: str, handler: Handler) -> Route:
+    """A route whose handler can reach the runtime only as the request's token allows."""
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            return await handler(request, request.app.state.gate.admit(request.headers))
+        except CONNECTION_ERRORS:
+            raise
+        except Exception as error:
+            return error_response(error)
+
+    return Route(path, endpoint, methods=[method], name=handler.__name__)
+
+
+def whole_number(request: Request, name: str, default: int) -> int:
+    text = request.query_params.get(name, str(default)).strip()
+    if not (text.isascii() and text.isdigit() and len(text) < 16):
+        raise InvalidRequestError(f"{name} must be a whole number, not {text!r:.40}.")
+    return int(text)
+
+
+async def health(request: Request) -> Response:
+    draining = request.app.state.gate.host.draining
+    return json_response({"ok": not draining}, 503 if draining else 200)
+
+
+async def agents(request: Request, visitor: Visitor) -> Response:
+    await visitor.permit("read", "agents", visitor.grant.session_id)
+    listed = [
+        {
+            "name": agent.name,
+            "description": agent.description,
+            "tools": [tool.spec for tool in agent.tools],
+        }
+        for agent in request.app.state.gate.host.agents.values()
+        if visitor.grant.agent in (None, agent.name)
+    ]
+    return json_response({"agents": listed})
+
+
+async def sessions(request: Request, visitor: Visitor) -> Response:
+    query = request.query_params
+    limit = whole_number(request, "limit", 100)
+    return json_response(
+        await visitor.list_sessions(query.get("search", ""), query.get("after"), limit)
+    )
+
+
+async def snapshot(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
+    found = await session.snapshot(whole_number(request, "limit", 200))
+    if found.epoch is None:
+        raise NotFoundError(f"There is no session {session.id!r}.")
+    return json_response(found)
+
+
+async def operation(request: Request, visitor: Visitor) -> Response:
+    session, name = visitor.session(request.path_params["id"]), request.path_params["operation"]
+    is_entry = isinstance(find_operation(name), EntryOperation)
+    async with json_body(request) as arguments:
+        wait = arguments.pop("wait", False) if is_entry else False
+        if not isinstance(wait, bool):
+            raise InvalidRequestError(f"wait must be true or false, not {wait!r:.40}.")
+        if wait:
+            await visitor.permit("read", "read_turn", session.id)
+        answer = await visitor.call(session.id, name, arguments)
+    if wait:
+        result = await (await session.turn(answer.run.id)).result()
+        answer = {**attrs.asdict(answer, recurse=False), "result": result}
+    return json_response(answer)
+
+
+async def events(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
+    after = request.headers.get("last-event-id") or request.query_params.get("after")
+    if "text/event-stream" not in request.headers.get("accept", ""):
+        limit = whole_number(request, "limit", 500)
+        return json_response(await session.read_events(after, limit=limit))
+    feed = await visitor.subscribe(session.id, after)
+    return EventSourceResponse(_event_frames(feed), visitor.until_expiry())
+
+
+async def _event_frames(feed: Feed) -> AsyncGenerator[bytes, None]:
+    with contextlib.closing(feed):
+        while True:
+            try:
+                items = await feed.receive()
+            except CellkeepError as error:
+                yield b"event: error\ndata: %s\n\n" % codec.encode(error_body(error))
+                return
+            epoch, seq = parse_cursor(feed.cursor)
+            frames = []
+            for item in items:
+                if isinstance(item.event, NumberedEvent | Reset):
+                    cursor = format_cursor(*position_after(item.event, epoch, seq))
+                    frames.append(b"id: %s\n" % cursor.encode())
+                frames.append(b"data: %s\n\n" % item.json)
+            yield b"".join(frames)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    asked = f"{request.method} {request.scope['path']!r:.300}"
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        response = error_response(InvalidRequestError(f"{asked} uses the wrong method."))
+        response.status_code = 405
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(NotFoundError(f"There is no route for {asked}."))
+
+
+ROUTES: list[BaseRoute] = [
+    Route("/healthz", health),
+    guarded("GET", "/v1/agents", agents),
+    guarded("GET", "/v1/sessions", sessions),
+    guarded("GET", "/v1/sessions/{id}", snapshot),
+    guarded("GET", "/v1/sessions/{id}/events", events),
+    guarded("POST", "/v1/sessions/{id}/{operation}", operation),
+]
+
+
+def build_app(gate: Gate, routes: Sequence[BaseRoute]) -> Starlette:
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=gate.origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["x-vercel-ai-ui-message-stream"],
+    )
+    app = Starlette(
+        routes=routes,
+        middleware=[cors] if gate.origins else [],
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    app.router.redirect_slashes = False
+    app.state.gate = gate
+    return app

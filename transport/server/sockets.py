@@ -1,0 +1,149 @@
+"""The websocket: a session's events out, and operations in."""
+
+import contextlib
+import re
+from typing import Any
+
+import trio
+import trio_websocket
+from starlette.requests import HTTPConnection
+
+from cellkeep.actors.background import open_background
+from cellkeep.actors.handles import Feed
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    NotFoundError,
+    TooLargeError,
+    UnauthorizedError,
+)
+from cellkeep.store_sqlite.records import format_cursor
+from cellkeep.transport import wire
+from cellkeep.transport.server.connection import AsgiMessage
+from cellkeep.transport.server.gate import Gate, Visitor
+from cellkeep.transport.server.responses import error_body
+
+_PATH = re.compile(r"/v1/sessions/([^/]+)/ws")
+_REQUESTS_AT_ONCE = 64
+_POLICY_VIOLATION = 1008
+_TRY_AGAIN_LATER = 1013
+
+
+async def serve_socket(gate: Gate, scope: AsgiMessage, stream: trio.abc.Stream) -> None:
+    """An error that is raised before the handshake becomes an HTTP response."""
+    request = HTTPConnection(scope)
+    gate.check_site(request.headers)
+    visitor = gate.admit(request.headers)
+    if (match := _PATH.fullmatch(scope["path"])) is None:
+        raise NotFoundError("The websocket is at /v1/sessions/{id}/ws.")
+    session_id, after = match[1], request.query_params.get("after")
+    feed = await visitor.subscribe(session_id, None if after == wire.END else after)
+    events = gate.host.stream(session_id)
+    if events.head is None:
+        await visitor.session(session_id).read_events(limit=0)
+    epoch, seq = events.head or (None, 0)
+    if after == wire.END:
+        feed.close()
+        feed = await visitor.subscribe(session_id, format_cursor(epoch, seq))
+    limits = gate.host.limits
+    hello = {
+        "protocol": wire.PROTOCOL,
+        "epoch": epoch,
+        "seq": seq,
+        "max_request_bytes": limits.request_bytes,
+    }
+    with contextlib.closing(feed), contextlib.suppress(trio_websocket.ConnectionClosed):
+        async with open_background() as nursery:
+            with trio.fail_after(min(2, limits.stall_seconds)):
+                handshake = await trio_websocket.wrap_server_stream(
+                    nursery,
+                    stream,
+                    # A little over the limit earns an error; far over it, a closed socket.
+                    max_message_size=2 * limits.request_bytes,
+                    receive_buffer_size=32 * 1024,
+                )
+            offered = handshake.proposed_subprotocols
+            websocket = await handshake.accept(
+                subprotocol="cellkeep" if "cellkeep" in offered else None
+            )
+            await websocket.send_message(codec.to_text({"hello": hello}))
+            await _Socket(gate, visitor, session_id, websocket).serve(feed)
+
+
+class _Socket:
+    def __init__(
+        self,
+        gate: Gate,
+        visitor: Visitor,
+        session_id: str,
+        websocket: trio_websocket.WebSocketConnection,
+    ) -> None:
+        self._gate = gate
+        self._visitor = visitor
+        self._session_id = session_id
+        self._websocket = websocket
+        self._places = trio.Semaphore(_REQUESTS_AT_ONCE)
+
+    async def serve(self, feed: Feed) -> None:
+        farewell: CellkeepError = UnauthorizedError("The token has expired.", cause="expired")
+        with self._visitor.until_expiry():
+            async with open_background() as nursery:
+                nursery.start_soon(self._read_requests, nursery)
+                nursery.start_soon(self._check_pulse)
+                try:
+                    await self._send_events(feed)
+                except CellkeepError as error:
+                    farewell = error
+        with trio.move_on_after(1):
+            await self._websocket.send_message(codec.to_text({"id": None, **error_body(farewell)}))
+            code = _TRY_AGAIN_LATER if farewell.retryable else _POLICY_VIOLATION
+            await self._websocket.aclose(code, farewell.code)
+
+    async def _send_events(self, feed: Feed) -> None:
+        while True:
+            events = b",".join([item.json for item in await feed.receive()])
+            frame = b'{"events":[%s],"cursor":"%s"}' % (events, feed.cursor.encode())
+            await self._websocket.send_message(frame.decode())
+            del events, frame
+
+    async def _check_pulse(self) -> None:
+        stall_seconds = self._gate.host.limits.stall_seconds
+        while True:
+            await trio.sleep(stall_seconds)
+            with trio.fail_after(2 * stall_seconds):
+                await self._websocket.ping()
+
+    async def _read_requests(self, nursery: trio.Nursery) -> None:
+        while True:
+            frame = await self._websocket.get_message()
+            try:
+                self._places.acquire_nowait()
+            except trio.WouldBlock:
+                await self._places.acquire()
+            # Each task reaches the mailbox before the next is started, which keeps their order.
+            nursery.start_soon(self._answer, frame)
+            del frame
+
+    async def _answer(self, frame: str | bytes) -> None:
+        reply: dict[str, Any] = {"id": None}
+        try:
+            request = codec.parse(frame, "The frame")
+            if isinstance(request, dict) and isinstance(request.get("id"), str | int | float):
+                reply["id"] = request["id"]
+            if len(frame) > (limit := self._gate.host.limits.request_bytes):
+                raise TooLargeError(f"The frame is over the limit of {limit} bytes.")
+            with self._gate.holding(len(frame)):
+                reply["result"] = await self._visitor.call(self._session_id, *_operation(request))
+        except Exception as error:
+            reply |= error_body(error)
+        await self._websocket.send_message(codec.to_text(reply))
+        self._places.release()
+
+
+def _operation(request: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(request, dict) and request.keys() <= {"id", "op", "args"}:
+        name, arguments = request.get("op"), request.get("args")
+        if isinstance(name, str) and isinstance(arguments, dict | None):
+            return name, arguments or {}
+    raise InvalidRequestError('A request is {"id": ..., "op": "NAME", "args": {...}}.')

@@ -1,0 +1,82 @@
+"""Session tokens: signed with the admin token, and good for one session until they expire."""
+
+import hashlib
+import hmac
+import math
+import time
+from collections.abc import Iterable
+
+import attrs
+
+from cellkeep.store_sqlite.disk.folder import check_session_id
+from cellkeep.store_sqlite.errors import InvalidRequestError, UnauthorizedError
+
+SCOPES = ("read", "chat", "approve", "state")
+
+
+@attrs.frozen(kw_only=True)
+class Grant:
+    """What a token opens. With no `session_id` it opens everything."""
+
+    session_id: str | None = None
+    agent: str | None = None
+    scopes: frozenset[str] = frozenset((*SCOPES, "admin"))
+    subject: str | None = None
+    expires_at: float = math.inf
+
+
+def create_token(
+    admin_token: str,
+    session_id: str,
+    *,
+    agent: str,
+    scopes: Iterable[str] = ("read", "chat"),
+    ttl: float = 3600,
+    subject: str | None = None,
+) -> str:
+    """Make a token for one session and agent. Tools see `subject` as `ctx.caller`."""
+    import jwt
+
+    wanted = [scopes] if isinstance(scopes, str) else list(scopes)
+    if not wanted or not set(wanted) <= set(SCOPES):
+        raise InvalidRequestError(f"The scopes are {', '.join(SCOPES)}; {wanted} will not do.")
+    if not (admin_token.strip() and agent and 0 < ttl < math.inf):
+        raise InvalidRequestError("A token needs the admin token, an agent and a positive ttl.")
+    claims = {
+        "sid": check_session_id(session_id),
+        "agent": agent,
+        "scope": " ".join(wanted),
+        "exp": math.ceil(time.time() + ttl),
+    }
+    if subject is not None:
+        claims["sub"] = str(subject)
+    return jwt.encode(claims, _signing_key(admin_token), "HS256")
+
+
+def read_token(admin_token: str, token: str) -> Grant:
+    import jwt
+
+    if hmac.compare_digest(token.encode(errors="replace"), admin_token.encode()):
+        return Grant()
+    try:
+        claims = jwt.decode(
+            token,
+            _signing_key(admin_token),
+            ["HS256"],
+            options={"require": ["exp", "sid", "agent", "scope"]},
+        )
+    except jwt.ExpiredSignatureError:
+        raise UnauthorizedError("The token has expired. Get a new one.", cause="expired") from None
+    except (jwt.PyJWTError, UnicodeError):
+        raise UnauthorizedError("The token is not valid for this server.") from None
+    return Grant(
+        session_id=str(claims["sid"]),
+        agent=str(claims["agent"]),
+        scopes=frozenset(str(claims["scope"]).split()) & frozenset(SCOPES),
+        subject=claims.get("sub"),
+        expires_at=float(claims["exp"]),
+    )
+
+
+def _signing_key(admin_token: str) -> bytes:
+    return hashlib.sha256(admin_token.strip().encode()).digest()
