@@ -1,0 +1,131 @@
+"""Durable Objects for AI agents, in one Python process.
+
+The public modules are this one, `cellkeep.aio`, `cellkeep.locks` and `cellkeep.testing`.
+"""
+
+from cellkeep.actors.agents.agent import Agent, Hooks
+from cellkeep.actors.agents.context import RunContext, ToolContext
+from cellkeep.actors.agents.tools import Tool, tool
+from cellkeep.actors.handles import EventStream, Session, Turn
+from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
+from cellkeep.actors.models.openai import OpenAIModel
+from cellkeep.actors.runtime.runtime import Runtime, open_runtime
+from cellkeep.store_sqlite.errors import (
+    AgentAlreadyRunningError,
+    AnswerConflictError,
+    CellkeepError,
+    FencingTokenMismatchError,
+    ForbiddenError,
+    InvalidRequestError,
+    ModelError,
+    NotFoundError,
+    OverloadedError,
+    RunStartAbandonedError,
+    RunStartConflictError,
+    RunStartOutcomeUnknownError,
+    RunStartRejectedError,
+    RunSupersededError,
+    StaleStateError,
+    StepCommitConflictError,
+    StorageError,
+    TooLargeError,
+    TransportError,
+    UnauthorizedError,
+    classify_error,
+)
+from cellkeep.store_sqlite.events import (
+    CallPending,
+    ChildEvent,
+    CustomEvent,
+    Event,
+    MessageAdded,
+    Partial,
+    ReasoningDelta,
+    Reset,
+    RunFinished,
+    RunStarted,
+    RunTerminated,
+    TextDelta,
+)
+from cellkeep.store_sqlite.limits import Limits
+from cellkeep.store_sqlite.records import (
+    Message,
+    Part,
+    PendingCall,
+    Run,
+    Snapshot,
+    ToolCall,
+    TurnResult,
+    Usage,
+)
+from cellkeep.transport.client.client import Client, connect
+from cellkeep.transport.server.gate import AccessRequest
+from cellkeep.transport.server.serving import Server, serve
+from cellkeep.transport.tokens import create_token
+
+__all__ = [
+    "AccessRequest",
+    "Agent",
+    "AgentAlreadyRunningError",
+    "AnswerConflictError",
+    "CallPending",
+    "CellkeepError",
+    "ChildEvent",
+    "Client",
+    "CustomEvent",
+    "Event",
+    "EventStream",
+    "FencingTokenMismatchError",
+    "ForbiddenError",
+    "Hooks",
+    "InvalidRequestError",
+    "Limits",
+    "Message",
+    "MessageAdded",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "NotFoundError",
+    "OpenAIModel",
+    "OverloadedError",
+    "Part",
+    "Partial",
+    "PendingCall",
+    "ReasoningDelta",
+    "Reply",
+    "Reset",
+    "Run",
+    "RunContext",
+    "RunFinished",
+    "RunStartAbandonedError",
+    "RunStartConflictError",
+    "RunStartOutcomeUnknownError",
+    "RunStartRejectedError",
+    "RunStarted",
+    "RunSupersededError",
+    "RunTerminated",
+    "Runtime",
+    "Server",
+    "Session",
+    "Snapshot",
+    "StaleStateError",
+    "StepCommitConflictError",
+    "StorageError",
+    "TextDelta",
+    "TooLargeError",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolSpec",
+    "TransportError",
+    "Turn",
+    "TurnResult",
+    "UnauthorizedError",
+    "Usage",
+    "classify_error",
+    "connect",
+    "create_token",
+    "open_runtime",
+    "serve",
+    "tool",
+]

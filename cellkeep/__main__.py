@@ -1,0 +1,3 @@
+from cellkeep._cli.main import main
+
+main()

@@ -1,0 +1,39 @@
+"""The `cellkeep` command."""
+
+import sys
+
+import click
+
+from cellkeep._cli import chat, demo, serve
+from cellkeep._cli.terminal import printable
+from cellkeep.store_sqlite.errors import CellkeepError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="cellkeep")
+def cellkeep() -> None:
+    """Durable sessions for AI agents, in one process."""
+
+
+for command in (serve.serve, demo.demo, chat.chat):
+    cellkeep.add_command(command)
+
+
+def main() -> None:
+    """Turn a user's mistake into one line and a non-zero exit."""
+    try:
+        sys.exit(cellkeep.main(prog_name="cellkeep", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except click.ClickException as error:
+        _exit(error.format_message(), error.exit_code)
+    except CellkeepError as error:
+        _exit(error.message, 1)
+
+
+def _exit(message: str, code: int) -> None:
+    click.echo(f"Error: {printable(' '.join(message.split()))}", err=True)
+    sys.exit(code)

@@ -1,0 +1,104 @@
+"""`cellkeep serve`."""
+
+import contextlib
+import functools
+import resource
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+import trio
+
+from cellkeep._cli import logs, options
+from cellkeep._cli.app import App, load_app
+from cellkeep.actors.background import open_background
+from cellkeep.actors.runtime.runtime import open_runtime
+from cellkeep.store_sqlite.limits import Limits
+from cellkeep.transport.server import serving
+
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+def _parse_limits(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> Limits:
+    names = attrs.fields_dict(Limits)
+    values: dict[str, Any] = {}
+    for setting in given:
+        name, _, value = setting.partition("=")
+        name = name.strip().replace("-", "_")
+        if name not in names:
+            raise click.BadParameter(f"there is no limit {name!r}; there are {', '.join(names)}")
+        values[name] = (click.FLOAT if name.endswith("_seconds") else click.INT)(value)
+    return Limits(**values)
+
+
+@click.command()
+@click.argument("app", envvar="CELLKEEP_APP")
+@options.option("--data", default=options.DEFAULT_DATA, type=Path, help="The data folder.")
+@options.option("--host", default="127.0.0.1", help="Other than loopback, it needs --token.")
+@options.port
+@options.option("--token", help="The admin token that callers must send.")
+@options.option("--allow-origin", "allowed_origins", multiple=True, help="A site that may call.")
+@options.option("--allow-host", "allowed_hosts", multiple=True, help="A name to answer to.")
+@options.option("--tls-cert", type=_FILE, help="A PEM certificate chain.")
+@options.option("--tls-key", type=_FILE, help="Its private key.")
+@options.option("--limit", multiple=True, callback=_parse_limits, metavar="NAME=N", help="A limit.")
+@options.option("--sync/--no-sync", default=True, help="Without it, a power cut can lose commits.")
+@options.option("--log-level", default="info", type=click.Choice(["debug", "info", "warning"]))
+@options.option("--log-format", default="text", type=click.Choice(["text", "json"]))
+def serve(
+    app: str, data: Path, limit: Limits, sync: bool, log_level: str, log_format: str, **server: Any
+) -> None:
+    """Serve every Agent at the top level of APP, a Python file or module."""
+    logs.configure(log_level, log_format == "json")
+    run_server(load_app(app), data, limit, sync, server)
+
+
+def announce(server: serving.Server, app: App) -> None:
+    click.echo(f"Serving {', '.join(agent.name for agent in app.agents)} at {server.url}")
+
+
+def run_server(
+    app: App,
+    data: Path,
+    limits: Limits,
+    sync: bool,
+    server: dict[str, Any],
+    on_ready: Callable[[serving.Server, App], None] = announce,
+) -> None:
+    async def main() -> None:
+        async with (
+            app.open_deps() as deps,
+            open_runtime(data, app.agents, deps=deps, limits=limits, sync=sync) as runtime,
+            open_background() as nursery,
+        ):
+            with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+                start = functools.partial(serving.serve, runtime, authorize=app.authorize, **server)
+                on_ready(await nursery.start(start), app)
+                await anext(signals)
+                # Subscribers stay connected through the grace period. A second signal ends it.
+                async with open_background() as grace:
+                    grace.start_soon(_cancel_on_signal, signals, grace.cancel_scope)
+                    await runtime._host.drain()
+                await trio.sleep(0.05)
+
+    _raise_descriptor_limit()
+    trio.run(main)
+
+
+async def _cancel_on_signal(signals: Any, scope: trio.CancelScope) -> None:
+    await anext(signals)
+    scope.cancel()
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (65536, 10240):  # macOS refuses more than the second.
+        with contextlib.suppress(ValueError, OSError):
+            wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            return
