@@ -1,0 +1,59 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.processes import ServerProcess
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("CELLKEEP_") and not name.startswith("CELLKEEP_TEST_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def server_process(tmp_path):
+    """Start `cellkeep serve` on an app; whatever is left running is killed afterwards."""
+    started = []
+
+    def start(app, *options, **settings):
+        started.append(server := ServerProcess(app, tmp_path, *options, **settings))
+        server.start()
+        return server
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return _refuse_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    return _refuse_skip_in_ci(report)
+
+
+def _refuse_skip_in_ci(report):
+    if report.skipped and os.environ.get("CELLKEEP_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"A skip is a failure here: {report.longrepr}"
+    return report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-model", metavar="NAME", help="also test NAME at OPENAI_BASE_URL")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "test_real_model.py" and not config.getoption("--real-model"):
+        return True
+    return None

@@ -1,0 +1,75 @@
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import trio
+
+CELLKEEP = [sys.executable, "-m", "cellkeep"]
+
+
+def cli(*arguments, cwd=None, input="", env=None):
+    return subprocess.run(
+        [*CELLKEEP, *map(str, arguments)],
+        cwd=cwd,
+        input=input,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+
+
+class ServerProcess:
+    """A real `cellkeep serve`. `app` is a path, or source text. It keeps its port on restart."""
+
+    def __init__(self, app, folder, *options, env=None, preexec_fn=None, data="data"):
+        if isinstance(app, str):
+            (folder / "app.py").write_text(textwrap.dedent(app))
+            app = folder / "app.py"
+        self.folder = Path(folder)
+        self.data = self.folder / data
+        self.port = 0
+        self.process = None
+        self.preexec_fn = preexec_fn
+        self.env = {**os.environ, **(env or {})}
+        verb = ["demo"] if app is None else ["serve", str(app)]
+        self._command = [*CELLKEEP, *verb, "--data", str(self.data), *map(str, options)]
+
+    def start(self):
+        with open(self.folder / "server.log", "a") as log:
+            self.process = subprocess.Popen(
+                [*self._command, "--port", str(self.port)],
+                cwd=self.folder,
+                env=self.env,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                preexec_fn=self.preexec_fn,
+                start_new_session=True,
+            )
+        found = re.search(r"https?://\S+:(\d+)", self.process.stdout.readline())
+        assert found, self.log
+        self.url, self.port = found[0], int(found[1])
+
+    @property
+    def log(self):
+        return (self.folder / "server.log").read_text()
+
+    def kill(self):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, 9)
+        self.process.wait()
+        self.process.stdout.close()
+
+    def stop(self, signal=15):
+        self.process.send_signal(signal)
+        code = self.process.wait(30)
+        self.process.stdout.close()
+        return code
+
+    async def crash_and_restart(self):
+        self.kill()
+        await trio.to_thread.run_sync(self.start)
