@@ -40,6 +40,7 @@ class Arguments:
     def schema(self) -> dict[str, Any]:
         schema = json_schema(self._type)
         schema.pop("title", None)
+        schema["properties"] = {name: schema["properties"][name] for name in self.names}
         hints = typing.get_type_hints(self._type, include_extras=True)
         for name, hint in hints.items():
             if description := _description(hint):

@@ -54,11 +54,13 @@ def _words(text: str) -> set[str]:
 def _choose(tools: tuple[ToolSpec, ...], clause: str) -> tuple[str, dict[str, Any]] | None:
     said = _words(clause)
 
-    def score(tool: ToolSpec) -> int:
-        return 3 * len(said & _words(tool.name)) + len(said & _words(tool.description))
+    def score(tool: ToolSpec) -> tuple[int, int, int]:
+        named = said & _words(tool.name)
+        earliest = -min((clause.lower().find(word) for word in named), default=0)
+        return len(named), earliest, len(said & _words(tool.description))
 
     best = max(tools, key=score, default=None)
-    return (best.name, _fill(best, clause)) if best and score(best) else None
+    return (best.name, _fill(best, clause)) if best and any(score(best)) else None
 
 
 def _fill(tool: ToolSpec, clause: str) -> dict[str, Any]:

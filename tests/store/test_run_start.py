@@ -1,5 +1,4 @@
 """The run-start rules as a table."""
-# ruff: noqa: E501
 
 import pytest
 import trio

@@ -103,7 +103,7 @@ class Link:
             self._life.cancel()
 
     async def _connect_once(self) -> bool:
-        greeted = False
+        greeted, failure = False, None
         try:
             async with open_background() as nursery:
                 with trio.fail_after(_HANDSHAKE_SECONDS):
@@ -120,8 +120,10 @@ class Link:
                 finally:
                     self._disconnected()
                     await trio.aclose_forcefully(websocket)
-        except Exception as error:
-            self._raise_if_hopeless(error)
+        except* Exception as errors:
+            failure = errors
+        if failure is not None:
+            self._raise_if_hopeless(failure)
         return greeted
 
     def _raise_if_hopeless(self, error: BaseException) -> None:

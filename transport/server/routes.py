@@ -49,7 +49,9 @@ def guarded(method: str, path: str, handler: Handler) -> Route:
         try:
             return await handler(request, request.app.state.gate.admit(request.headers))
         except CONNECTION_ERRORS:
-            raise
+            return error_response(
+                InvalidRequestError("The request's body is malformed or stalled.")
+            )
         except Exception as error:
             return error_response(error)
 
