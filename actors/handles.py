@@ -6,11 +6,11 @@ import collections
 from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
-from cellkeep.actors.operation import Awaiting, EntryOperation, Row
+from cellkeep.actors.operation import EntryOperation, Row
 from cellkeep.actors.operations import Operations
 from cellkeep.actors.runtime.listing import SessionPage
 from cellkeep.actors.runtime.stream import Item, position_after
-from cellkeep.store_sqlite.disk.folder import check_session_id
+from cellkeep.actors.sharing.board import Board
 from cellkeep.store_sqlite.events import (
     CallPending,
     Event,
@@ -36,8 +36,11 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
-class Backend(Protocol):
+class Calls(Protocol):
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any: ...
+
+
+class Backend(Calls, Protocol):
     async def enter(
         self, session_id: str, name: str, arguments: dict[str, Any]
     ) -> tuple[Started, Feed]: ...
@@ -62,15 +65,12 @@ class Sessions:
         return await self._backend.list_sessions(search, after, limit)
 
 
-class Session(Operations, Awaiting):
+class Session(Operations, Board):
     """A handle on one session. Its methods are the operations."""
 
     def __init__(self, backend: Backend, id: str) -> None:
+        super().__init__(backend, id)
         self._backend = backend
-        self.id = check_session_id(id)
-
-    def __repr__(self) -> str:
-        return f"<Session {self.id!r}>"
 
     def events(self, after: str | int | None = None) -> EventStream:
         """All events after a cursor, or from the start, then live ones without end."""
@@ -82,7 +82,7 @@ class Session(Operations, Awaiting):
 
     async def _perform(self, operation: Row, arguments: dict[str, Any]) -> Any:
         if not isinstance(operation, EntryOperation):
-            return await self._backend.call(self.id, operation.name, arguments)
+            return await super()._perform(operation, arguments)
         started, feed = await self._backend.enter(self.id, operation.name, arguments)
         return Turn(self, started.run, started.replayed, feed)
 

@@ -13,9 +13,11 @@ import attrs
 from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.actors.signatures import Arguments
 from cellkeep.store_sqlite.errors import InvalidRequestError, OverloadedError
+from cellkeep.store_sqlite.rules.fence import fence
 from cellkeep.store_sqlite.transaction import Caller, Transaction
 
 if TYPE_CHECKING:
+    from cellkeep.actors.blocking import BlockingTurn
     from cellkeep.actors.handles import Turn
     from cellkeep.actors.runtime.host import Host
 
@@ -34,12 +36,14 @@ class Call:
     caller: Caller
 
     async def write(self, rule: Callable[[Transaction], R], lane: Lane = Lane.REQUEST) -> R:
-        if self.host.draining and lane is not Lane.STOP:
+        if self.host.draining and lane is not Lane.STOP and self.caller.run_id is None:
             raise OverloadedError("The server is shutting down. Try again.", cause="shutting_down")
 
         def as_caller(tx: Transaction) -> R:
             if tx.head.deleting and lane is not Lane.DELETE:
                 raise OverloadedError("The session is being deleted. Try again.", cause="deleting")
+            if self.caller.run_session == self.session_id:
+                fence(tx.run, self.caller.run_id or "")
             tx.caller = self.caller
             return rule(tx)
 
@@ -157,6 +161,9 @@ class EntryOperation(Row, Generic[P]):
     def __init__(self, function: Callable[Concatenate[Any, P], Any], scope: Scope) -> None:
         super().__init__(function, scope, Lane.REQUEST, repeatable=True)
 
-    def __get__(self, handle: Awaiting, owner: type) -> Callable[P, Coroutine[Any, Any, Turn]]:
-        method: Callable[P, Coroutine[Any, Any, Turn]] = self._bind(handle)
-        return method
+    @overload
+    def __get__(self, handle: Awaiting, owner: type) -> Callable[P, Coroutine[Any, Any, Turn]]: ...
+    @overload
+    def __get__(self, handle: Blocking, owner: type) -> Callable[P, BlockingTurn]: ...
+    def __get__(self, handle: Any, owner: type) -> Any:
+        return self._bind(handle)

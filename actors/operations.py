@@ -3,12 +3,43 @@
 from cellkeep.actors import procedures
 from cellkeep.actors.operation import EntryOperation, Operation, Row
 from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.store_sqlite.board import artifacts, claims, documents, facts, locks
 from cellkeep.store_sqlite.errors import NotFoundError
 from cellkeep.store_sqlite.rules import alarms, answers, deletion, entries, reads, state, stops
 
 
-class Operations:
+class BoardOperations:
     """Each row names its rule, and the scope that a session token needs for it."""
+
+    add_fact = Operation(facts.add_fact, "state")
+    fact_log = Operation(facts.fact_log, "read")
+    facts = Operation(facts.facts, "read")
+
+    add_work = Operation(claims.add_work, "state", repeatable=True)
+    claim = Operation(claims.claim, "state")
+    renew_claim = Operation(claims.renew_claim, "state", repeatable=True)
+    release_claim = Operation(claims.release_claim, "state")
+    complete_claim = Operation(claims.complete_claim, "state", repeatable=True)
+    revive_work = Operation(claims.revive_work, "state")
+    work = Operation(claims.work, "read")
+
+    read_document = Operation(documents.read_document, "read")
+    write_document = Operation(documents.write_document, "state")
+    escalate = Operation(documents.escalate, "state")
+    documents = Operation(documents.documents, "read")
+
+    acquire_lock = Operation(locks.acquire_lock, "state")
+    renew_lock = Operation(locks.renew_lock, "state", repeatable=True)
+    release_lock = Operation(locks.release_lock, "state")
+
+    add_artifact = Operation(artifacts.add_artifact, "chat", repeatable=True)
+    read_artifact = Operation(procedures.read_artifact, "read")
+    list_artifacts = Operation(artifacts.list_artifacts, "read")
+    remove_artifact = Operation(artifacts.remove_artifact, "state")
+
+
+class Operations(BoardOperations):
+    """The rest of the table: what only a whole session does."""
 
     execute = EntryOperation(entries.execute, "chat")
     resume = EntryOperation(entries.resume, "chat")

@@ -18,8 +18,8 @@ from cellkeep.actors.handles import Feed, Sessions
 from cellkeep.actors.operations import find_operation
 from cellkeep.actors.runtime.host import Host
 from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.local import LocalBackend
 from cellkeep.actors.runtime.platform import Platform
-from cellkeep.actors.runtime.runtime import LocalBackend
 from cellkeep.actors.runtime.stream import Item
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile

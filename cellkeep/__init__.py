@@ -6,10 +6,13 @@ The public modules are this one, `cellkeep.aio`, `cellkeep.locks` and `cellkeep.
 from cellkeep.actors.agents.agent import Agent, Hooks
 from cellkeep.actors.agents.context import RunContext, ToolContext
 from cellkeep.actors.agents.tools import Tool, tool
+from cellkeep.actors.blocking import BlockingBoard
 from cellkeep.actors.handles import EventStream, Session, Turn
 from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
 from cellkeep.actors.models.openai import OpenAIModel
 from cellkeep.actors.runtime.runtime import Runtime, open_runtime
+from cellkeep.actors.sharing.board import Board
+from cellkeep.actors.sharing.board_tools import board_tools
 from cellkeep.store_sqlite.errors import (
     AgentAlreadyRunningError,
     AnswerConflictError,
@@ -68,6 +71,8 @@ __all__ = [
     "Agent",
     "AgentAlreadyRunningError",
     "AnswerConflictError",
+    "BlockingBoard",
+    "Board",
     "CallPending",
     "CellkeepError",
     "ChildEvent",
@@ -122,6 +127,7 @@ __all__ = [
     "TurnResult",
     "UnauthorizedError",
     "Usage",
+    "board_tools",
     "classify_error",
     "connect",
     "create_token",

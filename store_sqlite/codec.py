@@ -51,6 +51,15 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]
 
 
+def same(one: Any, other: Any) -> bool:
+    """Equality as JSON has it: 1 is 1.0, and neither is true."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(same, one, other))
+    return isinstance(one, bool) == isinstance(other, bool) and bool(one == other)
+
+
 def parse(data: bytes | str, what: str) -> Any:
     """Decode JSON from outside."""
     try:

@@ -158,6 +158,12 @@ class AnswerConflictError(_ConcurrencyError):
     """The call already has a different answer."""
 
 
+class LockHeldError(_ConcurrencyError):
+    """Someone else holds the lock. `details` has its `holder` and `expires_at`."""
+
+    retryable = True
+
+
 class TransportError(CellkeepError):
     """The server could not be reached, or the connection broke."""
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 import msgspec
 
+from cellkeep.store_sqlite.board.records import Artifact, Conflict, Document, Fact, Lease, WorkItem
 from cellkeep.store_sqlite.records import (
     NO_USAGE,
     Alarm,
@@ -197,6 +198,56 @@ class CustomEvent(NumberedEvent):
     name: str
     data: Any = None
     call_id: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class FactAdded(NumberedEvent):
+    """On a board's events, `run_id` may name a run of another session."""
+
+    type: str = _tag("fact_added")
+    fact: Fact
+
+
+@attrs.frozen(kw_only=True)
+class WorkChanged(NumberedEvent):
+    """An item was added, claimed, given back or completed. Renewals are not announced."""
+
+    type: str = _tag("work_changed")
+    item: WorkItem
+
+
+@attrs.frozen(kw_only=True)
+class DocumentWritten(NumberedEvent):
+    """A document has a new version."""
+
+    type: str = _tag("document_written")
+    document: Document
+    resolves: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class ConflictRecorded(NumberedEvent):
+    """A write that lost was escalated."""
+
+    type: str = _tag("conflict_recorded")
+    conflict: Conflict
+
+
+@attrs.frozen(kw_only=True)
+class LockChanged(NumberedEvent):
+    """A lock was acquired or released."""
+
+    type: str = _tag("lock_changed")
+    lease: Lease
+
+
+@attrs.frozen(kw_only=True)
+class ArtifactChanged(NumberedEvent):
+    """An artifact was added; `artifact` is `None` if it was removed."""
+
+    type: str = _tag("artifact_changed")
+    artifact_id: str
+    artifact: Artifact | None = None
 
 
 @attrs.frozen(kw_only=True)

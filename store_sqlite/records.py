@@ -100,6 +100,8 @@ class Message:
     name: str | None = None
     result: Any = None
     outcome: Outcome | None = None
+    # Where a tool's whole result is, if it was too large to keep here.
+    artifact_id: str | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.parts:

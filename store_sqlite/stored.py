@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import attrs
 
+from cellkeep.store_sqlite.board.records import Artifact
 from cellkeep.store_sqlite.records import (
     AnswerKind,
     EntryKind,
@@ -27,6 +28,7 @@ class Head:
     state_seq: int = 0
     message_count: int = 0
     checkpoint_id: int = 0
+    fencing_token: int = 0
     run_id: str | None = None
     agent: str | None = None
     parent: str | None = None
@@ -71,6 +73,7 @@ class Entry:
     digest: str = ""
     agent: str | None = None
     messages: tuple[Message, ...] = ()
+    files: tuple[tuple[Artifact, bytes], ...] = ()
     expect: dict[str, Any] | None = None
     statuses: tuple[SessionStatus, ...] | None = None
     owner: str | None = None

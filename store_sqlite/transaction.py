@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
@@ -31,6 +32,12 @@ class Caller:
 
     subject: str | None = None
     agent: str | None = None
+    # Set when the request came over the network.
+    remote: bool = False
+    # Set when a run writes to a board.
+    run_id: str | None = None
+    run_session: str | None = None
+    run_agent: str | None = None
 
 
 ANYONE = Caller()
@@ -50,6 +57,8 @@ class Transaction:
     events: list[NumberedEvent] = attrs.Factory(list)
     # Runs that closed here, by agent, for the closing hooks.
     closed: list[tuple[str, TurnResult]] = attrs.Factory(list)
+    # Artifacts' bytes by hash, to be made durable before the commit.
+    blobs: list[tuple[str, bytes | Path]] = attrs.Factory(list)
 
     @property
     def live_run(self) -> StoredRun | None:

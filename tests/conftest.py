@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from tests.support.processes import ServerProcess
 
+pytest.register_assert_rewrite("tests.support.lock_contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

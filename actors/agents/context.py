@@ -14,7 +14,11 @@ import attrs
 import trio
 
 from cellkeep.actors.agents import user_code
+from cellkeep.actors.blocking import BlockingBoard
+from cellkeep.actors.bridge import BridgedBackend, Portal
 from cellkeep.actors.models.model import Reply
+from cellkeep.actors.sharing.board import Board
+from cellkeep.actors.sharing.run_backend import RunBackend
 from cellkeep.actors.signatures import Arguments
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import InvalidRequestError, RunSupersededError, TooLargeError
@@ -135,6 +139,17 @@ class ToolContext:
         else:
             self._on_loop(self._task.commit, steps.emit, name, data, self.call_id)
         return Noted()
+
+    def board(self, id: str | None = None) -> Any:
+        """The shared state of the session `id`, or of this one. Writes carry this run's id.
+
+        An async function gets a `Board`, and a plain one a `BlockingBoard`.
+        """
+        backend: Any = RunBackend(self._task, self._effects)
+        id = self.session_id if id is None else id
+        if threading.get_ident() == self._loop_thread:
+            return Board(backend, id)
+        return BlockingBoard(Board(BridgedBackend(backend, Portal(self._trio_token)), id))
 
     def _effects(self) -> steps.Effects:
         self._task.check()

@@ -12,6 +12,7 @@ from cellkeep.actors.agents import output
 from cellkeep.actors.agents.tool_calls import run_call
 from cellkeep.actors.agents.tools import Tool, plan_call
 from cellkeep.actors.models.model import ModelRequest, Reply
+from cellkeep.actors.sharing.artifact_tool import read_artifact
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import ModelError, RunFailedError, RunSupersededError, describe
 from cellkeep.store_sqlite.records import Message, ToolCall
@@ -27,7 +28,7 @@ _LONGEST_RETRY_AFTER = 300.0
 
 async def run_loop(task: RunTask) -> None:
     agent = task.agent
-    tools = {tool.name: tool for tool in agent.tools}
+    tools = {tool.name: tool for tool in (read_artifact, *agent.tools)}
     corrections_left = agent.output_retries
     if task.run.continues is not None and not await _finish_step(task, tools):
         return
@@ -81,7 +82,9 @@ async def _run_side_by_side(
 
 def _plan(task: RunTask, tools: Mapping[str, Tool], call: ToolCall) -> Plan:
     if call.name not in tools:
-        known = ", ".join(tools) or "none"
+        known = (
+            ", ".join(name for name, tool in tools.items() if tool is not read_artifact) or "none"
+        )
         return Plan(refusal=f"There is no tool {call.name!r}. The tools are: {known}.")
     plan = plan_call(tools[call.name], call.arguments)
     deepest = task.host.limits.child_depth
@@ -94,10 +97,12 @@ async def _ask_model(task: RunTask, tools: Mapping[str, Tool]) -> Reply:
     agent = task.agent
     assert agent.model is not None
     assert not isinstance(agent.model, str)
+    messages = await task.window()
+    hidden = None if any(message.artifact_id for message in messages) else read_artifact
     request = ModelRequest(
         instructions=_instructions(task),
-        messages=await task.window(),
-        tools=tuple(tool.spec for tool in tools.values()),
+        messages=messages,
+        tools=tuple(tool.spec for tool in tools.values() if tool is not hidden),
         session_id=task.actor.session_id,
         host=task.host,
     )

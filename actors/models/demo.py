@@ -76,10 +76,12 @@ def _fill(tool: ToolSpec, clause: str) -> dict[str, Any]:
             arguments[name] = float(number) if "." in number else int(number)
         elif kind == "string" and name.endswith("id") and numbers:
             arguments[name] = numbers.pop(0)
+        elif name == "input":
+            arguments[name] = clause.strip()
         elif kind == "string" and quoted:
             arguments[name] = quoted.pop(0)
         elif kind == "string" and name in required:
-            arguments[name] = clause.strip() if name == "input" else _subject(tool, clause)
+            arguments[name] = _subject(tool, clause)
     return arguments
 
 

@@ -261,13 +261,15 @@ class Actor:
             request.give(error)
 
     def _close(self) -> None:
-        self._file.close()
         if not self._is_open or self.session_id not in self.host.marked:
+            self._file.close()
             return
         view = self._file.view
         unfinished = view.head.status == "active" or view.owes_letters or view.head.deleting
         row = Row.of(view, AT_ONCE if unfinished else view.due) if self._file.exists else None
         try:
+            self._file.sweep_blobs()
+            self._file.close()
             self.host.record(self.session_id, row)
         except StorageError as error:
             # The mark stays, which costs one needless wake.

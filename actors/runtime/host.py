@@ -69,6 +69,7 @@ class Host:
         )
         self.descriptors = trio.Semaphore(self.most_awake)
         self.last_attempt = trio.CapacityLimiter(1)
+        self.hashing = trio.CapacityLimiter(8)
         self.draining = False
         # The least recently asked comes first.
         self.awake: dict[str, Actor] = {}

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +38,10 @@ class Folder:
     def index_path(self) -> Path:
         return self.root / "index.sqlite"
 
+    @property
+    def staging(self) -> Path:
+        return self.root / "staging"
+
     def session_path(self, session_id: str) -> Path:
         """A readable slug, and a hash that tells ids apart on any file system."""
         digest = hashlib.sha256(session_id.encode()).hexdigest()
@@ -61,4 +66,5 @@ class Folder:
                     " Stop that one, or choose another folder.",
                     cause="folder_in_use",
                 ) from None
+        shutil.rmtree(self.staging, ignore_errors=True)
         return descriptor

@@ -16,8 +16,8 @@ _FORMAT_1 = """
 CREATE TABLE session (
     id TEXT NOT NULL, epoch TEXT NOT NULL, status TEXT NOT NULL, version INTEGER NOT NULL,
     seq INTEGER NOT NULL, trimmed_seq INTEGER NOT NULL, state_seq INTEGER NOT NULL,
-    message_count INTEGER NOT NULL, checkpoint_id INTEGER NOT NULL, run_id TEXT, agent TEXT,
-    parent TEXT, deleting INTEGER NOT NULL, updated_at REAL NOT NULL);
+    message_count INTEGER NOT NULL, checkpoint_id INTEGER NOT NULL, fencing_token INTEGER NOT NULL,
+    run_id TEXT, agent TEXT, parent TEXT, deleting INTEGER NOT NULL, updated_at REAL NOT NULL);
 CREATE TABLE events (seq INTEGER PRIMARY KEY, body TEXT NOT NULL);
 CREATE TABLE messages (position INTEGER PRIMARY KEY, id TEXT NOT NULL, seq INTEGER NOT NULL);
 CREATE TABLE checkpoints (
@@ -37,7 +37,18 @@ CREATE TABLE alarms (name TEXT PRIMARY KEY, due REAL NOT NULL, body TEXT NOT NUL
 CREATE TABLE children (id TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE outbox (
     number INTEGER PRIMARY KEY AUTOINCREMENT, recipient TEXT NOT NULL, kind TEXT NOT NULL,
-    body TEXT NOT NULL)
+    body TEXT NOT NULL);
+CREATE TABLE facts (id INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE standing_facts (subject TEXT, id INTEGER, PRIMARY KEY (subject, id)) WITHOUT ROWID;
+CREATE TABLE work (
+    item_id TEXT NOT NULL UNIQUE, status TEXT NOT NULL, expires_at REAL, body TEXT NOT NULL);
+CREATE INDEX work_by_status ON work (status);
+CREATE TABLE documents (key TEXT NOT NULL UNIQUE, version INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE TABLE conflicts (id INTEGER PRIMARY KEY, key TEXT NOT NULL, body TEXT NOT NULL);
+CREATE TABLE locks (
+    resource TEXT PRIMARY KEY, expires_at REAL NOT NULL, body TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE artifacts (
+    id TEXT NOT NULL UNIQUE, hash TEXT NOT NULL, pinned INTEGER NOT NULL, body TEXT NOT NULL)
 """
 
 

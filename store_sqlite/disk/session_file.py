@@ -12,8 +12,9 @@ import attrs
 import msgspec
 
 from cellkeep.store_sqlite import codec
-from cellkeep.store_sqlite.disk import durable, schema
-from cellkeep.store_sqlite.errors import CellkeepError, StorageError
+from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.disk import blobs, durable, schema
+from cellkeep.store_sqlite.errors import StorageError
 from cellkeep.store_sqlite.events import NumberedEvent
 from cellkeep.store_sqlite.records import TurnResult
 from cellkeep.store_sqlite.rules import state, timers
@@ -54,6 +55,7 @@ class Batch:
     closed: list[tuple[str, TurnResult]]
     view: View
     wrote: bool
+    blobs: Sequence[tuple[str, bytes | Path]] = ()
 
 
 def connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
@@ -146,11 +148,12 @@ class SessionFile:
             tx.head.epoch = tx.head.epoch or self._env.new_id()
             tx.head.updated_at = now
             db.execute(_SAVE_HEAD, _head_row(tx.head))
-            return Batch(answers, tx.events, tx.closed, self._view_of(tx), wrote=True)
+            return Batch(answers, tx.events, tx.closed, self._view_of(tx), True, tx.blobs)
 
     def _attempt(self, tx: Transaction, rule: Rule) -> Any:
         head, run, draft = _head_row(tx.head), tx.run, tx.draft
-        events, closed, changes = len(tx.events), len(tx.closed), tx.db.total_changes
+        events, closed, placed = len(tx.events), len(tx.closed), len(tx.blobs)
+        changes = tx.db.total_changes
         tx.caller = ANYONE
         tx.db.execute("SAVEPOINT request")
         try:
@@ -161,17 +164,18 @@ class SessionFile:
                 raise
             tx.db.execute("ROLLBACK TO request")
             tx.head, tx.run, tx.draft = Head(*head), run, draft
-            del tx.events[events:], tx.closed[closed:]
+            del tx.events[events:], tx.closed[closed:], tx.blobs[placed:]
             answer = self._explain(error)
         else:
-            tx.wrote = tx.wrote or tx.db.total_changes != changes or _head_row(tx.head) != head
+            changed = tx.db.total_changes != changes or _head_row(tx.head) != head
+            tx.wrote = tx.wrote or changed or bool(tx.blobs)
         tx.db.execute("RELEASE request")
         return answer
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, msgspec.DecodeError):
             return StorageError(f"{self._name} is damaged ({error}).", cause="damaged")
-        if isinstance(error, sqlite3.Error) and not isinstance(error, CellkeepError):
+        if isinstance(error, sqlite3.Error):
             return durable.storage_error(error, self._name)
         return error
 
@@ -186,6 +190,9 @@ class SessionFile:
     def commit(self, batch: Batch) -> None:
         """Make the batch durable. After a failure here only `close` may follow."""
         assert self._db is not None
+        for hash, content in batch.blobs:
+            with durable.storage_errors(f"the artifacts of {self._name}"):
+                blobs.place(blobs.folder_for(self._path), hash, content)
         try:
             self._db.execute("COMMIT")
             if not self.exists:
@@ -210,6 +217,14 @@ class SessionFile:
         durable.write_new_file(self._path, bytes(image), sync=self._sync)
         self._connect()
 
+    def sweep_blobs(self) -> None:
+        """Remove the bytes that no artifact refers to: dropped ones, and what a crash left."""
+        folder = blobs.folder_for(self._path)
+        with durable.storage_errors(self._name):
+            if self._db is not None and folder.exists():
+                tx = Transaction(self._db, self._env, 0, self.view.head, None)
+                blobs.sweep(folder, artifacts.hashes(tx))
+
     def close(self) -> None:
         db, self._db = self._db, None
         if db is not None:
@@ -220,5 +235,6 @@ class SessionFile:
         self.close()
         with durable.storage_errors(self._name):
             durable.remove_database(self._path)
+            blobs.sweep(blobs.folder_for(self._path), set())
             durable.sync_directory(self._path.parent)
         self.view = View(Head(self.view.head.id))

@@ -9,6 +9,7 @@ from cellkeep.store_sqlite.records import Outcome, Role, RunStatus, SessionStatu
 _LARGEST_INTEGER = 2**53
 _CENTURY = 100 * 365 * 86400
 
+Json = Any
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0, le=_LARGEST_INTEGER)]
 Seconds = Annotated[float, Meta(ge=0, le=_CENTURY)]
@@ -58,6 +59,7 @@ class InputMessage(TypedDict, total=False):
     name: str | None
     result: Any
     outcome: Outcome | None
+    artifact_id: str | None
     run_id: str | None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 
 from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.events import ChildFinished, ChildStarted
 from cellkeep.store_sqlite.records import Message, Outcome, PendingCall, RunStatus, ToolCall
 from cellkeep.store_sqlite.rules import outbox, questions, transcript
@@ -81,6 +82,7 @@ def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
 def close(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> None:
     """Record a call's result. The step's last result brings a checkpoint."""
     tx.write("DELETE FROM open_calls WHERE id = ?", call.id)
+    result, artifact_id = artifacts.spill(tx, call.name, result)
     message = Message(
         id=tx.env.new_id(),
         role="tool",
@@ -89,8 +91,9 @@ def close(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> Non
         name=call.name,
         result=result,
         outcome=outcome,
+        artifact_id=artifact_id,
     )
-    transcript.append(tx, message)
+    transcript.append(tx, transcript.with_artifacts(tx, message))
     if not tx.value("SELECT 1 FROM open_calls LIMIT 1"):
         transcript.checkpoint(tx, "step")
 

@@ -10,7 +10,7 @@ from cellkeep.store_sqlite.events import InputWithdrawn
 from cellkeep.store_sqlite.records import EntryKind, Run
 from cellkeep.store_sqlite.rules import queue, runs
 from cellkeep.store_sqlite.rules.arguments import Count, Expect, Input, Name
-from cellkeep.store_sqlite.rules.inputs import messages_from
+from cellkeep.store_sqlite.rules.inputs import messages_from, take_files
 from cellkeep.store_sqlite.rules.run_start import Started, start_run
 from cellkeep.store_sqlite.stored import Entry
 from cellkeep.store_sqlite.transaction import Transaction
@@ -112,6 +112,7 @@ def _enter(
     expect: Expect | None,
     **options: Any,
 ) -> Started:
+    input, files = take_files(input)
     messages = messages_from(input)
     # Only what the caller sent, with defaults left out, so that a replay matches in any release.
     sent = [options.get(name) for name in ("agent", "on_busy", "owner", "checkpoint_id")]
@@ -121,6 +122,7 @@ def _enter(
         kind=kind,
         digest=digest,
         messages=messages,
+        files=files,
         expect=dict(expect) if expect else None,
         caller=tx.caller.subject,
         **options,

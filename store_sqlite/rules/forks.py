@@ -1,9 +1,12 @@
 """Copying a session, as it was at a checkpoint, into a new one."""
 
+from pathlib import Path
 from typing import Any
 
 import attrs
 
+from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.board.records import Artifact
 from cellkeep.store_sqlite.errors import InvalidRequestError, NotFoundError
 from cellkeep.store_sqlite.records import Message
 from cellkeep.store_sqlite.rules import runs, state, transcript
@@ -25,6 +28,7 @@ class Cutting:
     messages: tuple[Message, ...]
     state: Any
     agent: str | None
+    artifacts: tuple[Artifact, ...]
 
 
 def cut(tx: Transaction, checkpoint_id: int | None) -> Cutting:
@@ -37,18 +41,24 @@ def cut(tx: Transaction, checkpoint_id: int | None) -> Cutting:
     if checkpoint_id is not None:
         count, state_seq = transcript.locate(tx, checkpoint_id)
     return Cutting(
-        tuple(transcript.between(tx, 0, count)), transcript.state_at(tx, state_seq), tx.head.agent
+        tuple(transcript.between(tx, 0, count)),
+        transcript.state_at(tx, state_seq),
+        tx.head.agent,
+        artifacts.list_artifacts(tx).artifacts,
     )
 
 
-def plant(tx: Transaction, cutting: Cutting) -> Forked:
+def plant(tx: Transaction, cutting: Cutting, source_blobs: Path) -> Forked:
     if tx.head.epoch is not None or tx.wrote:
         raise InvalidRequestError(
             f"The session {tx.head.id!r} already exists. Fork to a new id.", cause="session_exists"
         )
     tx.head.agent = cutting.agent
     state.store(tx, cutting.state, None)
-    transcript.append_history(tx, cutting.messages, None)
+    for artifact in cutting.artifacts:
+        artifacts.attach(tx, artifact, source_blobs / artifact.hash)
+    messages = tuple(transcript.with_artifacts(tx, message) for message in cutting.messages)
+    transcript.append_history(tx, messages, None)
     if cutting.messages:
         transcript.checkpoint(tx, "input")
         runs.set_session_status(tx, "completed")

@@ -1,12 +1,44 @@
 """A caller's input, as messages that keep the transcript valid."""
 
+import base64
 from typing import Any
 
 import msgspec
 
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.board.records import Artifact
 from cellkeep.store_sqlite.errors import InvalidRequestError
 from cellkeep.store_sqlite.records import Message
 from cellkeep.store_sqlite.rules.arguments import Input, InputMessage
+
+
+def take_files(input: Input | None) -> tuple[Input | None, tuple[tuple[Artifact, bytes], ...]]:
+    """Replace each file that came inline with a reference, and return the files."""
+    if not isinstance(input, list):
+        return input, ()
+    files, input = [], codec.copy(input)
+    for part in (part for message in input for part in message.get("parts", ())):
+        if part.get("type") == "file" and ("data" in part) == bool(part.get("artifact_id")):
+            raise InvalidRequestError("A file part needs either data or an artifact_id.")
+        if "data" in part:
+            media_type, data = _decode_file(part.pop("data"))
+            kind = part.get("media_type") or media_type
+            artifact = artifacts.describe_bytes(data, kind, None, part.get("name"))
+            part["type"], part["artifact_id"] = "file", artifact.id
+            files.append((artifact, data))
+    return input, tuple(files)
+
+
+def _decode_file(text: str) -> tuple[str, bytes]:
+    """Plain base64, or a data URL as a browser makes it."""
+    prefix, _, encoded = text.rpartition(",")
+    media_type = prefix.removeprefix("data:").removesuffix(";base64") or artifacts.BYTES
+    try:
+        encoded = "".join(encoded.split()).rstrip("=")
+        return media_type, base64.b64decode(encoded + "=" * (-len(encoded) % 4), b"-_", True)
+    except ValueError:
+        raise InvalidRequestError("A file's data must be base64, or a base64 data URL.") from None
 
 
 def messages_from(input: Input | None) -> tuple[Message, ...]:

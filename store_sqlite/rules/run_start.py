@@ -2,6 +2,7 @@
 
 import attrs
 
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.errors import (
     ForbiddenError,
     NotFoundError,
@@ -31,6 +32,7 @@ def start_run(tx: Transaction, entry: Entry) -> Started:
     _check_expectation(tx, entry)  # 2
     _check_owner(tx, entry)  # 3
     _check_session_status(tx, entry)  # 4
+    entry = _with_files(tx, entry)
     if entry.on_busy == "enqueue" and tx.live_run:
         return Started(queue.push(tx, attrs.evolve(entry, agent=agent)), replayed=False)
     _supersede(tx, entry)  # 5
@@ -140,6 +142,13 @@ def _check_session_status(tx: Transaction, entry: Entry) -> None:
 
 def _conflict(tx: Transaction, message: str, cause: str) -> RunStartConflictError:
     return RunStartConflictError(message, cause=cause, current_run_id=tx.head.run_id)
+
+
+def _with_files(tx: Transaction, entry: Entry) -> Entry:
+    for artifact, data in entry.files:
+        artifacts.attach(tx, artifact, data)
+    messages = tuple(transcript.with_artifacts(tx, message) for message in entry.messages)
+    return attrs.evolve(entry, messages=messages, files=())
 
 
 def _supersede(tx: Transaction, entry: Entry) -> None:

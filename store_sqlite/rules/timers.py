@@ -1,13 +1,16 @@
 """Everything in a session that falls due at a time."""
 
+from cellkeep.store_sqlite.board import claims
 from cellkeep.store_sqlite.rules import alarms, answers
 from cellkeep.store_sqlite.transaction import Transaction
 
 NEXT_DUE = """SELECT min(due) FROM (
     SELECT min(due) AS due FROM alarms
-    UNION ALL SELECT min(due) FROM questions WHERE is_open)"""
+    UNION ALL SELECT min(due) FROM questions WHERE is_open
+    UNION ALL SELECT min(expires_at) FROM work WHERE status = 'claimed')"""
 
 
 def fire_due(tx: Transaction) -> None:
+    claims.sweep(tx)
     answers.expire_due(tx)
     alarms.fire_due(tx)

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import attrs
 
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.errors import NotFoundError
 from cellkeep.store_sqlite.events import MessageAdded, Rewound
 from cellkeep.store_sqlite.records import Message
@@ -32,6 +33,23 @@ def append_history(tx: Transaction, messages: tuple[Message, ...], run_id: str |
         append(
             tx, attrs.evolve(message, id=message.id or tx.env.new_id(), run_id=run_id, **changes)
         )
+
+
+def with_artifacts(tx: Transaction, message: Message) -> Message:
+    """Pin the artifacts that a message refers to, and fill in what its file parts leave out."""
+    if message.artifact_id is not None:
+        artifacts.pin(tx, message.artifact_id)
+    if not any(part.type == "file" for part in message.parts):
+        return message
+    parts = []
+    for part in message.parts:
+        if part.type == "file":
+            artifact = artifacts.pin(tx, part.artifact_id or "")
+            part = attrs.evolve(
+                part, media_type=artifact.media_type, name=part.name or artifact.name
+            )
+        parts.append(part)
+    return attrs.evolve(message, parts=tuple(parts))
 
 
 def unique_call_id(tx: Transaction, wanted: str) -> str:

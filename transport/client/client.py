@@ -26,6 +26,7 @@ from cellkeep.store_sqlite.errors import (
 from cellkeep.store_sqlite.rules.entries import Abandoned
 from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.rules.run_start import Started
+from cellkeep.transport.client import artifacts
 from cellkeep.transport.client.endpoint import Endpoint
 from cellkeep.transport.client.link import ConnectionLostError, Link
 
@@ -41,6 +42,8 @@ class RemoteBackend:
         self._links: dict[str, Link] = {}
 
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
+        if name in artifacts.OVER_HTTP:
+            return await artifacts.transfer(self.endpoint, session_id, name, arguments)
         with trio.move_on_after(self._timeout):
             return await self._persist(session_id, name, arguments)
         raise TransportError(

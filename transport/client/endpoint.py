@@ -77,7 +77,7 @@ class Endpoint:
                 ) as client,
                 client.stream(method, f"http{self._rest}{path}", **options) as response,
             ):
-                if response.status_code != 200:
+                if response.status_code not in (200, 206, 416):
                     raise error_from_response(response.status_code, await response.aread())
                 yield response
         except httpx2.HTTPError as error:

@@ -14,10 +14,11 @@ import attrs
 import trio
 
 from cellkeep.actors.handles import Feed, Session
+from cellkeep.actors.operation import Call
 from cellkeep.actors.operations import find_operation
 from cellkeep.actors.runtime.host import Host
 from cellkeep.actors.runtime.listing import SessionPage
-from cellkeep.actors.runtime.runtime import LocalBackend
+from cellkeep.actors.runtime.local import LocalBackend
 from cellkeep.store_sqlite.disk.folder import check_session_id
 from cellkeep.store_sqlite.errors import (
     ForbiddenError,
@@ -156,7 +157,7 @@ class Visitor:
     def __init__(self, gate: Gate, grant: Grant) -> None:
         self.grant = grant
         self._gate = gate
-        self._local = LocalBackend(gate.host, Caller(grant.subject, grant.agent))
+        self._local = LocalBackend(gate.host, Caller(grant.subject, grant.agent, remote=True))
 
     def session(self, session_id: str) -> Session:
         return Session(self, session_id)
@@ -183,6 +184,11 @@ class Visitor:
     async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
         await self.permit("admin", "sessions")
         return await self._local.list_sessions(search, after, limit)
+
+    async def permitted(self, session_id: str, name: str, arguments: dict[str, Any]) -> Call:
+        """For a route that performs the operation `name` on a stream of bytes."""
+        await self._permit_operation(session_id, name, arguments)
+        return Call(self._gate.host, session_id, self._local.caller)
 
     async def permit(
         self,

@@ -18,6 +18,7 @@ from cellkeep.actors.runtime.host import spare_descriptors
 from cellkeep.actors.runtime.runtime import Runtime
 from cellkeep.store_sqlite.errors import InvalidRequestError, OverloadedError, TransportError
 from cellkeep.transport import wire
+from cellkeep.transport.server import artifact_routes
 from cellkeep.transport.server.connection import Connection
 from cellkeep.transport.server.gate import Authorize, Gate
 from cellkeep.transport.server.routes import CONNECTION_ERRORS, ROUTES, build_app
@@ -54,7 +55,7 @@ async def serve(
     """Serve until cancelled. `await nursery.start(serve, runtime)` returns the `Server`."""
     gate = Gate(runtime._host, host, token, allowed_origins, allowed_hosts, authorize)
     tls = _tls_context(tls_cert, tls_key)
-    app = build_app(gate, [*_routes, *ROUTES])
+    app = build_app(gate, [*_routes, *artifact_routes.ROUTES, *ROUTES])
     limits = gate.host.limits
     most_connections = limits.connections or spare_descriptors() - _POLITE_REFUSALS // 4
 

@@ -1,0 +1,1 @@
+"""Sharing state between agents: boards, their tools, leases and locks."""

@@ -1,0 +1,21 @@
+"""Locks for your own work. Runs need none: the run-start commit decides who has a session."""
+
+from cellkeep.actors.sharing.locks import (
+    FencingGuard,
+    InMemoryLockManager,
+    LockManager,
+    NoOpLockManager,
+    SessionLockManager,
+)
+from cellkeep.store_sqlite.board.records import Lease
+from cellkeep.store_sqlite.errors import LockHeldError
+
+__all__ = [
+    "FencingGuard",
+    "InMemoryLockManager",
+    "Lease",
+    "LockHeldError",
+    "LockManager",
+    "NoOpLockManager",
+    "SessionLockManager",
+]

@@ -1,0 +1,1 @@
+"""State that many agents share. Any session can be the board."""

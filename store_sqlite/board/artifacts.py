@@ -1,0 +1,134 @@
+"""References to large things. The commit that adds a reference first makes its bytes durable."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.board.records import Artifact
+from cellkeep.store_sqlite.errors import InvalidRequestError, NotFoundError, TooLargeError
+from cellkeep.store_sqlite.events import ArtifactChanged
+from cellkeep.store_sqlite.rules.arguments import Name
+from cellkeep.store_sqlite.transaction import Transaction
+
+READ_TOOL = "read_artifact"
+BYTES = "application/octet-stream"
+_PREVIEW_CHARACTERS = 1000
+_MEDIA_TYPE = re.compile(r"[\w.+-]{1,100}/[\w.+-]{1,100}( *;[ -~]{0,200})?", re.ASCII)
+
+
+@attrs.frozen
+class Artifacts:
+    """The session's artifacts, oldest first."""
+
+    artifacts: tuple[Artifact, ...]
+
+
+@attrs.frozen
+class ArtifactRemoved:
+    """Whether there was such an artifact."""
+
+    removed: bool
+
+
+def add_artifact(
+    tx: Transaction,
+    data: bytes,
+    *,
+    media_type: str = BYTES,
+    description: str | None = None,
+    name: Name | None = None,
+) -> Artifact:
+    """Store bytes outside the session's file. Let the description say what it leaves out."""
+    return attach(tx, describe_bytes(data, media_type, description, name), data)
+
+
+def list_artifacts(tx: Transaction) -> Artifacts:
+    """The artifacts that the session refers to."""
+    return Artifacts(tuple(tx.all(Artifact, "SELECT body FROM artifacts ORDER BY rowid")))
+
+
+def remove_artifact(tx: Transaction, artifact_id: str) -> ArtifactRemoved:
+    """Drop a reference, unless a message needs it. The bytes go when the session next sleeps."""
+    if tx.value("SELECT pinned FROM artifacts WHERE id = ?", artifact_id):
+        raise InvalidRequestError(f"A message refers to the artifact {artifact_id!r}.")
+    if removed := bool(tx.write("DELETE FROM artifacts WHERE id = ?", artifact_id)):
+        tx.emit(ArtifactChanged(run_id=tx.caller.run_id, artifact_id=artifact_id))
+    return ArtifactRemoved(removed)
+
+
+def describe_bytes(
+    data: bytes, media_type: str, description: str | None, name: str | None
+) -> Artifact:
+    return describe(hashlib.sha256(data).hexdigest(), len(data), media_type, description, name)
+
+
+def describe(
+    hash: str, size: int, media_type: str, description: str | None, name: str | None
+) -> Artifact:
+    if not _MEDIA_TYPE.fullmatch(media_type := media_type.strip()):
+        raise InvalidRequestError(f"{media_type!r:.100} is not a media type, such as image/png.")
+    description = description or f"{size} bytes of {media_type}. Nothing here says what they hold."
+    return Artifact(
+        id=codec.digest(hash, media_type, description, name)[:24],
+        hash=hash,
+        media_type=media_type,
+        size=size,
+        description=description,
+        name=name,
+    )
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLargeError(f"The artifact is over the limit of {limit} bytes.")
+
+
+def attach(tx: Transaction, artifact: Artifact, content: bytes | Path) -> Artifact:
+    check_size(artifact.size, tx.env.limits.artifact_bytes)
+    row = artifact.id, artifact.hash, codec.pack(artifact)
+    if tx.write("INSERT OR IGNORE INTO artifacts VALUES (?, ?, 0, ?)", *row):
+        tx.emit(
+            ArtifactChanged(run_id=tx.caller.run_id, artifact_id=artifact.id, artifact=artifact)
+        )
+    # Even for a known reference: adding the bytes again mends a file that was lost.
+    tx.blobs.append((artifact.hash, content))
+    return artifact
+
+
+def find(tx: Transaction, artifact_id: str) -> Artifact:
+    artifact = tx.one(Artifact, "SELECT body FROM artifacts WHERE id = ?", artifact_id)
+    if artifact is None:
+        raise NotFoundError(f"The session {tx.head.id!r} has no artifact {artifact_id!r:.100}.")
+    return artifact
+
+
+def pin(tx: Transaction, artifact_id: str) -> Artifact:
+    """A message refers to it from now on."""
+    tx.write("UPDATE artifacts SET pinned = 1 WHERE id = ?", artifact_id)
+    return find(tx, artifact_id)
+
+
+def hashes(tx: Transaction) -> set[str]:
+    return set(tx.values("SELECT hash FROM artifacts"))
+
+
+def spill(tx: Transaction, tool: str, result: Any) -> tuple[Any, str | None]:
+    """Turn a tool's result into an artifact if it is too large to keep inline."""
+    limits, is_text = tx.env.limits, isinstance(result, str)
+    data = result.encode() if is_text else codec.encode(result)
+    if len(data) <= limits.inline_result_bytes or tool == READ_TOOL:
+        return result, None
+    shown = min(_PREVIEW_CHARACTERS, limits.inline_result_bytes // 4)
+    preview, kept = data[:shown].decode(errors="ignore"), data[: limits.artifact_bytes]
+    lost = f" Only its first {len(kept)} bytes could be kept." if len(kept) < len(data) else ""
+    description = (
+        f"The result of {tool}: {len(data)} bytes of {'text' if is_text else 'JSON'}.{lost}"
+        f" The preview is its first {shown} bytes, not a summary. {READ_TOOL} fetches the rest."
+    )
+    media_type = "text/plain; charset=utf-8" if is_text else "application/json"
+    artifact = attach(tx, describe_bytes(kept, media_type, description, None), kept)
+    return {"artifact": codec.copy(artifact), "preview": preview}, artifact.id

@@ -1,0 +1,85 @@
+"""Documents: a write names the version that it came from, so no update is lost unseen."""
+
+import attrs
+
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.board import authors
+from cellkeep.store_sqlite.board.records import Conflict, Document
+from cellkeep.store_sqlite.errors import NotFoundError, StaleStateError, TooLargeError
+from cellkeep.store_sqlite.events import ConflictRecorded, DocumentWritten
+from cellkeep.store_sqlite.rules.arguments import Count, Json, Name
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+@attrs.frozen
+class Documents:
+    """Each document's version, by key, and the conflicts that nobody has resolved."""
+
+    versions: dict[str, int]
+    conflicts: tuple[Conflict, ...]
+
+
+@attrs.frozen
+class Escalated:
+    """The conflict as it was recorded."""
+
+    conflict: Conflict
+
+
+def read_document(tx: Transaction, key: Name) -> Document:
+    """A document, or version 0 if there is none yet."""
+    return tx.one(Document, "SELECT body FROM documents WHERE key = ?", key) or Document(key=key)
+
+
+def write_document(
+    tx: Transaction, key: Name, value: Json, version: Count, *, resolves: Count | None = None
+) -> Document:
+    """Write if `version` is current; 0 creates. `resolves` closes a recorded conflict."""
+    current = read_document(tx, key)
+    if current.version != version:
+        raise StaleStateError(
+            f"The document {key!r} is at version {current.version}, not {version}."
+            " Derive your change from its current value, merge, or escalate.",
+            current_version=current.version,
+            current_value=current.value,
+        )
+    if resolves is not None and not tx.write(
+        "DELETE FROM conflicts WHERE id = ? AND key = ?", resolves, key
+    ):
+        raise NotFoundError(f"The document {key!r} has no open conflict {resolves}.")
+    document = Document(key=key, value=value, version=version + 1, author=authors.author_of(tx))
+    tx.write("REPLACE INTO documents VALUES (?, ?, ?)", key, version + 1, _packed(tx, document))
+    tx.emit(DocumentWritten(run_id=tx.caller.run_id, document=document, resolves=resolves))
+    return document
+
+
+def escalate(
+    tx: Transaction, key: Name, value: Json, version: Count, *, reason: str | None = None
+) -> Escalated:
+    """Record a write that lost, for someone to decide. The document does not change."""
+    conflict = Conflict(
+        id=tx.head.seq + 1,
+        key=key,
+        value=value,
+        version=version,
+        author=authors.author_of(tx),
+        reason=reason,
+    )
+    tx.write("INSERT INTO conflicts VALUES (?, ?, ?)", conflict.id, key, _packed(tx, conflict))
+    tx.emit(ConflictRecorded(run_id=tx.caller.run_id, conflict=conflict))
+    return Escalated(conflict)
+
+
+def documents(tx: Transaction) -> Documents:
+    """The documents' versions, and the open conflicts."""
+    return Documents(
+        dict(tx.db.execute("SELECT key, version FROM documents ORDER BY key")),
+        tuple(tx.all(Conflict, "SELECT body FROM conflicts ORDER BY id")),
+    )
+
+
+def _packed(tx: Transaction, record: Document | Conflict) -> str:
+    limit = tx.env.limits.state_bytes
+    if (size := len(codec.encode(record.value))) > limit:
+        raise TooLargeError(f"The document is {size} bytes; the limit is {limit}. Use an artifact.")
+    return codec.pack(record)

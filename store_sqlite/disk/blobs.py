@@ -1,0 +1,100 @@
+"""Artifacts' bytes: a folder for each session, and in it a file for each content hash.
+
+Sessions share bytes by hard links, so the file system counts the references.
+"""
+
+import contextlib
+import errno
+import hashlib
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+from cellkeep.store_sqlite.board.records import Artifact
+from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.errors import StorageError
+
+
+def folder_for(session_path: Path) -> Path:
+    return session_path.with_suffix(".artifacts")
+
+
+def place(folder: Path, hash: str, content: bytes | Path) -> None:
+    """Make `content`, which is bytes or an already synced file, durable under its hash."""
+    if isinstance(content, bytes):
+        durable.write_new_file(folder / hash, content)
+        return
+    durable.make_directory(folder)
+    staged = folder / f"{hash}.tmp"
+    staged.unlink(missing_ok=True)
+    try:
+        os.link(content, staged)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP):
+            raise
+        with (
+            open(content, "rb") as source,
+            open(staged, "wb", opener=durable.private_opener) as file,
+        ):
+            shutil.copyfileobj(source, file)
+            file.flush()
+            os.fsync(file.fileno())
+    staged.rename(folder / hash)
+    durable.sync_directory(folder)
+
+
+def sweep(folder: Path, referenced: set[str]) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for path in list(folder.iterdir()):
+            if path.name not in referenced:
+                path.unlink()
+        if not referenced:
+            folder.rmdir()
+
+
+def open_checked(folder: Path, artifact: Artifact) -> BinaryIO:
+    """Open an artifact's file, once its bytes have been seen to match their hash."""
+    damaged = StorageError(
+        f"The bytes of artifact {artifact.id} are missing or damaged. Add them again.",
+        cause="damaged",
+    )
+    with durable.storage_errors(f"artifact {artifact.id}"), contextlib.ExitStack() as on_failure:
+        try:
+            file = on_failure.enter_context(open(folder / artifact.hash, "rb"))
+        except FileNotFoundError:
+            raise damaged from None
+        if hashlib.file_digest(file, "sha256").hexdigest() != artifact.hash:
+            raise damaged
+        file.seek(0)
+        on_failure.pop_all()
+    return file
+
+
+class Upload:
+    """Bytes on their way in. Whatever a crash leaves of one is cleared at the next start."""
+
+    def __init__(self, staging: Path) -> None:
+        self.path = staging / secrets.token_hex(16)
+        self.size = 0
+        self._hash = hashlib.sha256()
+        with durable.storage_errors("an upload"):
+            durable.make_directory(staging)
+            self._file = open(self.path, "wb", buffering=0, opener=durable.private_opener)  # noqa: SIM115
+
+    def write(self, chunk: bytes) -> None:
+        self._hash.update(chunk)
+        self.size += len(chunk)
+        with durable.storage_errors("an upload"):
+            while chunk:
+                chunk = chunk[self._file.write(chunk) :]
+
+    def finish(self) -> str:
+        with durable.storage_errors("an upload"):
+            os.fsync(self._file.fileno())
+        return self._hash.hexdigest()
+
+    def close(self) -> None:
+        self._file.close()
+        self.path.unlink(missing_ok=True)

@@ -1,0 +1,115 @@
+"""Artifacts in and out, streamed."""
+
+import contextlib
+import re
+import urllib.parse
+from collections.abc import AsyncIterator
+from typing import BinaryIO
+
+import trio
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Send
+
+from cellkeep.actors import procedures
+from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.disk import blobs
+from cellkeep.store_sqlite.errors import InvalidRequestError
+from cellkeep.transport.server.gate import Visitor
+from cellkeep.transport.server.responses import error_response, json_response
+from cellkeep.transport.server.routes import guarded
+
+_CHUNK = 256 * 1024
+_RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
+# Whatever the bytes and their type, a browser saves them and runs nothing.
+_INERT = {
+    "content-security-policy": "sandbox; default-src 'none'",
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "private, no-cache",
+    "accept-ranges": "bytes",
+}
+
+
+async def upload(request: Request, visitor: Visitor) -> Response:
+    query = request.query_params
+    media_type = request.headers.get("content-type") or artifacts.BYTES
+    if media_type.startswith("multipart/"):
+        raise InvalidRequestError("Send the file's bytes as the body, not as a form.")
+    labels = media_type, query.get("description"), query.get("name")
+    call = await visitor.permitted(request.path_params["id"], "add_artifact", dict(query))
+    limit, storage = call.host.limits.artifact_bytes, call.host.platform.in_storage_thread
+    artifacts.check_size(int(request.headers.get("content-length", 0)), limit)
+    artifacts.describe("", 0, *labels)
+    with contextlib.closing(blobs.Upload(call.host.folder.staging)) as incoming:
+        async for chunk in request.stream():
+            artifacts.check_size(incoming.size + len(chunk), limit)
+            await storage(incoming.write, chunk)
+        artifact = artifacts.describe(await storage(incoming.finish), incoming.size, *labels)
+        # The staged file must stay until the actor is done with it.
+        with trio.CancelScope(shield=True):
+            await call.write(lambda tx: artifacts.attach(tx, artifact, incoming.path))
+    return json_response(artifact)
+
+
+async def download(request: Request, visitor: Visitor) -> Response:
+    artifact_id = request.path_params["artifact_id"]
+    arguments = {"artifact_id": artifact_id}
+    call = await visitor.permitted(request.path_params["id"], "read_artifact", arguments)
+    artifact, file = await procedures.open_artifact(call, artifact_id)
+    name = urllib.parse.quote(artifact.name or artifact.id, safe="")
+    headers = {
+        **_INERT,
+        "content-type": artifact.media_type,
+        "content-disposition": f"attachment; filename*=UTF-8''{name}",
+        "etag": f'"{artifact.hash}"',
+    }
+    wanted = _wanted_range(request.headers.get("range", ""), artifact.size)
+    start, end = wanted or (0, artifact.size)
+    if wanted and start >= end:
+        file.close()
+        response = error_response(InvalidRequestError("The range is outside the artifact."))
+        response.status_code = 416
+        response.headers["content-range"] = f"bytes */{artifact.size}"
+        return response
+    if wanted:
+        headers["content-range"] = f"bytes {start}-{end - 1}/{artifact.size}"
+    headers["content-length"] = str(end - start)
+    return _FileResponse(file, start, end, 206 if wanted else 200, headers)
+
+
+def _wanted_range(header: str, size: int) -> tuple[int, int] | None:
+    found = _RANGE.fullmatch(header.strip())
+    if found is None or not any(found.groups()):
+        return None
+    if not found[1]:
+        return max(0, size - int(found[2])), size
+    return int(found[1]), min(size, int(found[2]) + 1) if found[2] else size
+
+
+class _FileResponse(StreamingResponse):
+    def __init__(
+        self, file: BinaryIO, start: int, end: int, status: int, headers: dict[str, str]
+    ) -> None:
+        file.seek(start)
+        self._file, self._left = file, end - start
+        super().__init__(self, status, headers)
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        chunk = await trio.to_thread.run_sync(self._file.read, min(_CHUNK, self._left))
+        if not chunk:
+            raise StopAsyncIteration
+        self._left -= len(chunk)
+        return chunk
+
+    async def stream_response(self, send: Send) -> None:
+        with self._file:
+            await super().stream_response(send)
+
+
+ROUTES = [
+    guarded("POST", "/v1/sessions/{id}/artifacts", upload),
+    guarded("GET", "/v1/sessions/{id}/artifacts/{artifact_id}", download),
+]
