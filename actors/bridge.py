@@ -50,14 +50,14 @@ class Portal:
         future.set_running_or_notify_cancel()
         try:
             self._token.run_sync_soon(start)
-            return await self._wait(future)
+            return await self.wait(future)
         except trio.RunFinishedError:
             raise closed from None
         finally:
             if not future.done():
                 self.call_soon(scope.cancel)
 
-    async def _wait(self, future: concurrent.futures.Future[T]) -> T:
+    async def wait(self, future: concurrent.futures.Future[T]) -> T:
         return future.result()
 
 

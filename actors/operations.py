@@ -51,6 +51,7 @@ class Operations(BoardOperations):
 
     snapshot = Operation(reads.snapshot, "read")
     messages = Operation(reads.messages, "read")
+    find_message = Operation(reads.find_message, "read")
     runs = Operation(reads.runs, "read")
     checkpoints = Operation(reads.checkpoints, "read")
     read_turn = Operation(reads.read_turn, "read", Lane.OWN)

@@ -35,13 +35,14 @@ class Arguments:
             if name not in hidden
         }
         self.names = list(fields)
-        self._type: Any = typing.cast("Any", typing.TypedDict)("Arguments", fields)
+        title = getattr(function, "__name__", "tool")
+        self.type: Any = typing.cast("Any", typing.TypedDict)(f"{title}_arguments", fields)
 
     def schema(self) -> dict[str, Any]:
-        schema = json_schema(self._type)
+        schema = json_schema(self.type)
         schema.pop("title", None)
         schema["properties"] = {name: schema["properties"][name] for name in self.names}
-        hints = typing.get_type_hints(self._type, include_extras=True)
+        hints = typing.get_type_hints(self.type, include_extras=True)
         for name, hint in hints.items():
             if description := _description(hint):
                 schema["properties"][name]["description"] = description
@@ -49,7 +50,7 @@ class Arguments:
 
     def check(self, given: Any, what: str) -> dict[str, Any]:
         try:
-            checked: dict[str, Any] = codec.convert(given, self._type)
+            checked: dict[str, Any] = codec.convert(given, self.type)
         except msgspec.ValidationError as error:
             if isinstance(given, dict):
                 self._refuse_unknown(given, dict.fromkeys(self.names), what)

@@ -3,11 +3,14 @@
 The public modules are this one, `cellkeep.aio`, `cellkeep.locks` and `cellkeep.testing`.
 """
 
+from cellkeep._plain import connect_blocking, open_runtime_blocking
 from cellkeep.actors.agents.agent import Agent, Hooks
 from cellkeep.actors.agents.context import RunContext, ToolContext
+from cellkeep.actors.agents.mcp import MCPServer
 from cellkeep.actors.agents.tools import Tool, tool
-from cellkeep.actors.blocking import BlockingBoard
+from cellkeep.actors.blocking import BlockingBoard, BlockingSession, BlockingSessions, BlockingTurn
 from cellkeep.actors.handles import EventStream, Session, Turn
+from cellkeep.actors.models.anthropic import AnthropicModel
 from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
 from cellkeep.actors.models.openai import OpenAIModel
 from cellkeep.actors.runtime.runtime import Runtime, open_runtime
@@ -71,7 +74,11 @@ __all__ = [
     "Agent",
     "AgentAlreadyRunningError",
     "AnswerConflictError",
+    "AnthropicModel",
     "BlockingBoard",
+    "BlockingSession",
+    "BlockingSessions",
+    "BlockingTurn",
     "Board",
     "CallPending",
     "CellkeepError",
@@ -85,6 +92,7 @@ __all__ = [
     "Hooks",
     "InvalidRequestError",
     "Limits",
+    "MCPServer",
     "Message",
     "MessageAdded",
     "Model",
@@ -130,8 +138,10 @@ __all__ = [
     "board_tools",
     "classify_error",
     "connect",
+    "connect_blocking",
     "create_token",
     "open_runtime",
+    "open_runtime_blocking",
     "serve",
     "tool",
 ]

@@ -1,8 +1,11 @@
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import settings
 
+from tests.support.helpers import ROOT
 from tests.support.processes import ServerProcess
 
 pytest.register_assert_rewrite("tests.support.lock_contract")
@@ -30,6 +33,29 @@ def server_process(tmp_path):
     yield start
     for server in started:
         server.kill()
+
+
+@pytest.fixture
+def node():
+    """Run a file or source text with the packages of tests/js, and fail if it does."""
+    folder = ROOT / "tests/js"
+    if not (shutil.which("node") and (folder / "node_modules").exists()):
+        pytest.skip("needs node, and `npm install --prefix tests/js`")
+
+    def run(*arguments, env=None, source=None):
+        outcome = subprocess.run(
+            ["node", *map(str, arguments)],
+            cwd=folder,
+            env={**os.environ, **(env or {})},
+            input=source,
+            capture_output=True,
+            text=True,
+            timeout=100,
+        )
+        assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+        return outcome.stdout
+
+    return run
 
 
 @pytest.hookimpl(wrapper=True)

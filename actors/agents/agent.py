@@ -7,6 +7,7 @@ import attrs
 from msgspec import Meta
 
 from cellkeep.actors.agents.context import RunContext
+from cellkeep.actors.agents.mcp import MCPServer
 from cellkeep.actors.agents.tools import Approval, Tool, check_name, tool
 from cellkeep.actors.agents.user_code import is_async
 from cellkeep.actors.models.model import Model
@@ -29,15 +30,15 @@ class Hooks:
     on_superseded: Hook | None = None
 
 
-def _as_tools(tools: Iterable[Tool | Callable[..., Any]]) -> tuple[Tool, ...]:
+def _as_tools(tools: Iterable[MCPServer | Callable[..., Any]]) -> tuple[Tool | MCPServer, ...]:
     if not isinstance(tools, Iterable):
         raise InvalidRequestError(f"tools must be a list, as in tools=[...], not {tools!r}.")
     given = tuple(tools)
     for item in given:
-        if not callable(item):
+        if not (callable(item) or isinstance(item, MCPServer)):
             hint = " Use its as_tool()." if isinstance(item, Agent) else ""
             raise InvalidRequestError(f"{item!r} is not a tool.{hint}")
-    return tuple(item if isinstance(item, Tool) else tool(item) for item in given)
+    return tuple(item if isinstance(item, Tool | MCPServer) else tool(item) for item in given)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -54,7 +55,7 @@ class Agent:
     name: str
     model: Model | str | None = None
     instructions: str | Callable[[Any], str] = ""
-    tools: tuple[Tool, ...] = attrs.field(default=(), converter=_as_tools)
+    tools: tuple[Tool | MCPServer, ...] = attrs.field(default=(), converter=_as_tools)
     description: str = attrs.field(default="", kw_only=True)
     run: Callable[[RunContext, str], Awaitable[Any]] | None = attrs.field(
         default=None, kw_only=True
@@ -74,12 +75,16 @@ class Agent:
         if self.model is not None:
             check_model(self.model)
 
+    @property
+    def _own_tools(self) -> list[Tool]:
+        return [each for each in self.tools if isinstance(each, Tool)]
+
     def _problem(self) -> str | None:
         if (self.model is None) == (self.run is None):
             return "needs either a model or a run function"
         if self.run is not None and (self.tools or not is_async(self.run)):
             return "needs its run to be an async function, and then takes no tools"
-        names = [each.name for each in self.tools]
+        names = [each.name for each in self._own_tools]
         if len(set(names)) < len(names):
             return f"has two tools named {max(names, key=names.count)!r}"
         for name in ("max_steps", "history_messages", "history_chars"):
@@ -116,7 +121,7 @@ def register(agents: Iterable[Agent]) -> dict[str, Agent]:
             raise InvalidRequestError(f"{agent!r} is not an Agent.")
         if agent.name not in found:
             found[agent.name] = agent
-            pending += [each._child for each in agent.tools if each._child is not None]
+            pending += [each._child for each in agent._own_tools if each._child is not None]
         elif found[agent.name] is not agent:
             raise InvalidRequestError(f"Two different agents are named {agent.name!r}.")
     return {

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import datetime
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator
@@ -21,7 +23,12 @@ from cellkeep.actors.sharing.board import Board
 from cellkeep.actors.sharing.run_backend import RunBackend
 from cellkeep.actors.signatures import Arguments
 from cellkeep.store_sqlite import codec
-from cellkeep.store_sqlite.errors import InvalidRequestError, RunSupersededError, TooLargeError
+from cellkeep.store_sqlite.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    RunSupersededError,
+    TooLargeError,
+)
 from cellkeep.store_sqlite.records import Message
 from cellkeep.store_sqlite.rules import alarms, state, steps
 
@@ -31,11 +38,17 @@ if TYPE_CHECKING:
 _ALARM_ARGUMENTS = Arguments(alarms.set_alarm, hidden=["tx", "agent"])
 
 
+def _is_on_asyncio() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    return asyncio is not None and asyncio._get_running_loop() is not None
+
+
 class Noted:
     """What the context's writes return, so that an `await` in front of one does no harm."""
 
     def __await__(self) -> Generator[Any, None, None]:
-        return trio.lowlevel.checkpoint().__await__()
+        if trio.lowlevel.in_trio_task():
+            yield from trio.lowlevel.checkpoint().__await__()
 
 
 @attrs.define
@@ -136,9 +149,15 @@ class ToolContext:
         self._effects()
         if threading.get_ident() == self._loop_thread:
             self._task.post(steps.emit, name, data, self.call_id)
+        elif _is_on_asyncio():
+            Portal(self._trio_token).call_soon(functools.partial(self._post_event, name, data))
         else:
             self._on_loop(self._task.commit, steps.emit, name, data, self.call_id)
         return Noted()
+
+    def _post_event(self, name: str, data: Any) -> None:
+        with contextlib.suppress(CellkeepError):
+            self._task.post(steps.emit, name, data, self.call_id)
 
     def board(self, id: str | None = None) -> Any:
         """The shared state of the session `id`, or of this one. Writes carry this run's id.
@@ -149,6 +168,10 @@ class ToolContext:
         id = self.session_id if id is None else id
         if threading.get_ident() == self._loop_thread:
             return Board(backend, id)
+        if _is_on_asyncio():
+            from cellkeep.actors.asyncio_side import AsyncioPortal
+
+            return Board(BridgedBackend(backend, AsyncioPortal(self._trio_token)), id)
         return BlockingBoard(Board(BridgedBackend(backend, Portal(self._trio_token)), id))
 
     def _effects(self) -> steps.Effects:

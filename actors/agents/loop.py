@@ -28,7 +28,7 @@ _LONGEST_RETRY_AFTER = 300.0
 
 async def run_loop(task: RunTask) -> None:
     agent = task.agent
-    tools = {tool.name: tool for tool in (read_artifact, *agent.tools)}
+    tools = await _gather_tools(task)
     corrections_left = agent.output_retries
     if task.run.continues is not None and not await _finish_step(task, tools):
         return
@@ -60,6 +60,17 @@ async def run_loop(task: RunTask) -> None:
         f"The turn reached its limit of {agent.max_steps} steps. Retry it, or raise max_steps.",
         cause="step_limit",
     )
+
+
+async def _gather_tools(task: RunTask) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for source in task.agent.tools:
+        for tool in [source] if isinstance(source, Tool) else await source._tools(task.host):
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise RunFailedError(
+                    f"Two tools are named {tool.name!r}. Give the server a prefix."
+                )
+    return {read_artifact.name: read_artifact} | tools
 
 
 async def _finish_step(task: RunTask, tools: Mapping[str, Tool]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -19,6 +20,7 @@ from cellkeep.store_sqlite.stored import OpenCall
 if TYPE_CHECKING:
     from cellkeep.actors.agents.run_task import RunTask
 
+_NEEDS_ASYNCIO = re.compile("no (running|current) event loop|unrecognized yield message")
 _MAY_HAVE_HAPPENED = "It may or may not have had its effect. Check before calling it again."
 
 
@@ -48,6 +50,10 @@ async def _invoke(task: RunTask, tool: Tool, call: OpenCall, scope: Scope) -> tu
         if tool._context_name is not None:
             arguments[tool._context_name] = ToolContext(task, scope, call.id)
         function = functools.partial(tool._function, **arguments)
+        if tool._asyncio:
+            from cellkeep.actors.asyncio_side import run_on_asyncio
+
+            function = functools.partial(run_on_asyncio, task.host, function)
         with timer:
             name = f"The tool {tool.name}"
             result = await user_code.call(
@@ -56,8 +62,12 @@ async def _invoke(task: RunTask, tool: Tool, call: OpenCall, scope: Scope) -> tu
             return "ok", _as_json(task, result)
     except user_code.USER_ERRORS as error:
         task.check()
-        task.log.info("The tool %s raised.", tool.name, exc_info=True)
-        return "error", codec.repair(describe(error))[:10_000]
+        task.log.debug("The tool %s raised.", tool.name, exc_info=True)
+        complaint = codec.repair(describe(error))[:10_000]
+        if _NEEDS_ASYNCIO.search(complaint) and user_code.is_async(tool._function):
+            complaint = f"The tool {tool.name} uses asyncio. Mark it with @tool(asyncio=True)."
+            task.log.error("%s", complaint)
+        return "error", complaint
     finally:
         scope.open = False
     return "unknown", f"The call timed out after {tool._timeout:g} s. {_MAY_HAVE_HAPPENED}"

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 import attrs
 
 from cellkeep.actors.agents.context import ToolContext
+from cellkeep.actors.agents.user_code import is_async
 from cellkeep.actors.logs import log
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.signatures import Arguments, parameter_types
@@ -41,6 +42,8 @@ class Tool:
             raise InvalidRequestError(f"on_crash is 'report' or 'rerun', not {self._on_crash!r}.")
         if self._client and self._approval:
             raise InvalidRequestError(f"The client tool {self.name} cannot also need approval.")
+        if self._asyncio and not is_async(self._function):
+            raise InvalidRequestError(f"{self.name} is marked asyncio, so it must be async.")
         for seconds in (self._timeout, self._deadline):
             if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
                 raise InvalidRequestError(f"{self.name}: {seconds!r} is not a number of seconds.")

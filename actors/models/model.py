@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import attrs
 import trio
 
+from cellkeep.actors.operation import Call
+from cellkeep.actors.procedures import read_artifact
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import InvalidRequestError
 from cellkeep.store_sqlite.events import Partial, Preview, ReasoningDelta, TextDelta
 from cellkeep.store_sqlite.records import NO_USAGE, Message, Part, ToolCall, Usage
+from cellkeep.store_sqlite.transaction import ANYONE
 
 if TYPE_CHECKING:
     from cellkeep.actors.runtime.host import Host
@@ -39,6 +42,11 @@ class ModelRequest:
     tools: tuple[ToolSpec, ...]
     session_id: str
     _host: Host = attrs.field(repr=False)
+
+    async def read_file(self, part: Part, limit: int | None = None) -> bytes:
+        """The bytes of a file part, or the first `limit` of them."""
+        call = Call(self._host, self.session_id, ANYONE)
+        return (await read_artifact(call, part.artifact_id or "", length=limit)).data
 
 
 class Model(Protocol):

@@ -1,11 +1,14 @@
 """Models by name, such as "openai:gpt-5-mini"."""
 
+from collections.abc import Callable
+
+from cellkeep.actors.models.anthropic import AnthropicModel
 from cellkeep.actors.models.demo import DemoModel
 from cellkeep.actors.models.model import Model
 from cellkeep.actors.models.openai import OpenAIModel
 from cellkeep.store_sqlite.errors import InvalidRequestError
 
-_PROVIDERS = {"openai": OpenAIModel}
+_PROVIDERS: dict[str, Callable[[str], Model]] = {"openai": OpenAIModel, "anthropic": AnthropicModel}
 
 
 def check_model(model: Model | str) -> None:
@@ -28,6 +31,6 @@ def resolve_model(model: Model | str) -> Model:
     if isinstance(model, str):
         provider, _, name = model.partition(":")
         model = _PROVIDERS[provider](name)
-    if isinstance(model, OpenAIModel):
+    if isinstance(model, OpenAIModel | AnthropicModel):
         model._check_ready()
     return model

@@ -16,7 +16,7 @@ from cellkeep.actors.models import provider
 from cellkeep.actors.models.model import ModelRequest, Reply
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import InvalidRequestError, ModelError, describe
-from cellkeep.store_sqlite.records import Message
+from cellkeep.store_sqlite.records import Message, Part
 
 if TYPE_CHECKING:
     import httpx2
@@ -145,6 +145,8 @@ async def _translate(request: ModelRequest, message: Message, opening: bool) -> 
     if message.role == "tool":
         content = provider.result_text(message)
         return {"role": "tool", "tool_call_id": message.call_id, "content": content}
+    if message.role != "assistant" and any(part.type == "file" for part in message.parts):
+        return {"role": "user", "content": [await _content(request, p) for p in message.parts]}
     if message.role != "assistant":
         # Many chat templates allow a system message only at the start.
         return {"role": message.role if opening else "user", "content": message.text}
@@ -165,6 +167,16 @@ async def _translate(request: ModelRequest, message: Message, opening: bool) -> 
             for call in message.tool_calls
         ]
     return translated
+
+
+async def _content(request: ModelRequest, part: Part) -> dict[str, Any]:
+    shown = await provider.show_file(request, part) if part.type == "file" else part.text
+    if isinstance(shown, str):
+        return {"type": "text", "text": shown}
+    url = f"data:{shown.media_type};base64,{shown.base64}"
+    if shown.is_image:
+        return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "file", "file": {"filename": part.name or "file.pdf", "file_data": url}}
 
 
 @attrs.define

@@ -1,16 +1,52 @@
 """What the providers' clients share."""
 
+import base64
 import datetime
 import email.utils
 import math
 from collections.abc import Mapping
 
+import attrs
+
+from cellkeep.actors.models.model import ModelRequest
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import ModelError
-from cellkeep.store_sqlite.records import Message
+from cellkeep.store_sqlite.records import Message, Part
 
 # Several providers refuse a history that ends with their own words, as a resumed turn's does.
 GO_ON = "Continue from where you stopped."
+
+
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_LARGEST_FILE = 20 * 1024 * 1024
+_LONGEST_TEXT_FILE = 200_000
+
+
+@attrs.frozen
+class Attachment:
+    media_type: str
+    base64: str
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type in _IMAGES
+
+
+async def show_file(request: ModelRequest, part: Part) -> Attachment | str:
+    """An image or a PDF as it is, a text file as text, and anything else as a note."""
+    kind = (part.media_type or "").partition(";")[0].strip().lower()
+    label = f"The file {part.name or part.artifact_id} ({kind})"
+    if kind in (*_IMAGES, "application/pdf"):
+        data = await request.read_file(part, _LARGEST_FILE + 1)
+        if len(data) > _LARGEST_FILE:
+            return f"[{label} is too large to show.]"
+        return Attachment(kind, base64.b64encode(data).decode())
+    if not (kind.startswith("text/") or kind.endswith(("json", "xml", "yaml"))):
+        return f"[{label} is of a type that cannot be shown.]"
+    data = await request.read_file(part, _LONGEST_TEXT_FILE)
+    cut = f", cut off after {len(data)} bytes" if len(data) == _LONGEST_TEXT_FILE else ""
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return f"[{label}{cut}:]\n{data.decode(encoding, errors='replace')}"
 
 
 def result_text(message: Message) -> str:

@@ -218,6 +218,7 @@ class Actor:
 
     async def _drop_everything(self, error: Exception) -> None:
         """Forget what is in memory, as a crash would. The next request opens the file again."""
+        self.host.counters["storage_failures", ""] += 1
         expected = isinstance(error, CellkeepError)
         logs.about(self.session_id).error("%s", error, exc_info=not expected)
         if not isinstance(error, CellkeepError):

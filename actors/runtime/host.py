@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import os
 import resource
 import weakref
@@ -22,7 +23,7 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import AT_ONCE, Index, Row
 from cellkeep.store_sqlite.disk.session_file import Batch
 from cellkeep.store_sqlite.errors import OverloadedError, TransportError
-from cellkeep.store_sqlite.events import RunFinished, RunStarted, RunTerminated
+from cellkeep.store_sqlite.events import MessageAdded, RunFinished, RunStarted, RunTerminated
 from cellkeep.store_sqlite.limits import Limits
 from cellkeep.store_sqlite.rules import timers
 from cellkeep.store_sqlite.transaction import Environment, Transaction
@@ -32,6 +33,9 @@ T = TypeVar("T")
 # The file, its log, the log's index, and a connection to a model.
 _DESCRIPTORS_PER_SESSION = 4
 _CLEAN_UP_SECONDS = 5
+
+# The asyncio loop of the program that opens the runtime, if it has one.
+embedding_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("loop", default=None)
 
 
 def spare_descriptors() -> int:
@@ -70,6 +74,7 @@ class Host:
         self.descriptors = trio.Semaphore(self.most_awake)
         self.last_attempt = trio.CapacityLimiter(1)
         self.hashing = trio.CapacityLimiter(8)
+        self.asyncio_loop = embedding_loop.get()
         self.draining = False
         # The least recently asked comes first.
         self.awake: dict[str, Actor] = {}
@@ -149,6 +154,11 @@ class Host:
     def count(self, session_id: str, batch: Batch) -> None:
         self.counters["commits", ""] += batch.wrote
         for event in batch.events:
+            if isinstance(event, MessageAdded) and event.message.outcome:
+                self.counters["tool_results", event.message.outcome] += 1
+            elif isinstance(event, RunFinished):
+                self.counters["tokens", "input"] += event.usage.input_tokens
+                self.counters["tokens", "output"] += event.usage.output_tokens
             if isinstance(event, RunStarted):
                 name, label = "runs_started", str(event.entry)
             elif isinstance(event, RunFinished | RunTerminated):
@@ -157,7 +167,7 @@ class Host:
             else:
                 continue
             self.counters[name, label] += 1
-            logs.about(session_id, event.run_id).debug("%s: %s", event.type, label)
+            logs.about(session_id, event.run_id).info("%s: %s", event.type, label)
 
     def retire(self, actor: Actor) -> None:
         if self.awake.get(actor.session_id) is actor:

@@ -18,7 +18,7 @@ from cellkeep.transport.server.serving import Server
 @options.port
 def demo(data: Path | None, port: int) -> None:
     """Serve a demo agent. It needs no key, no file and no network."""
-    logs.configure("info", as_json=False)
+    logs.configure("warning", as_json=False)
     with tempfile.TemporaryDirectory(prefix="cellkeep-demo-") as scratch:
         run_server(App([assistant]), data or Path(scratch), Limits(), True, {"port": port}, _greet)
 

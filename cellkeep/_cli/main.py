@@ -1,6 +1,8 @@
 """The `cellkeep` command."""
 
+import io
 import sys
+from pathlib import Path
 
 import click
 
@@ -22,6 +24,7 @@ for command in (serve.serve, demo.demo, chat.chat):
 def main() -> None:
     """Turn a user's mistake into one line and a non-zero exit."""
     try:
+        _load_env_file()
         sys.exit(cellkeep.main(prog_name="cellkeep", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -32,6 +35,23 @@ def main() -> None:
         _exit(error.format_message(), error.exit_code)
     except CellkeepError as error:
         _exit(error.message, 1)
+
+
+def _load_env_file() -> None:
+    """Read `.env` in the working folder. The real environment wins over it."""
+    if not (path := Path(".env")).is_file():
+        return
+    import dotenv
+
+    try:
+        data = path.read_bytes()
+        # Windows editors and shells save with a byte order mark, or as UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        dotenv.load_dotenv(stream=io.StringIO(text, newline=None))
+    except (OSError, ValueError) as error:
+        raise click.ClickException(
+            f"Cannot read .env ({type(error).__name__}). Save it as UTF-8."
+        ) from None
 
 
 def _exit(message: str, code: int) -> None:

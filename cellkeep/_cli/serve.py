@@ -12,7 +12,7 @@ import attrs
 import click
 import trio
 
-from cellkeep._cli import logs, options
+from cellkeep._cli import logs, options, supervisor
 from cellkeep._cli.app import App, load_app
 from cellkeep.actors.background import open_background
 from cellkeep.actors.runtime.runtime import open_runtime
@@ -48,12 +48,23 @@ def _parse_limits(
 @options.option("--tls-key", type=_FILE, help="Its private key.")
 @options.option("--limit", multiple=True, callback=_parse_limits, metavar="NAME=N", help="A limit.")
 @options.option("--sync/--no-sync", default=True, help="Without it, a power cut can lose commits.")
+@options.option("--reload", is_flag=True, help="Restart when a Python file or .env changes.")
 @options.option("--log-level", default="info", type=click.Choice(["debug", "info", "warning"]))
 @options.option("--log-format", default="text", type=click.Choice(["text", "json"]))
 def serve(
-    app: str, data: Path, limit: Limits, sync: bool, log_level: str, log_format: str, **server: Any
+    app: str,
+    data: Path,
+    limit: Limits,
+    sync: bool,
+    reload: bool,
+    log_level: str,
+    log_format: str,
+    **server: Any,
 ) -> None:
     """Serve every Agent at the top level of APP, a Python file or module."""
+    if reload and not supervisor.is_supervised():
+        supervisor.supervise(supervisor.on_change(Path(app).parent))
+        return
     logs.configure(log_level, log_format == "json")
     run_server(load_app(app), data, limit, sync, server)
 
@@ -86,6 +97,8 @@ def run_server(
                     await runtime._host.drain()
                 await trio.sleep(0.05)
 
+    if supervisor.is_supervised():
+        supervisor.stop_with_supervisor()
     _raise_descriptor_limit()
     trio.run(main)
 

@@ -71,6 +71,15 @@ class TurnState:
     cursor: str
 
 
+@attrs.frozen
+class FoundMessage:
+    """A message, and the checkpoints that end just before it and with it, where there are such."""
+
+    message: Message
+    checkpoint_before: int | None
+    checkpoint_after: int | None
+
+
 def snapshot(tx: Transaction, limit: Count = _PAGE) -> Snapshot:
     """The session as it is now, with its newest `limit` messages."""
     head = tx.head
@@ -96,6 +105,17 @@ def messages(tx: Transaction, *, before: str | None = None, limit: Count = _PAGE
     """The newest `limit` messages, or those just before the message `before`."""
     end = tx.head.message_count if before is None else transcript.position_of(tx, before)
     return Messages(tuple(transcript.between(tx, end - limit, end)))
+
+
+def find_message(tx: Transaction, message_id: str) -> FoundMessage:
+    """A message, with the checkpoints to rewind to in order to edit it or answer it again."""
+    position = transcript.position_of(tx, message_id)
+    newest = "SELECT id FROM checkpoints WHERE message_count = ? ORDER BY id DESC LIMIT 1"
+    return FoundMessage(
+        transcript.between(tx, position, position + 1)[0],
+        tx.value(newest, position) if position else transcript.BEGINNING,
+        tx.value(newest, position + 1),
+    )
 
 
 def runs(tx: Transaction, *, before: str | None = None, limit: Count = _PAGE) -> Runs:

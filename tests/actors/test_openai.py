@@ -136,3 +136,19 @@ async def test_a_stop_closes_the_request_and_leaves_a_valid_history(
     assert all(
         message.keys() == {"role", "content"} and message["content"] for message in followed_up
     )
+
+
+async def test_images_and_files_go_as_content_parts(tmp_path):
+    kinds = ("image/png", "application/pdf", "text/csv", "application/zip")
+    async with (
+        fake_provider(says("ok")) as provider,
+        open_runtime(tmp_path, agent_at(provider)) as runtime,
+    ):
+        await finish(
+            runtime.session("s"),
+            [{"parts": [{"data": "cG5n", "media_type": kind} for kind in kinds]}],
+        )
+    image, pdf, table, other = provider.requests[0]["messages"][1]["content"]
+    assert image == {"type": "image_url", "image_url": {"url": "data:image/png;base64,cG5n"}}
+    assert pdf["file"]["file_data"] == "data:application/pdf;base64,cG5n"
+    assert (table["text"][-4:], "cannot be shown" in other["text"]) == ("\npng", True)

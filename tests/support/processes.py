@@ -1,8 +1,11 @@
+import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import trio
@@ -73,3 +76,48 @@ class ServerProcess:
     async def crash_and_restart(self):
         self.kill()
         await trio.to_thread.run_sync(self.start)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.05)
+    return value
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def service(command, port, folder, **options):
+    """Run a program until the block ends, from the moment that it listens on `port`."""
+    log_path = Path(folder) / f"{Path(command[0]).name}.log"
+    with open(log_path, "a") as log:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            **options,
+        )
+    try:
+        if port is not None:
+            wait_for(lambda: process.poll() is not None or is_listening(port))
+            assert process.poll() is None, log_path.read_text()
+        yield process
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(3)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, 9)
+        process.wait()

@@ -76,7 +76,7 @@ async def agents(request: Request, visitor: Visitor) -> Response:
         {
             "name": agent.name,
             "description": agent.description,
-            "tools": [tool.spec for tool in agent.tools],
+            "tools": [tool.spec for tool in agent._own_tools],
         }
         for agent in request.app.state.gate.host.agents.values()
         if visitor.grant.agent in (None, agent.name)

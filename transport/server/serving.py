@@ -18,14 +18,19 @@ from cellkeep.actors.runtime.host import spare_descriptors
 from cellkeep.actors.runtime.runtime import Runtime
 from cellkeep.store_sqlite.errors import InvalidRequestError, OverloadedError, TransportError
 from cellkeep.transport import wire
-from cellkeep.transport.server import artifact_routes
+from cellkeep.transport.adapters import ag_ui, ai_sdk
+from cellkeep.transport.server import artifact_routes, operator_routes, routes, static_routes
 from cellkeep.transport.server.connection import Connection
 from cellkeep.transport.server.gate import Authorize, Gate
-from cellkeep.transport.server.routes import CONNECTION_ERRORS, ROUTES, build_app
+from cellkeep.transport.server.routes import CONNECTION_ERRORS, build_app
 from cellkeep.transport.server.sockets import serve_socket
 
 # Connections over the limit that are told so; any more are just closed.
 _POLITE_REFUSALS = 16
+
+# `routes` follows `artifact_routes`, or it would take "artifacts" for an operation's name.
+_MODULES = (artifact_routes, routes, ai_sdk, ag_ui, operator_routes, static_routes)
+ALL_ROUTES: list[BaseRoute] = [route for module in _MODULES for route in module.ROUTES]
 
 FilePath = str | os.PathLike[str]
 
@@ -55,7 +60,7 @@ async def serve(
     """Serve until cancelled. `await nursery.start(serve, runtime)` returns the `Server`."""
     gate = Gate(runtime._host, host, token, allowed_origins, allowed_hosts, authorize)
     tls = _tls_context(tls_cert, tls_key)
-    app = build_app(gate, [*_routes, *artifact_routes.ROUTES, *ROUTES])
+    app = build_app(gate, [*_routes, *ALL_ROUTES])
     limits = gate.host.limits
     most_connections = limits.connections or spare_descriptors() - _POLITE_REFUSALS // 4
 

@@ -1,0 +1,117 @@
+"""Reading a data folder from asyncio, whether or not a server has it.
+
+Each read opens a file read-only for one short transaction, so it takes no lock that a server
+waits for and never holds a log back.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import aiosqlite
+
+from cellkeep.store_sqlite.disk import durable, index, schema
+from cellkeep.store_sqlite.disk.folder import Folder, check_session_id
+from cellkeep.store_sqlite.disk.session_file import LOAD_HEAD, View
+from cellkeep.store_sqlite.errors import NotFoundError, StorageError
+from cellkeep.store_sqlite.events import MessageAdded, NumberedEvent
+from cellkeep.store_sqlite.records import Message
+from cellkeep.store_sqlite.rules.reads import EVENTS_AFTER, parse_cursor
+from cellkeep.store_sqlite.rules.transcript import MESSAGES_BETWEEN
+from cellkeep.store_sqlite.stored import Head
+from cellkeep.store_sqlite.transaction import load_event
+
+_PAGE = 500
+_POLL_SECONDS = 0.1
+
+
+class Archive:
+    """A read-only view of a data folder. `open_archive` makes one."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    async def sessions(self, search: str = "") -> list[index.Row]:
+        """The sessions whose id contains `search`, the most recently written first."""
+        async with _reading(self._folder.index_path) as db:
+            found = await db.execute_fetchall(index.PAGE, (math.inf, "", search, -1))
+        rows = []
+        for row in (index.Row(*fields) for fields in found):
+            with contextlib.suppress(NotFoundError):
+                if row.wake_at == index.AT_ONCE:  # It is awake, so its row is out of date.
+                    async with self._session(row.id) as (_, head):
+                        row = index.Row.of(View(head), None)
+                rows.append(row)
+        return sorted(rows, key=lambda row: row.updated_at, reverse=True)
+
+    async def messages(self, session_id: str) -> list[Message]:
+        """A session's transcript."""
+        return (await self._transcript(session_id))[0]
+
+    async def follow_messages(self, session_id: str) -> AsyncIterator[Message]:
+        """The transcript, and then each new message without end."""
+        messages, cursor = await self._transcript(session_id)
+        for message in messages:
+            yield message
+        async for event in self.events(session_id, cursor, follow=True):
+            if isinstance(event, MessageAdded):
+                yield event.message
+
+    async def events(
+        self, session_id: str, after: str | int | None = None, *, follow: bool = False
+    ) -> AsyncIterator[NumberedEvent]:
+        """The stored events after a cursor. With `follow`, it then waits for more."""
+        epoch, seq = parse_cursor(after)
+        while True:
+            async with self._session(session_id) as (db, head):
+                if epoch not in (None, head.epoch) or seq > head.seq or 0 < seq < head.trimmed_seq:
+                    raise NotFoundError(f"The session {session_id!r} no longer has that cursor.")
+                epoch, seq = head.epoch, max(seq, head.trimmed_seq)
+                rows = await db.execute_fetchall(EVENTS_AFTER, (seq, _PAGE))
+            for (body,) in rows:
+                seq += 1
+                yield load_event(body)
+            if seq >= head.seq:
+                if not follow:
+                    return
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _transcript(self, session_id: str) -> tuple[list[Message], str]:
+        async with self._session(session_id) as (db, head):
+            rows = await db.execute_fetchall(MESSAGES_BETWEEN, (0, head.message_count))
+        return [load_event(body).message for (body,) in rows], f"{head.epoch}:{head.seq}"
+
+    @contextlib.asynccontextmanager
+    async def _session(self, session_id: str) -> AsyncIterator[tuple[aiosqlite.Connection, Head]]:
+        path = self._folder.session_path(check_session_id(session_id))
+        if not path.exists():
+            raise NotFoundError(f"There is no session {session_id!r}.")
+        async with _reading(path) as db:
+            marks = "SELECT * FROM pragma_application_id, pragma_user_version"
+            ((application_id, version),) = await db.execute_fetchall(marks)
+            schema.check_format(application_id, version, str(path))
+            (row,) = await db.execute_fetchall(LOAD_HEAD)
+            yield db, Head(*row)
+
+
+@contextlib.asynccontextmanager
+async def _reading(path: Path) -> AsyncIterator[aiosqlite.Connection]:
+    # Reading a WAL file makes a helper file beside it. Where nobody can, nobody is writing.
+    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    uri = f"{path.as_uri()}?mode=ro&immutable={int(frozen)}"
+    with durable.storage_errors(path):
+        async with aiosqlite.connect(uri, uri=True, isolation_level=None) as db:
+            await db.execute("BEGIN")
+            yield db
+
+
+@contextlib.asynccontextmanager
+async def open_archive(path: str | os.PathLike[str]) -> AsyncIterator[Archive]:
+    """Read the data folder at `path` without taking it."""
+    folder = Folder(Path(path).expanduser().absolute())
+    if not (folder.index_path.exists() or any(folder.session_paths())):
+        raise StorageError(f"{folder.root} is not a cellkeep data folder.", cause="not_a_folder")
+    yield Archive(folder)

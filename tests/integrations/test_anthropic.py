@@ -1,0 +1,121 @@
+"""The official SDK, against a server on loopback."""
+
+import json
+
+import pytest
+
+from cellkeep import Agent, AnthropicModel, Usage, open_runtime, tool
+from tests.support.fake_provider import SILENCE, SSE, fake_provider, status
+from tests.support.helpers import finish
+
+pytest.importorskip("anthropic", reason="needs the anthropic extra")
+
+
+def event(type, **fields):
+    return f"event: {type}\ndata: {json.dumps({'type': type, **fields})}\n\n".encode()
+
+
+def stream(*blocks, stop_reason="end_turn"):
+    usage = {"input_tokens": 5, "cache_read_input_tokens": 2, "output_tokens": 1}
+    frames = [
+        SSE,
+        event("message_start", message={"role": "assistant", "content": [], "usage": usage}),
+    ]
+    for index, (block, *deltas) in enumerate(blocks):
+        frames.append(event("content_block_start", index=index, content_block=block))
+        frames += [event("content_block_delta", index=index, delta=delta) for delta in deltas]
+        frames.append(event("content_block_stop", index=index))
+    ending = event("message_delta", delta={"stop_reason": stop_reason}, usage={"output_tokens": 3})
+    return [*frames, ending, event("message_stop")]
+
+
+def text(words):
+    return [{"type": "text", "text": ""}, {"type": "text_delta", "text": words}]
+
+
+def agents(provider, **settings):
+    add = tool(name="add", approval=True)(lambda a: a + 1)
+    model = AnthropicModel("m", base_url=provider.url, api_key="sk-secret", **settings)
+    return [Agent("bot", model, "Be brief.", [add], model_retries=1)]
+
+
+async def test_thinking_survives_storage_and_goes_back_intact(tmp_path):
+    first = stream(
+        [
+            {"type": "thinking", "thinking": "", "signature": ""},
+            {"type": "thinking_delta", "thinking": " Hmm,\n"},
+            {"type": "thinking_delta", "thinking": "é. "},
+            {"type": "signature_delta", "signature": "sig1"},
+        ],
+        [{"type": "redacted_thinking", "data": "sealed"}],
+        [
+            {"type": "thinking", "thinking": "", "signature": ""},
+            {"type": "signature_delta", "signature": "sig2"},
+        ],
+        text("Adding."),
+        [
+            {"type": "tool_use", "id": "toolu_1", "name": "add", "input": {}},
+            {"type": "input_json_delta", "partial_json": '{"a"'},
+            {"type": "input_json_delta", "partial_json": ": 1}"},
+        ],
+        stop_reason="tool_use",
+    )
+    async with fake_provider(first, stream(text("Two."))) as provider:
+        thinking = {"type": "enabled", "budget_tokens": 1024}
+        async with open_runtime(tmp_path, agents(provider, thinking=thinking)) as runtime:
+            waiting = await finish(runtime.session("s"))
+        async with open_runtime(tmp_path, agents(provider, thinking=thinking)) as runtime:
+            await runtime.session("s").submit("toolu_1", approved=True)
+            result = await (await runtime.session("s").turn(waiting.turn_id)).result()
+    assert (result.text, result.usage) == ("Two.", Usage(14, 6))
+    sent = provider.requests[1]
+    assert (sent["system"], sent["thinking"], sent["tools"][0]["name"]) == (
+        "Be brief.",
+        thinking,
+        "add",
+    )
+    assert sent["messages"][1]["content"] == [
+        {"type": "thinking", "thinking": " Hmm,\né. ", "signature": "sig1"},
+        {"type": "redacted_thinking", "data": "sealed"},
+        {"type": "thinking", "thinking": "", "signature": "sig2"},
+        {"type": "text", "text": "Adding."},
+        {"type": "tool_use", "id": "toolu_1", "name": "add", "input": {"a": 1}},
+    ]
+    assert sent["messages"][2]["content"] == [
+        {"type": "tool_result", "tool_use_id": "toolu_1", "content": "2", "is_error": False}
+    ]
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        status(529),
+        stream(text("half"))[:-2],
+        [*stream(text("half"))[:-2], SILENCE],
+        [SSE, event("error", error={"type": "overloaded_error", "message": "Busy"})],
+    ],
+)
+async def test_passing_failures_are_retried(tmp_path, failure):
+    async with (
+        fake_provider(failure, stream(text("whole"))) as provider,
+        open_runtime(tmp_path, agents(provider, silence_timeout=3)) as runtime,
+    ):
+        assert (await finish(runtime.session("s"))).text == "whole"
+
+
+async def test_images_and_files_go_as_blocks(tmp_path):
+    parts = [
+        {"data": "cG5n", "media_type": kind}
+        for kind in ("image/png", "application/pdf", "text/csv")
+    ]
+    async with (
+        fake_provider(stream(text("Seen."))) as provider,
+        open_runtime(tmp_path, agents(provider)) as runtime,
+    ):
+        await finish(runtime.session("s"), [{"parts": parts}])
+    image, document, table = provider.requests[0]["messages"][0]["content"]
+    assert image == {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": "cG5n"},
+    }
+    assert (document["type"], table["text"][-4:]) == ("document", "\npng")

@@ -1,0 +1,51 @@
+"""Runs the tests in tests/js, with the real npm packages, against a real server."""
+
+import contextlib
+import threading
+
+import pytest
+
+from tests.support.helpers import ROOT
+
+
+@contextlib.contextmanager
+def restarted_when_killed(server):
+    done = threading.Event()
+
+    def watch():
+        while not done.wait(0.05):
+            if server.process.poll() is not None:
+                server.kill()
+                server.start()
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "env"),
+    [
+        ("ai_sdk", [], {"AI_PACKAGE": "ai"}),
+        ("ai_sdk", [], {"AI_PACKAGE": "ai6"}),
+        ("ag_ui", [], {}),
+        ("client", ["--no-experimental-websocket"], {"TOKEN": "s3cret/+"}),
+        ("client", ["--experimental-websocket"], {"TOKEN": "s3cret/+"}),
+    ],
+    ids=["ai-7", "ai-6", "ag-ui", "client-over-sse", "client-over-websocket"],
+)
+def test_suite(node, server_process, file, flags, env):
+    server = server_process(ROOT / "tests/js/app.py", env={"CELLKEEP_TOKEN": env.get("TOKEN", "")})
+    where = {"SERVER_URL": server.url, "SERVER_FOLDER": str(server.folder)}
+    with restarted_when_killed(server):
+        report = node(*flags, "--test-reporter=tap", f"{file}.test.js", env=env | where)
+    assert "# fail 0" in report
+    assert "Traceback" not in server.log
+
+
+def test_the_client_s_types(node):
+    options = ["--noEmit", "--strict", "--target", "es2022", "--module", "nodenext"]
+    assert node("node_modules/typescript/bin/tsc", *options, "types.ts") == ""

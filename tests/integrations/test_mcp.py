@@ -1,0 +1,69 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from cellkeep import MCPServer, open_runtime
+from cellkeep.testing import call
+from tests.support.helpers import finish, results, scripted
+from tests.support.processes import free_port, service
+
+pytest.importorskip("mcp", reason="needs the mcp extra")
+
+COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+
+
+async def test_stdio_tools_with_approval_and_a_server_that_dies(tmp_path):
+    steps = [
+        call("m_pid"),
+        call("m_add", a=1),
+        call("m_die"),
+        call("m_pid"),
+        call("m_add", a=100, b=2),
+    ]
+    server = MCPServer(COMMAND, prefix="m_", approval={"add": lambda a: a > 10})
+    agent = scripted(*steps, "done", tools=[server])
+    async with open_runtime(tmp_path, [agent]) as runtime:
+        session = runtime.session("s")
+        turn = await session.execute("go")
+        (pending,) = (await turn.result()).pending
+        first, invalid, died, second = await results(session)
+        assert (invalid.outcome, died.outcome) == ("error", "error")
+        assert "may or may not" in died.result
+        assert first.result != second.result
+        os.kill(int(second.result), 9)  # While it is idle, so the next call must not suffer.
+        await session.submit(pending.call_id, approved=True)
+        await turn.result()
+        assert (await results(session))[-1].result == "102"
+    assert agent.model.requests[0].tools[0].description == "Add two numbers."
+
+
+async def test_the_server_s_process_ends_with_the_runtime(tmp_path):
+    async with open_runtime(
+        tmp_path, [scripted(call("pid"), "done", tools=[MCPServer(COMMAND)])]
+    ) as runtime:
+        await finish(runtime.session("s"))
+        pid = int((await results(runtime.session("s")))[0].result)
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+async def test_streamable_http_across_a_restart_of_the_server(tmp_path):
+    port = free_port()
+    server = MCPServer(url=f"http://127.0.0.1:{port}/mcp", only=["add", "die"])
+    agent = scripted(call("add", a=1, b=2), call("die"), "done", each_turn=True, tools=[server])
+    async with open_runtime(tmp_path, [agent]) as runtime:
+        session = runtime.session("s")
+        assert (await finish(session)).error.cause == "mcp_unavailable"
+        for _ in range(2):
+            with service([*COMMAND, port], port, tmp_path):
+                assert (await finish(session)).text == "done"
+        assert [result.outcome for result in await results(session)] == ["ok", "error"] * 2
+    assert len(agent.model.requests[0].tools) == 2
+
+
+async def test_a_misspelt_approval_fails_the_run_instead_of_skipping_the_approval(tmp_path):
+    agent = scripted(call("add", a=1, b=2), tools=[MCPServer(COMMAND, approval=["ad"])])
+    async with open_runtime(tmp_path, [agent]) as runtime:
+        assert "no tool 'ad'" in (await finish(runtime.session("s"))).error.message

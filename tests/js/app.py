@@ -1,0 +1,63 @@
+"""The agents that the JavaScript tests talk to. The user's text picks what happens."""
+
+import os
+import pathlib
+import signal
+
+import trio
+
+from cellkeep import Agent, ModelError, ToolContext, tool
+from cellkeep.testing import ScriptedModel, call
+
+
+@tool
+async def add(ctx: ToolContext, a: int, b: int) -> int:
+    ctx.update_state(lambda state: {**state, "sum": a + b})
+    ctx.emit("progress", 1)
+    return a + b
+
+
+@tool(approval=True)
+async def pay(cents: int) -> str:
+    return f"paid {cents}"
+
+
+@tool(client=True)
+def locate() -> str: ...
+
+
+def is_first(session_id):
+    mark = pathlib.Path(f"{session_id}.seen")
+    return not mark.exists() and not mark.touch()
+
+
+async def until_go(request, reply):
+    while not pathlib.Path(f"{request.session_id}.go").exists():
+        await trio.sleep(0.02)
+
+
+def opening(request, reply):
+    said = request.messages[-1]
+    if said.text in ("flaky", "crash") and is_first(request.session_id):
+        die = ModelError("dropped", retryable=True) if said.text == "flaky" else crash
+        return ["first try ", until_go, die]
+    return {
+        "add": [lambda *_: reply.reasoning("Hmm."), "Adding. ", call("add", a=1, b=2)],
+        "pay": call("pay", cents=5),
+        "locate": call("locate"),
+        "delegate": call("helper", input="pay"),
+        "slow": ["one ", until_go, "two"],
+        "fail": ModelError("No credit."),
+    }.get(said.text, f"{said.text} {len(request.messages)}" + " file" * (len(said.parts) - 1))
+
+
+def crash(request, reply):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def closing(request, reply):
+    return f"{request.messages[-1].outcome}: {request.messages[-1].result}"
+
+
+model = ScriptedModel(opening, closing, each_turn=True)
+bot = Agent("bot", model, tools=[add, pay, locate, Agent("helper", model, tools=[pay]).as_tool()])

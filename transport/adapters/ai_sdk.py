@@ -1,0 +1,152 @@
+"""The routes of the AI SDK's `useChat`. Of the client's messages, only the last is read."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal, NotRequired, TypedDict
+
+from msgspec import Meta
+from starlette.requests import Request
+from starlette.responses import Response
+
+from cellkeep.actors.handles import Session
+from cellkeep.store_sqlite.errors import (
+    AnswerConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    RunStartRejectedError,
+)
+from cellkeep.store_sqlite.records import Snapshot
+from cellkeep.transport.adapters import ai_sdk_messages as ui
+from cellkeep.transport.adapters import following
+from cellkeep.transport.adapters.ai_sdk_stream import Translator
+from cellkeep.transport.adapters.following import HISTORY_LIMIT, Chunk
+from cellkeep.transport.server.gate import Visitor
+from cellkeep.transport.server.responses import EventSourceResponse, json_body, json_response
+from cellkeep.transport.server.routes import guarded, whole_number
+
+
+class _ChatRequest(TypedDict):
+    id: str
+    messages: Annotated[list[ui.UIMessage], Meta(min_length=1)]
+    trigger: NotRequired[Literal["submit-message", "regenerate-message"]]
+    messageId: NotRequired[str | None]
+    onBusy: NotRequired[Literal["reject", "enqueue", "interrupt", "supersede"]]
+
+
+async def chat(request: Request, visitor: Visitor) -> Response:
+    async with json_body(request) as body:
+        asked = following.read_request(body, _ChatRequest, "the AI SDK's chat protocol")
+        session, last = visitor.session(asked["id"]), asked["messages"][-1]
+        if last["role"] == "user":
+            await _enter(session, request.path_params["agent"], asked)
+            return _stream(visitor, session, await session.snapshot(HISTORY_LIMIT), last["id"])
+        if last["role"] != "assistant":
+            raise InvalidRequestError(
+                "The last message must be the user's, or a reply with answers."
+            )
+        before = await session.snapshot(HISTORY_LIMIT)
+        await _submit_answers(session, before, last)
+        return _stream(visitor, session, before, None, last)
+
+
+async def resume(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
+    snapshot = await session.snapshot(HISTORY_LIMIT)
+    # After a recovery, a client may be holding half of a reply that has since been finished.
+    if snapshot.run is None or not (snapshot.run.live or snapshot.run.entry == "recover"):
+        return Response(status_code=204)
+    return _stream(visitor, session, snapshot, None)
+
+
+async def messages(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
+    snapshot = await session.snapshot(whole_number(request, "limit", HISTORY_LIMIT))
+    return json_response({"messages": await ui.history(session, snapshot)})
+
+
+async def stop(request: Request, visitor: Visitor) -> Response:
+    return json_response(await visitor.session(request.path_params["id"]).interrupt())
+
+
+async def _enter(session: Session, agent: str, asked: _ChatRequest) -> None:
+    last, on_busy = asked["messages"][-1], asked.get("onBusy", "reject")
+    regenerating = asked.get("trigger") == "regenerate-message"
+    found = None
+    if regenerating or asked.get("messageId") == last["id"]:
+        # If it never arrived, there is nothing to rewind.
+        with contextlib.suppress(NotFoundError):
+            found = await session.find_message(last["id"])
+    if found is None:
+        await following.send(session, agent, ui.as_input(session.id, last), on_busy)
+        return
+    checkpoint_id = found.checkpoint_after if regenerating else found.checkpoint_before
+    if found.message.role != "user" or checkpoint_id is None:
+        raise InvalidRequestError(f"The session cannot be rewound to the message {last['id']!r}.")
+    if on_busy in ("interrupt", "supersede"):
+        await session.interrupt()
+    input = None if regenerating else [ui.as_input(session.id, last)]
+    await session.resume(input, checkpoint_id=checkpoint_id)
+
+
+async def _submit_answers(session: Session, snapshot: Snapshot, reply: ui.UIMessage) -> None:
+    parts = {part.get("toolCallId"): part for part in reply["parts"]}
+    for pending in snapshot.pending:
+        if (answer := ui.answer_in(parts.get(pending.call_id, {}), pending)) is not None:
+            # If another tab answered first, the stream shows what came of that.
+            with contextlib.suppress(AnswerConflictError):
+                await session.submit(pending.call_id, **answer)
+
+
+def _stream(
+    visitor: Visitor,
+    session: Session,
+    snapshot: Snapshot,
+    user_message_id: str | None,
+    copy: ui.UIMessage | None = None,
+) -> Response:
+    asked = [message.id for message in snapshot.messages if message.role == "user"]
+    user_message_id = user_message_id or next(reversed(asked), None)
+    if user_message_id not in asked or (copy and copy["id"] != ui.reply_id(user_message_id)):
+        raise RunStartRejectedError(
+            "The conversation has moved on. Load its messages again.",
+            cause="expected_mismatch_idle",
+        )
+    chunks = _chunks(session, snapshot, user_message_id, copy["parts"] if copy else None)
+    frames = following.as_frames(
+        chunks, lambda error: {"type": "error", "errorText": error.message}, b"data: [DONE]\n\n"
+    )
+    headers = {"x-vercel-ai-ui-message-stream": "v1"}
+    return EventSourceResponse(frames, visitor.until_expiry(), headers)
+
+
+async def _chunks(
+    session: Session, snapshot: Snapshot, user_message_id: str, held: list[ui.UIPart] | None
+) -> AsyncIterator[list[Chunk]]:
+    """The stored part of the reply that the client does not hold, then the rest as it comes."""
+    translator = Translator({part["toolCallId"] for part in held or () if "toolCallId" in part})
+    translator.note_children(snapshot.pending)
+    steps_held = sum(part.get("type") == "step-start" for part in held or ())
+    yield [{"type": "start", "messageId": ui.reply_id(user_message_id)}]
+    ids = [message.id for message in snapshot.messages]
+    for message in snapshot.messages[ids.index(user_message_id) + 1 :]:
+        if message.role == "user":
+            yield translator.finish(None)
+            return
+        steps_held -= message.role == "assistant"
+        if message.role == "tool" or steps_held < 0:
+            yield translator.message(message)
+    known = {part.get("toolCallId") for part in held or ()}
+    for pending in snapshot.pending:
+        yield [] if pending.call_id in known else translator.pending(pending)
+    async for event in following.rest_of_turn(session, snapshot):
+        yield translator.event(event)
+    result = (await session.read_turn(snapshot.run.id)).result if snapshot.run else None
+    yield translator.finish(result)
+
+
+ROUTES = [
+    guarded("POST", "/v1/chat/{agent}", chat),
+    guarded("GET", "/v1/chat/{agent}/{id}/stream", resume),
+    guarded("GET", "/v1/chat/{agent}/{id}/messages", messages),
+    guarded("POST", "/v1/chat/{agent}/{id}/stop", stop),
+]

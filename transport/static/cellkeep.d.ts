@@ -1,0 +1,165 @@
+export type SessionStatus = "new" | "active" | "paused" | "completed" | "failed" | "interrupted";
+export type RunStatus =
+  | "queued" | "running" | "suspended" | "completed"
+  | "failed" | "interrupted" | "continued" | "superseded";
+
+export interface Failure {
+  type: string;
+  code: string;
+  cause: string | null;
+  message: string;
+  retryable: boolean;
+}
+
+export class CellkeepError extends Error implements Failure {
+  type: string;
+  code: string;
+  cause: string | null;
+  retryable: boolean;
+  current_run_id?: string;
+  current_version?: number;
+  run_id?: string;
+}
+
+export interface Part {
+  type: "text" | "reasoning" | "file";
+  text: string;
+  artifact_id: string | null;
+  media_type: string | null;
+  name: string | null;
+}
+
+export interface Message {
+  id: string;
+  role: "system" | "user" | "assistant" | "tool";
+  run_id: string | null;
+  parts: Part[];
+  text: string;
+  tool_calls: { id: string; name: string; arguments: unknown }[];
+  interrupted: boolean;
+  call_id: string | null;
+  name: string | null;
+  result: unknown;
+  outcome: "ok" | "error" | "denied" | "not_executed" | "unknown" | null;
+}
+
+export interface PendingCall {
+  call_id: string;
+  kind: "approval" | "client_tool";
+  name: string;
+  arguments: unknown;
+  deadline: number | null;
+  child: string | null;
+}
+
+export interface Run {
+  id: string;
+  turn_id: string;
+  agent: string;
+  entry: string;
+  status: RunStatus;
+  error: Failure | null;
+}
+
+export interface TurnResult {
+  turn_id: string;
+  run_id: string;
+  status: RunStatus;
+  text: string;
+  output: unknown;
+  error: Failure | null;
+  usage: { input_tokens: number; output_tokens: number };
+  pending: PendingCall[];
+}
+
+export interface Snapshot {
+  id: string;
+  epoch: string | null;
+  seq: number;
+  status: SessionStatus;
+  version: number;
+  state: unknown;
+  run: Run | null;
+  messages: Message[];
+  message_count: number;
+  pending: PendingCall[];
+  queued: Run[];
+}
+
+/** Previews have no `seq`. The other fields depend on `type`. */
+export interface SessionEvent {
+  type: string;
+  run_id: string | null;
+  seq?: number;
+  [field: string]: any;
+}
+
+/** A transcript to draw: the stored messages, and `preview`, the one being written. */
+export interface View {
+  seq: number;
+  status: SessionStatus;
+  state: unknown;
+  turn_id: string | null;
+  error: Failure | null;
+  messages: Message[];
+  message_count: number;
+  preview: { message_id: string; text: string; reasoning: string } | null;
+  pending: PendingCall[];
+  queued: string[];
+}
+
+export interface SendOptions {
+  agent?: string;
+  run_id?: string;
+  on_busy?: "reject" | "enqueue" | "interrupt" | "supersede";
+  owner_token?: string;
+  expect?: { run_id?: string | null; run_status?: RunStatus; session_statuses?: SessionStatus[] };
+}
+
+export interface InputMessage {
+  id?: string;
+  role?: Message["role"];
+  text?: string;
+  parts?: (Partial<Part> & { data?: string })[];
+}
+
+export type Answer = { approved: boolean; reason?: string } | { result: unknown } | { error: string };
+export type OnStatus = (status: "live" | "reconnecting" | "failed", error?: CellkeepError) => void;
+
+export interface Session {
+  readonly id: string;
+  /** Start a turn. It is sent again through outages, and lands once. */
+  send(input: string | InputMessage[], options?: SendOptions): Promise<{ run: Run; replayed: boolean }>;
+  submit(callId: string, answer: Answer): Promise<{ replayed: boolean }>;
+  /** Any operation, by name. Only entries are sent again. */
+  call<Result = any>(operation: string, args?: object): Promise<Result>;
+  /** Wait until a turn ends or needs an answer. */
+  result(turnId: string): Promise<TurnResult>;
+  /** Follow the events after a cursor, across reconnects. Returns a function that stops. */
+  subscribe(options: {
+    after?: string | number;
+    onEvents(events: SessionEvent[], cursor: string): void;
+    onStatus?: OnStatus;
+  }): () => void;
+  /** Follow the transcript, starting from the newest `limit` messages. Returns a function that stops. */
+  watch(
+    onView: (view: View, events: SessionEvent[]) => void,
+    options?: { onStatus?: OnStatus; limit?: number },
+  ): () => void;
+}
+
+export interface Client {
+  session(id: string): Session;
+  sessions(query?: { search?: string; after?: string; limit?: number }): Promise<{
+    sessions: { id: string; status: SessionStatus; [field: string]: unknown }[];
+    next: string | null;
+  }>;
+}
+
+/** `token` may be a function, which is asked before each request. `timeout` is in milliseconds. */
+export function connect(
+  url: string | URL,
+  options?: { token?: string | (() => string | Promise<string>); timeout?: number },
+): Client;
+export function viewOf(snapshot?: Snapshot): View;
+export function reduce(view: View, event: SessionEvent): View;
