@@ -145,17 +145,21 @@ class Turn:
             state = await self._wait(state, until_started=False)
         if self._early_feed is not None:
             self._early_feed.close()
+            self._early_feed = None
         return state.result
 
     async def events(self) -> AsyncIterator[Event]:
         """The turn's events from `run`'s `run_started`, until it ends or needs an answer."""
         feed, self._early_feed = self._early_feed, None
         start_seq = self.run.start_seq
-        if start_seq is None:
-            state = await self._wait(await self._session.read_turn(self.id), until_started=True)
-            start_seq, feed = state.run.start_seq or 1, None
-        if feed is None:
-            feed = await self._session._backend.subscribe(self._session.id, start_seq - 1)
+        if feed is None or start_seq is None or self.replayed:
+            state = await self._session.read_turn(self.id)
+            if start_seq is None:
+                state = await self._wait(state, until_started=True)
+            # With its epoch, so that a session which is deleted meanwhile ends the wait.
+            epoch = parse_cursor(state.cursor)[0]
+            after = format_cursor(epoch, (start_seq or state.run.start_seq or 1) - 1)
+            feed = await self._session._backend.subscribe(self._session.id, after)
         own_runs = {self.run.id}
         try:
             while True:

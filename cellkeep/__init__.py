@@ -5,8 +5,9 @@ The public modules are this one, `cellkeep.aio`, `cellkeep.locks` and `cellkeep.
 
 from cellkeep._plain import connect_blocking, open_runtime_blocking
 from cellkeep.actors.agents.agent import Agent, Hooks
-from cellkeep.actors.agents.context import RunContext, ToolContext
+from cellkeep.actors.agents.context import ToolContext
 from cellkeep.actors.agents.mcp import MCPServer
+from cellkeep.actors.agents.run_context import RunContext
 from cellkeep.actors.agents.tools import Tool, tool
 from cellkeep.actors.blocking import BlockingBoard, BlockingSession, BlockingSessions, BlockingTurn
 from cellkeep.actors.handles import EventStream, Session, Turn

@@ -1,5 +1,6 @@
 """Every error that cellkeep raises, and its form on the wire."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -25,11 +26,11 @@ class CellkeepError(Exception):
         **details: Any,
     ) -> None:
         super().__init__(message)
-        self.message = message
-        self.cause = cause
+        self.message = str(message)
+        self.cause = None if cause is None else str(cause)
         self.details = details
         if retryable is not None:
-            self.retryable = retryable
+            self.retryable = bool(retryable)
 
 
 class InvalidRequestError(CellkeepError, ValueError):
@@ -208,4 +209,7 @@ def describe(error: BaseException) -> str:
     """One line about an exception, looking inside groups."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    with contextlib.suppress(Exception):
+        if text := str(error):
+            return f"{type(error).__name__}: {text}"
+    return type(error).__name__

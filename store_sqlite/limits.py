@@ -30,6 +30,8 @@ class Limits:
     stall_seconds: float = 30.0
 
     def __attrs_post_init__(self) -> None:
+        if self.awake_sessions == 1:
+            raise InvalidRequestError("awake_sessions must be 2 or more: a parent and its child.")
         for name, value in attrs.asdict(self).items():
             least = 0 if name in ("idle_seconds", "shutdown_grace_seconds") else 1e-9
             if value is not None and not (isinstance(value, int | float) and value >= least):

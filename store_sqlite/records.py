@@ -58,7 +58,7 @@ def failure_of(error: CellkeepError) -> Failure:
         type=type(error).__name__,
         code=error.code,
         message=repair(error.message),
-        cause=error.cause,
+        cause=repair(error.cause),
         retryable=error.retryable,
     )
 

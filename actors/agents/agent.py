@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import attrs
 from msgspec import Meta
 
-from cellkeep.actors.agents.context import RunContext
 from cellkeep.actors.agents.mcp import MCPServer
+from cellkeep.actors.agents.run_context import RunContext
 from cellkeep.actors.agents.tools import Approval, Tool, check_name, tool
 from cellkeep.actors.agents.user_code import is_async
 from cellkeep.actors.models.model import Model

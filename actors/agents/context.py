@@ -1,14 +1,12 @@
-"""What a tool or a custom run can reach."""
+"""What a tool can reach."""
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import datetime
 import functools
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,6 @@ import trio
 from cellkeep.actors.agents import user_code
 from cellkeep.actors.blocking import BlockingBoard
 from cellkeep.actors.bridge import BridgedBackend, Portal
-from cellkeep.actors.models.model import Reply
 from cellkeep.actors.sharing.board import Board
 from cellkeep.actors.sharing.run_backend import RunBackend
 from cellkeep.actors.signatures import Arguments
@@ -29,8 +26,8 @@ from cellkeep.store_sqlite.errors import (
     RunSupersededError,
     TooLargeError,
 )
-from cellkeep.store_sqlite.records import Message
 from cellkeep.store_sqlite.rules import alarms, state, steps
+from cellkeep.store_sqlite.transaction import Transaction
 
 if TYPE_CHECKING:
     from cellkeep.actors.agents.run_task import RunTask
@@ -147,17 +144,21 @@ class ToolContext:
             raise InvalidRequestError("emit takes a name and then the data, as in emit('step', 1).")
         name, data = self._checked([name, data], "The event")
         self._effects()
+
+        def write(tx: Transaction) -> None:
+            steps.emit(tx, self.run_id, name, data, self.call_id)
+
         if threading.get_ident() == self._loop_thread:
-            self._task.post(steps.emit, name, data, self.call_id)
+            self._task.post(write)
         elif _is_on_asyncio():
-            Portal(self._trio_token).call_soon(functools.partial(self._post_event, name, data))
+            Portal(self._trio_token).call_soon(functools.partial(self._post_quietly, write))
         else:
-            self._on_loop(self._task.commit, steps.emit, name, data, self.call_id)
+            self._on_loop(self._task.commit, lambda tx, _: write(tx))
         return Noted()
 
-    def _post_event(self, name: str, data: Any) -> None:
+    def _post_quietly(self, write: Callable[[Transaction], None]) -> None:
         with contextlib.suppress(CellkeepError):
-            self._task.post(steps.emit, name, data, self.call_id)
+            self._task.post(write)
 
     def board(self, id: str | None = None) -> Any:
         """The shared state of the session `id`, or of this one. Writes carry this run's id.
@@ -192,67 +193,3 @@ class ToolContext:
             return trio.from_thread.run(function, *arguments, trio_token=self._trio_token)
         except (trio.RunFinishedError, trio.Cancelled):
             raise RunSupersededError("The runtime has closed.") from None
-
-
-_current_step: contextvars.ContextVar[tuple[RunContext, Scope] | None]
-_current_step = contextvars.ContextVar("step", default=None)
-
-
-class RunContext(ToolContext):
-    """What a custom run gets. After a crash its function starts again from the top.
-
-    Changes to state and alarms land with the next step to finish, or with the end of the run.
-    """
-
-    def __init__(
-        self, task: RunTask, messages: tuple[Message, ...], recorded: dict[str, Any], reply: Reply
-    ) -> None:
-        key = codec.digest(task.actor.session_id, task.run.turn_id)
-        super().__init__(task, Scope.begin(task, key), None)
-        self.messages = messages
-        self._recorded = recorded
-        self._reply = reply
-        self._uses: Counter[str] = Counter()
-
-    @property
-    def _scope(self) -> Scope:
-        step = _current_step.get()
-        return step[1] if step is not None and step[0] is self else self._own_scope
-
-    async def text(self, text: str) -> None:
-        """Stream text. All of it becomes one message when the run ends."""
-        await self._reply.text(text)
-
-    def emit(self, name: str, data: Any = None) -> Noted:
-        """Put a `custom` event on the stream, unless an earlier attempt got past this point."""
-        replaying = self._recorded and self._scope is self._own_scope
-        return Noted() if replaying else super().emit(name, data)
-
-    async def step(self, name: str, function: Callable[..., Any], /, *arguments: Any) -> Any:
-        """Call a plain or async function once per turn, and return its result as JSON.
-
-        A recorded step is not repeated after a crash. One that was cut off is, with the same
-        `idempotency_key`. A name that is used again counts as a further step.
-        """
-        name = codec.repair(str(name))
-        self._uses[name] += 1
-        key = f"{name}#{self._uses[name]}"
-        task, outer = self._task, self._own_scope
-        if key in self._recorded:
-            # They landed with this step the first time.
-            outer.effects = steps.Effects()
-            await trio.lowlevel.checkpoint()
-            return self._recorded.pop(key)
-        scope = Scope.begin(task, codec.digest(outer.key, key))
-        token = _current_step.set((self, scope))
-        try:
-            bound = functools.partial(function, *arguments)
-            result = await user_code.call(task.host, self.session_id, name, bound, task.admit)
-        finally:
-            scope.open = False
-            _current_step.reset(token)
-        result = self._checked(result, f"The result of step {name!r}")
-        earlier, outer.effects = outer.effects, steps.Effects()
-        await task.commit(steps.record_step, key, result, earlier + scope.effects)
-        outer.state_json, outer.version = task.actor.view.state_json, task.actor.view.head.version
-        return result

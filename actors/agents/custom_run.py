@@ -6,8 +6,8 @@ import functools
 from typing import TYPE_CHECKING
 
 from cellkeep.actors.agents import user_code
-from cellkeep.actors.agents.context import RunContext
 from cellkeep.actors.agents.output import validate
+from cellkeep.actors.agents.run_context import RunContext
 from cellkeep.store_sqlite.records import NO_USAGE
 from cellkeep.store_sqlite.rules import steps
 
@@ -20,7 +20,7 @@ async def run_custom(task: RunTask) -> None:
     assert agent.run is not None
     recorded = {}
     if task.run.continues is not None:
-        recorded = await task.commit(lambda tx, _: steps.recorded_steps(tx))
+        recorded = await task.commit(steps.recorded_steps)
     messages = await task.window()
     input = next((message.text for message in reversed(messages) if message.role == "user"), "")
     reply = task.new_reply()

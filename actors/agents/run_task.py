@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -14,7 +13,7 @@ from cellkeep.actors.agents import loop, user_code
 from cellkeep.actors.agents.agent import Agent
 from cellkeep.actors.agents.custom_run import run_custom
 from cellkeep.actors.models.model import Reply
-from cellkeep.actors.runtime.mailbox import Lane, Request
+from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.store_sqlite.errors import (
     CellkeepError,
     OverloadedError,
@@ -36,6 +35,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_UNANSWERED_POSTS = 10_000
+_LAST_ATTEMPT_SECONDS = 60
 _HOOK_BY_STATUS = {
     "completed": "on_complete",
     "failed": "on_fail",
@@ -52,7 +52,7 @@ class RunTask:
         self.run = run
         self.agent = agent
         self._scope = trio.CancelScope()
-        self._is_last_attempt = False
+        self._proven = trio.Event()
 
     @property
     def log(self) -> Any:
@@ -68,16 +68,12 @@ class RunTask:
     async def admit(self) -> None:
         await self.actor.admit(self.run.id)
 
-    def post(
-        self,
-        rule: Callable[Concatenate[Transaction, str, P], Any],
-        *arguments: P.args,
-        **named: P.kwargs,
-    ) -> Request:
+    def post(self, rule: Callable[[Transaction], object]) -> None:
+        """Write without waiting."""
         self.check()
         if self.actor.backlog > _MOST_UNANSWERED_POSTS:
             raise OverloadedError("The run writes faster than the disk. Await between writes.")
-        return self.actor.post(lambda tx: rule(tx, self.run.id, *arguments, **named))
+        self.actor.post(rule)
 
     async def commit(
         self,
@@ -85,9 +81,11 @@ class RunTask:
         *arguments: P.args,
         **named: P.kwargs,
     ) -> R:
-        answer: R = await self.post(rule, *arguments, **named).outcome()
-        if self._is_last_attempt and not self.check().recoveries:
-            self._end_last_attempt()
+        self.check()
+        request = self.actor.post(lambda tx: rule(tx, self.run.id, *arguments, **named))
+        answer: R = await request.outcome()
+        if self.actor.view.run is not None and not self.actor.view.run.recoveries:
+            self._proven.set()
         return answer
 
     def new_reply(self, message_id: str | None = None) -> Reply:
@@ -111,11 +109,12 @@ class RunTask:
     async def drive(self) -> None:
         with self._scope:
             try:
-                await self._drive()
-            except user_code.USER_ERRORS as error:
+                with user_code.contained():
+                    await self._drive()
+            except Exception as error:
                 await self._fail(error)
             finally:
-                self._end_last_attempt()
+                self._proven.set()
 
     async def _drive(self) -> None:
         if self.run.parent is not None and not await self._is_wanted(self.run.parent):
@@ -125,14 +124,15 @@ class RunTask:
             # One at a time, so that a turn which kills the process uses up only its own.
             if self.run.recoveries + (not self.run.parked) >= self.host.limits.recoveries:
                 await self.host.last_attempt.acquire_on_behalf_of(self)
-                self._is_last_attempt = True
+                self.host.start_work(self._make_way)
             await self.commit(recovery.count_attempt)
         await (run_custom(self) if self.agent.run else loop.run_loop(self))
 
-    def _end_last_attempt(self) -> None:
-        if self._is_last_attempt:
-            self._is_last_attempt = False
-            self.host.last_attempt.release_on_behalf_of(self)
+    async def _make_way(self) -> None:
+        # Bounded, because a step that takes a day must not hold up every other last attempt.
+        with trio.move_on_after(_LAST_ATTEMPT_SECONDS):
+            await self._proven.wait()
+        self.host.last_attempt.release_on_behalf_of(self)
 
     async def _is_wanted(self, first: Parent) -> bool:
         """Ask each ancestor whether it still waits, and link the streams on the way up."""
@@ -141,7 +141,9 @@ class RunTask:
             stream.parent = self.host.stream(parent.session_id)
             question = functools.partial(letters.awaits, call_id=parent.call_id)
             try:
-                wanted, parent = await self.host.ask(parent.session_id, question, Lane.OWN)
+                wanted, parent = await self.host.ask(
+                    parent.session_id, question, Lane.OWN, briefly=True
+                )
             except CellkeepError as error:
                 if not error.retryable:
                     raise
@@ -162,8 +164,12 @@ class RunTask:
             error = RunFailedError(describe(error), cause="exception")
         else:
             self.log.warning("The run failed: %s", error)
-        with contextlib.suppress(CellkeepError):
+        try:
             await self.commit(steps.fail, failure_of(error))
+        except Exception:
+            # If it still has the session, that would stay `active` with nobody driving it.
+            if not self._scope.cancel_called:
+                self.actor.restart()
 
 
 async def fire_hook(host: Host, agent: str, result: TurnResult) -> None:
@@ -171,5 +177,5 @@ async def fire_hook(host: Host, agent: str, result: TurnResult) -> None:
     if (hook := getattr(host.agents[agent].hooks, name)) is not None:
         try:
             await user_code.call(host, result.session_id, name, functools.partial(hook, result))
-        except user_code.USER_ERRORS:
+        except Exception:
             logs.about(result.session_id, result.run_id).exception("The hook %s raised.", name)

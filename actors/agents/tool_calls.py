@@ -60,17 +60,22 @@ async def _invoke(task: RunTask, tool: Tool, call: OpenCall, scope: Scope) -> tu
                 task.host, task.actor.session_id, name, function, before_start
             )
             return "ok", _as_json(task, result)
-    except user_code.USER_ERRORS as error:
+    except Exception as error:
         task.check()
-        task.log.debug("The tool %s raised.", tool.name, exc_info=True)
-        complaint = codec.repair(describe(error))[:10_000]
-        if _NEEDS_ASYNCIO.search(complaint) and user_code.is_async(tool._function):
-            complaint = f"The tool {tool.name} uses asyncio. Mark it with @tool(asyncio=True)."
-            task.log.error("%s", complaint)
-        return "error", complaint
+        if not timer.cancel_called:
+            return "error", _complaint(task, tool, error)
     finally:
         scope.open = False
     return "unknown", f"The call timed out after {tool._timeout:g} s. {_MAY_HAVE_HAPPENED}"
+
+
+def _complaint(task: RunTask, tool: Tool, error: Exception) -> str:
+    task.log.debug("The tool %s raised.", tool.name, exc_info=error)
+    complaint: str = codec.repair(describe(error))[:10_000]
+    if _NEEDS_ASYNCIO.search(complaint) and user_code.is_async(tool._function):
+        complaint = f"The tool {tool.name} uses asyncio. Mark it with @tool(asyncio=True)."
+        task.log.error("%s", complaint)
+    return complaint
 
 
 def _as_json(task: RunTask, result: Any) -> Any:

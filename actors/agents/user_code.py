@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import time
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from cellkeep.actors import logs
+from cellkeep.store_sqlite.errors import describe
 
 if TYPE_CHECKING:
     from cellkeep.actors.runtime.host import Host
 
 _BLOCKING_SECONDS = 0.25
 
-# What the user's code may raise without taking the process down.
-USER_ERRORS = (Exception, SystemExit)
+
+@contextlib.contextmanager
+def contained() -> Iterator[None]:
+    """Make `SystemExit`, asyncio's `CancelledError` and the like ordinary errors of one run."""
+    try:
+        yield
+    except Exception:
+        raise
+    except BaseException as error:
+        ours = (trio.Cancelled, KeyboardInterrupt, GeneratorExit)
+        passing, foreign = BaseExceptionGroup("", [error]).split(ours)
+        if foreign is None:
+            raise
+        if passing is not None:
+            raise passing from None
+        raise RuntimeError(describe(error)) from error
 
 
 def is_async(function: Any) -> bool:
@@ -38,15 +54,14 @@ async def call(
     before_start: Callable[[], Awaitable[None]] = _no_check,
 ) -> Any:
     """`before_start` runs last thing before the function, after any wait for a thread."""
-    if is_async(function):
-        await before_start()
-        result = function()
-    else:
-        slot = _ThreadSlot(host.tool_threads(session_id), before_start)
-        result = await host.platform.in_tool_thread(function, slot)
-    if inspect.iscoroutine(result):
-        return await _watched(result, session_id, name)
-    return result
+    with contained():
+        if is_async(function):
+            await before_start()
+            result = function()
+        else:
+            slot = _ThreadSlot(host.tool_threads(session_id), before_start)
+            result = await host.platform.in_tool_thread(function, slot)
+        return await _watched(result, session_id, name) if inspect.iscoroutine(result) else result
 
 
 class _ThreadSlot:

@@ -14,7 +14,12 @@ from cellkeep.actors.runtime.courier import Courier
 from cellkeep.actors.runtime.mailbox import Lane, Mailbox, Request
 from cellkeep.store_sqlite.disk.index import AT_ONCE, Row
 from cellkeep.store_sqlite.disk.session_file import Batch, Rule, SessionFile, View
-from cellkeep.store_sqlite.errors import CellkeepError, StorageError, TransportError
+from cellkeep.store_sqlite.errors import (
+    CellkeepError,
+    OverloadedError,
+    StorageError,
+    TransportError,
+)
 from cellkeep.store_sqlite.rules import recovery, timers
 from cellkeep.store_sqlite.rules.deletion import Deleted
 from cellkeep.store_sqlite.rules.fence import fence
@@ -44,6 +49,7 @@ class Actor:
         self._task: RunTask | None = None
         self._courier = Courier(self)
         self._is_open = False
+        self._must_restart = False
 
     # What others may ask of it.
 
@@ -77,6 +83,19 @@ class Actor:
         self.closing = True
         self.host.retire(self)
         self.nudge()
+
+    def restart(self) -> None:
+        """Forget what is in memory and recover, as after a crash."""
+        self._stop_work()
+        self._must_restart = True
+        self.post(lambda tx: None)
+
+    def release_deleters(self) -> None:
+        """The deletion must wait for a child, which may need this actor's place to wake."""
+        message = "The deletion has begun, and will finish by itself when there is room."
+        deleters, self._deleters = self._deleters, []
+        for request in deleters:
+            request.give(OverloadedError(message, cause="deleting"))
 
     def shut_down(self) -> None:
         self._stop_work()
@@ -116,12 +135,17 @@ class Actor:
             return 0
         if not self.idle:
             return math.inf
+        if len(self.host.awake) > self.host.most_awake:
+            return 0
         patience = self.host.limits.idle_seconds
         paused = self.view.head.status == "paused"
         return min(patience, _PAUSED_IDLE_SECONDS) if paused else patience
 
     async def _serve(self) -> None:
         try:
+            if self._must_restart:
+                self._must_restart = False
+                raise StorageError("A run could not record its failure.", retryable=True)
             if not self._is_open:
                 await self._wake()
             await self._transact(self._mailbox.take())

@@ -54,6 +54,7 @@ class Courier:
                 # Give up the actor's place meanwhile: the recipient may be waiting for one.
                 logs.about(actor.session_id).warning("A letter must wait: %s", undelivered[0])
                 actor.host.scheduler.retry(actor.session_id)
+                actor.release_deleters()
         if self._scope is scope:
             self._scope = None
             actor.nudge()

@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 # The file, its log, the log's index, and a connection to a model.
 _DESCRIPTORS_PER_SESSION = 4
+_SPARE_PLACES = 2
 _CLEAN_UP_SECONDS = 5
 
 # The asyncio loop of the program that opens the runtime, if it has one.
@@ -71,7 +72,7 @@ class Host:
         self.most_awake = limits.awake_sessions or min(
             2048, spare_descriptors() // _DESCRIPTORS_PER_SESSION
         )
-        self.descriptors = trio.Semaphore(self.most_awake)
+        self.descriptors = trio.Semaphore(self.most_awake + _SPARE_PLACES)
         self.last_attempt = trio.CapacityLimiter(1)
         self.hashing = trio.CapacityLimiter(8)
         self.asyncio_loop = embedding_loop.get()
@@ -123,10 +124,20 @@ class Host:
         self._closed = True
         self._nursery.cancel_scope.cancel()
 
-    async def ask(self, session_id: str, rule: Callable[[Transaction], T], lane: Lane) -> T:
-        """Have the session's actor apply a rule, and return once the outcome is durable."""
+    async def ask(
+        self,
+        session_id: str,
+        rule: Callable[[Transaction], T],
+        lane: Lane,
+        *,
+        briefly: bool = False,
+    ) -> T:
+        """Have the session's actor apply a rule, and return once the outcome is durable.
+
+        `briefly` may use a spare place: children that fill all the others must reach their parent.
+        """
         await trio.lowlevel.checkpoint_if_cancelled()
-        answer: T = await self._actor(session_id).post(rule, lane).outcome()
+        answer: T = await self._actor(session_id, briefly).post(rule, lane).outcome()
         return answer
 
     def stream(self, session_id: str) -> FencedStream:
@@ -180,27 +191,28 @@ class Host:
     def newest_actors(self) -> list[Actor]:
         return list(self._newest.values())
 
-    def _actor(self, session_id: str) -> Actor:
+    def _actor(self, session_id: str, briefly: bool) -> Actor:
         if self._closed:
             raise TransportError("The runtime has closed.", cause="closed", retryable=True)
         if (actor := self.awake.pop(session_id, None)) is None:
-            self._make_room()
+            self._make_room(briefly)
             actor = Actor(self, session_id)
             self._nursery.start_soon(actor.live, self._newest.get(session_id))
             self._newest[session_id] = actor
         self.awake[session_id] = actor
         return actor
 
-    def _make_room(self) -> None:
+    def _make_room(self, briefly: bool) -> None:
         if len(self.awake) < self.most_awake:
             return
         idle = next((actor for actor in self.awake.values() if actor.idle), None)
-        if idle is None:
+        if idle is not None:
+            idle.sleep()
+        elif not briefly:
             raise OverloadedError(
                 f"All {self.most_awake} awake sessions are busy. Try again shortly.",
                 cause="too_many_sessions",
             )
-        idle.sleep()
 
     async def _schedule(self) -> None:
         with self._scheduling:

@@ -11,7 +11,7 @@ from cellkeep.actors.operations import find_operation
 from cellkeep.actors.runtime.listing import SessionPage, list_sessions
 from cellkeep.actors.runtime.stream import Subscription
 from cellkeep.store_sqlite import codec
-from cellkeep.store_sqlite.errors import TooLargeError
+from cellkeep.store_sqlite.errors import StorageError, TooLargeError, error_from_wire, error_to_wire
 from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.rules.run_start import Started
 from cellkeep.store_sqlite.transaction import ANYONE, Caller
@@ -43,7 +43,13 @@ class LocalBackend:
     ) -> tuple[Started, Feed]:
         feed = await self.subscribe(session_id, None)
         feed.listen()
-        started: Started = await self.call(session_id, name, arguments)
+        if (run_id := arguments.get("run_id")) is None:
+            run_id = self.host.platform.new_id()
+        try:
+            started: Started = await self.call(session_id, name, {**arguments, "run_id": run_id})
+        except StorageError as error:
+            # The commit may have landed, and only this id makes it safe to send again.
+            raise error_from_wire({**error_to_wire(error), "run_id": run_id}) from error
         feed.start_at(started.run.start_seq or 1)
         return started, feed
 

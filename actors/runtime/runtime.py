@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator, Iterable
-from pathlib import Path
 from typing import Any
 
 import trio
@@ -40,7 +39,7 @@ async def open_runtime(
     The first agent is the default. `deps` reaches tools as `ctx.deps`. With `sync=False`,
     commits survive a crash of the process but not a power cut.
     """
-    folder = Folder(Path(path).expanduser().absolute())
+    folder = Folder.at(path)
     host = Host(folder, register(agents), deps, limits or Limits(), Platform(), sync)
     async with open_background() as nursery:
         await nursery.start(_run_shielded, host)

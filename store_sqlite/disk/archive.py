@@ -111,7 +111,7 @@ async def _reading(path: Path) -> AsyncIterator[aiosqlite.Connection]:
 @contextlib.asynccontextmanager
 async def open_archive(path: str | os.PathLike[str]) -> AsyncIterator[Archive]:
     """Read the data folder at `path` without taking it."""
-    folder = Folder(Path(path).expanduser().absolute())
+    folder = Folder.at(path)
     if not (folder.index_path.exists() or any(folder.session_paths())):
         raise StorageError(f"{folder.root} is not a cellkeep data folder.", cause="not_a_folder")
     yield Archive(folder)

@@ -34,6 +34,10 @@ def check_session_id(session_id: object) -> str:
 class Folder:
     root: Path
 
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Folder":
+        return cls(Path(os.path.expanduser(path)).absolute())
+
     @property
     def index_path(self) -> Path:
         return self.root / "index.sqlite"

@@ -140,10 +140,9 @@ def _next_due(alarm: Alarm, now: float) -> float | None:
 def _next_cron(cron: str, zone: datetime.tzinfo, after: float) -> float:
     try:
         return next(cronsim.CronSim(cron, datetime.datetime.fromtimestamp(after, zone))).timestamp()
-    except (cronsim.CronSimError, StopIteration) as error:
-        raise InvalidRequestError(
-            f"The cron expression {cron!r} is not valid: {str(error) or 'it never matches'}."
-        ) from None
+    except (cronsim.CronSimError, StopIteration, ValueError) as error:
+        reason = str(error)[:80] or "it never matches"
+        raise InvalidRequestError(f"The cron {cron!r:.80} is not valid: {reason}.") from None
 
 
 def _zone(name: str | None) -> datetime.tzinfo:

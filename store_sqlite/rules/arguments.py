@@ -13,7 +13,7 @@ Json = Any
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0, le=_LARGEST_INTEGER)]
 Seconds = Annotated[float, Meta(ge=0, le=_CENTURY)]
-Period = Annotated[float, Meta(gt=0, le=_CENTURY)]
+Period = Annotated[float, Meta(ge=0.001, le=_CENTURY)]
 
 
 class Expect(TypedDict, total=False):

@@ -37,7 +37,13 @@ def _spawn(
     message = Message(id="", role="user", text=input)
     tx.head.parent = link.session_id
     entry = Entry(
-        run_id=run_id, kind="spawn", agent=agent, messages=(message,), caller=caller, parent=link
+        run_id=run_id,
+        kind="spawn",
+        agent=agent,
+        messages=(message,),
+        caller=caller,
+        parent=link,
+        accepted=True,
     )
     start_run(tx, entry)
 

@@ -11,6 +11,7 @@ from cellkeep.store_sqlite.errors import (
     InvalidRequestError,
     StaleStateError,
     TooLargeError,
+    describe,
 )
 from cellkeep.store_sqlite.events import StateChanged, StatusChanged
 from cellkeep.store_sqlite.records import SessionStatus
@@ -106,9 +107,9 @@ def changed(state: Any, changes: list[StateChange]) -> Any:
             continue
         try:
             returned = change(state)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InvalidRequestError(
-                f"The function given to update_state raised {error!r}."
+                f"The function given to update_state raised {describe(error)}."
             ) from error
         state = state if returned is None else returned
     return state

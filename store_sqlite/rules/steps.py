@@ -81,18 +81,31 @@ def record_correction(
     transcript.checkpoint(tx, "step")
 
 
-def record_step(tx: Transaction, run_id: str, name: str, result: Any, effects: Effects) -> None:
+def record_step(
+    tx: Transaction, run_id: str, path: str, name: str, result: Any, effects: Effects
+) -> None:
     """Store a custom run's step with its effects."""
     run = _with_progress(tx, fence(tx.run, run_id))
     refusal = _apply(tx, run, effects)
-    tx.write("INSERT INTO steps VALUES (?, ?)", name, codec.to_text(result))
+    tx.write("INSERT INTO steps VALUES (?, 0, ?)", path, codec.to_text(result))
     tx.emit(StepRecorded(run_id=run_id, name=name))
     if refusal is not None:
         _end(tx, run, "failed", refusal)
 
 
-def recorded_steps(tx: Transaction) -> dict[str, Any]:
-    return {name: codec.decode(result) for name, result in tx.db.execute("SELECT * FROM steps")}
+def record_raised(tx: Transaction, run_id: str, name: str, exception: Any) -> None:
+    """The run may catch it and go on, and a recovery must then take the same path."""
+    fence(tx.run, run_id)
+    tx.write("INSERT INTO steps VALUES (?, 1, ?)", name, codec.to_text(exception))
+
+
+def recorded_steps(tx: Transaction, run_id: str) -> dict[str, tuple[bool, Any]]:
+    if fence(tx.run, run_id).entry != "recover":
+        # Someone asked for another try, so the failures that ended the turn are forgotten.
+        last_success = tx.value("SELECT max(rowid) FROM steps WHERE NOT raised") or 0
+        tx.write("DELETE FROM steps WHERE rowid > ?", last_success)
+    rows = tx.db.execute("SELECT name, raised, result FROM steps")
+    return {name: (bool(raised), codec.decode(result)) for name, raised, result in rows}
 
 
 def emit(tx: Transaction, run_id: str, name: str, data: Any, call_id: str | None) -> None:

@@ -26,13 +26,15 @@ def append(tx: Transaction, message: Message) -> int:
 def append_history(tx: Transaction, messages: tuple[Message, ...], run_id: str | None) -> None:
     """Append messages that were written elsewhere, and reserve their call ids."""
     renamed: dict[str | None, str] = {}
+    stored = tx.head.message_count
     for message in messages:
+        taken = "SELECT 1 FROM messages WHERE position < ? AND id = ?"
+        if not message.id or tx.value(taken, stored, message.id):
+            message = attrs.evolve(message, id=tx.env.new_id())
         renamed |= {call.id: unique_call_id(tx, call.id) for call in message.tool_calls}
         calls = tuple(attrs.evolve(call, id=renamed[call.id]) for call in message.tool_calls)
         changes: dict[str, Any] = {"tool_calls": calls, "call_id": renamed.get(message.call_id)}
-        append(
-            tx, attrs.evolve(message, id=message.id or tx.env.new_id(), run_id=run_id, **changes)
-        )
+        append(tx, attrs.evolve(message, run_id=run_id, **changes))
 
 
 def with_artifacts(tx: Transaction, message: Message) -> Message:

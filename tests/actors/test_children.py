@@ -1,7 +1,9 @@
+import contextlib
+
 import pytest
 import trio
 
-from cellkeep import AgentAlreadyRunningError, Limits, ModelError, tool
+from cellkeep import AgentAlreadyRunningError, Limits, ModelError, OverloadedError, tool
 from cellkeep.testing import call, open_test_runtime
 from tests.support.helpers import (
     collect,
@@ -141,9 +143,10 @@ async def test_a_failed_child_and_one_too_deep_are_errors_for_the_model(autojump
         assert "only 1 deep" in (await results(runtime.session(middle.id)))[0].result
 
 
-async def test_more_children_than_places_all_finish(autojump_clock):
+@pytest.mark.parametrize("places", [2, 4])
+async def test_more_children_than_places_all_finish(autojump_clock, places):
     agent = boss(scripted("a b", delay=1, name="kid"), times=8)
-    async with open_test_runtime([agent], limits=Limits(awake_sessions=4)) as runtime:
+    async with open_test_runtime([agent], limits=Limits(awake_sessions=places)) as runtime:
         await runtime.session("s").execute("go")
         await trio.sleep(200)
         assert [result.result for result in await results(runtime.session("s"))] == ["a b"] * 8
@@ -160,4 +163,21 @@ async def test_a_delete_that_a_crash_cuts_short_is_finished_afterwards(
         with pytest.raises(Exception, match="closed"):
             await runtime.session("s").delete()
         await trio.sleep(10)
+        assert session_files(tmp_path) == []
+
+
+async def test_deleting_as_many_parents_as_there_are_places_finishes(autojump_clock, tmp_path):
+    async def delete(id):
+        with contextlib.suppress(OverloadedError):
+            await runtime.session(id).delete()
+
+    agents = [boss(scripted("found", name="kid"))]
+    async with open_test_runtime(agents, path=tmp_path, limits=Limits(awake_sessions=3)) as runtime:
+        for id in "abc":
+            await finish(runtime.session(id))
+        await trio.sleep(100)
+        async with trio.open_nursery() as nursery:
+            for id in "abc":
+                nursery.start_soon(delete, id)
+        await trio.sleep(100)
         assert session_files(tmp_path) == []

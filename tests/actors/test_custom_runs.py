@@ -77,3 +77,33 @@ async def test_p4_a_superseded_custom_run_starts_no_step_and_keeps_no_text(autoj
         await trio.sleep(20)
         assert ran == []
         assert [text for _, text in await transcript(session)] == ["old", "new", "new"]
+
+
+async def test_a_recovery_takes_the_same_path_through_caught_and_nested_steps(autojump_clock):
+    ran = []
+
+    async def send(name):
+        ran.append(name)
+        if name == "bad":
+            raise ConnectionError("No route.")
+        return name
+
+    async def job(ctx, input):
+        sent = []
+        for name in ("bad", "good"):
+            try:
+                sent.append(await ctx.step("send", send, name))
+            except OSError as error:
+                sent.append(str(error))
+        sent.append(await ctx.step("outer", ctx.step, "send", send, "inner"))
+        await trio.sleep(10)
+        ctx.emit("nearly")
+        return [*sent, await ctx.step("send", send, "last")]
+
+    async with open_test_runtime([Agent("job", run=job)]) as runtime:
+        turn = await runtime.session("s").execute("go")
+        await trio.sleep(1)
+        await runtime.crash()
+        assert (await turn.result()).output == ["No route.", "good", "inner", "last"]
+        assert [event.type async for event in turn.events()].count("custom") == 1
+    assert ran == ["bad", "good", "inner", "last"]

@@ -1,3 +1,4 @@
+import asyncio
 import datetime
 import enum
 import threading
@@ -335,3 +336,63 @@ async def test_a_history_to_start_from_must_be_valid(autojump_clock):
 def test_mistakes_in_definitions_are_explained(define, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
         define()
+
+
+class UnprintableError(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+def raising(error):
+    def step(*arguments):
+        raise error
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        asyncio.CancelledError(),
+        BaseExceptionGroup("", [SystemExit()]),
+        UnprintableError(),
+        ModelError(7, cause=OSError()),
+    ],
+    ids=["cancelled", "group", "unprintable", "odd-fields"],
+)
+async def test_p10_whatever_user_code_raises_stays_in_its_run(autojump_clock, error):
+    def in_state(ctx: ToolContext) -> None:
+        ctx.update_state(raising(SystemExit()))
+
+    agents = [
+        scripted(call("t"), "done", name="tool", tools=[tool(name="t")(lambda: raising(error)())]),
+        scripted(raising(error), name="model"),
+        scripted(call("in_state"), name="state", tools=[in_state]),
+    ]
+    async with open_test_runtime(agents) as runtime:
+        ended = [(await finish(runtime.session(a.name), agent=a.name)).status for a in agents]
+        await runtime.restart()
+        assert ended == [(await runtime.session(a.name).snapshot()).status for a in agents]
+    assert ended == ["completed", "failed", "failed"]
+
+
+async def test_a_flood_of_events_is_an_error_and_a_timeout_stays_unknown(autojump_clock):
+    async def flood(ctx: ToolContext) -> None:
+        while True:
+            ctx.emit("tick")
+
+    @tool(timeout=1)
+    async def messy() -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise ConnectionError
+
+    async with open_test_runtime(
+        [scripted(call("flood"), call("messy"), "done", tools=[flood, messy])]
+    ) as runtime:
+        await finish(runtime.session("s"))
+        assert [result.outcome for result in await results(runtime.session("s"))] == [
+            "error",
+            "unknown",
+        ]

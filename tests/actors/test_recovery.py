@@ -167,3 +167,17 @@ async def test_leaving_the_runtime_gives_runs_their_grace_period(tmp_path):
         await runtime.session("s").execute("go")
     async with open_runtime(tmp_path, agents) as runtime:
         assert [run.status for run in (await runtime.session("s").runs()).runs] == ["completed"]
+
+
+async def test_a_slow_last_attempt_holds_up_the_others_only_for_a_while(autojump_clock):
+    agent = scripted(forever)
+    async with open_test_runtime([agent]) as runtime:
+        for id in "abc":
+            await runtime.session(id).execute("go")
+        for _ in range(3):
+            await trio.sleep(1)
+            await runtime.crash()
+        await trio.sleep(1)
+        assert len(agent.model.requests) == 10
+        await trio.sleep(300)
+        assert len(agent.model.requests) == 12

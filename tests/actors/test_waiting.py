@@ -189,3 +189,14 @@ async def test_predicates_take_the_arguments_and_one_that_raises_asks(autojump_c
     gated = tool(name="gated", approval=predicate)(lambda n=2, other=0: n)
     async with open_test_runtime([scripted(call("gated"), tools=[gated])]) as runtime:
         assert (await finish(runtime.session("s"))).status == "suspended"
+
+
+async def test_a_turn_can_be_followed_again_after_its_answer(autojump_clock, agent):
+    async with open_test_runtime(agent(call("pay", cents=200))) as runtime:
+        session = runtime.session("s")
+        turn = await session.execute("go")
+        await session.submit((await turn.result()).pending[0].call_id, approved=True)
+        assert [event async for event in turn.events()][-1].status == "completed"
+        await session.delete()
+        with pytest.raises(NotFoundError):
+            await anext(turn.events())

@@ -107,12 +107,12 @@ def test_plain_code_embeds_and_connects(tmp_path, server_process):
         assert [event.type for event in turn.events()][-1] == "run_finished"
         assert "shipped" in client.session("s").turn(turn.id).result().text
         assert next(client.session("s").events()).seq == 1
-    with cellkeep.open_runtime_blocking(tmp_path / "own", AGENTS) as runtime:
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            replies = threads.map(
-                lambda id: runtime.session(id).execute("go").result().text, "abcd"
-            )
-            assert list(replies) == ["done"] * 4
+    with (
+        cellkeep.open_runtime_blocking(tmp_path / "own", AGENTS) as runtime,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+    ):
+        replies = threads.map(lambda id: runtime.session(id).execute("go").result().text, "abcd")
+        assert list(replies) == ["done"] * 4
     with pytest.raises(cellkeep.TransportError, match="closed"):
         runtime.sessions()
 

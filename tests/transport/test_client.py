@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from cellkeep import (
+    OverloadedError,
     RunStartAbandonedError,
     RunStartConflictError,
     RunStartOutcomeUnknownError,
@@ -198,3 +199,24 @@ async def test_a_server_that_was_never_reached_is_reported_at_once(tmp_path):
     async with connect(server.url) as client:
         with pytest.raises(TransportError, match="Is the server running"):
             await client.session("s").execute("go")
+
+
+async def test_p3_an_overloaded_resend_is_not_reported_as_nothing_done(tmp_path, nursery):
+    attempts = []
+
+    def authorize(request):
+        attempts.extend([request] * (request.operation == "execute"))
+        if request.operation == "execute" and len(attempts) == 2:
+            raise OverloadedError("Busy.")
+        return True
+
+    async with through_relay(tmp_path, authorize=authorize) as (local, remote, relay):
+
+        async def cut_once_accepted():
+            await until(local.events(), "message")
+            relay.cut()
+
+        relay.drops_answers = True
+        nursery.start_soon(cut_once_accepted)
+        assert (await remote.execute("go")).replayed
+        assert len(attempts) == 3

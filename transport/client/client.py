@@ -18,7 +18,6 @@ from cellkeep.actors.runtime.stream import Subscription
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import (
     CellkeepError,
-    OverloadedError,
     RunStartAbandonedError,
     RunStartOutcomeUnknownError,
     TransportError,
@@ -84,6 +83,7 @@ class RemoteBackend:
         """Send until there is an answer, as far as sending again is safe."""
         operation = find_operation(name)
         plain = codec.checked(arguments, f"The arguments of {name}", _DEEPEST_JSON)
+        may_have_landed = False
         while True:
             try:
                 answer = await self._link(session_id).request(name, plain)
@@ -95,11 +95,13 @@ class RemoteBackend:
                         " Read the session before you send it again.",
                         cause="connection_lost",
                     ) from None
-            except OverloadedError as error:
-                if error.cause != "shutting_down":
-                    raise
-            except TransportError as error:
-                if not (error.cause == "closed" and error.retryable and operation.repeatable):
+                may_have_landed = True
+            except CellkeepError as error:
+                closing = error.cause == "closed" and error.retryable
+                if operation.repeatable and (closing or error.details.get("outcome_unknown")):
+                    may_have_landed = True
+                # "Nothing was done" would be true only of this attempt, not of the one before.
+                if not (error.cause == "shutting_down" or (may_have_landed and error.retryable)):
                     raise
             await trio.sleep(0.1)
 

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import ipaddress
 import math
+import re
 import time
 import urllib.parse
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
@@ -65,11 +66,11 @@ def _hostname(authority: str) -> str:
 
 
 def _clean_origin(origin: str) -> str:
-    parts = urllib.parse.urlsplit(origin.strip().lower())
-    if not (parts.scheme and parts.netloc) or parts.path.strip("/"):
+    found = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([\w.:\[\]-]{2,})/?", origin.strip().lower())
+    if found is None:
         raise InvalidRequestError(f"{origin!r} is not an origin, such as https://app.example.com.")
-    usual_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
-    return f"{parts.scheme}://{parts.netloc.removesuffix(usual_port)}"
+    usual_port = {"http": ":80", "https": ":443"}.get(found[1], "")
+    return f"{found[1]}://{found[2].removesuffix(usual_port)}"
 
 
 class Gate:

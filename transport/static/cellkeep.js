@@ -16,7 +16,8 @@ const transportError = (type, message, retryable) =>
   new CellkeepError({ type, code: "transport_error", cause: null, message, retryable });
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 const backoff = (failures) => sleep(Math.min(2000, 100 * 2 ** failures) * (0.5 + Math.random() / 2));
-const isOutage = (error) => error.code === "transport_error" || error.cause === "shutting_down";
+const isOutage = (error) =>
+  error.code === "transport_error" || error.cause === "shutting_down" || error.outcome_unknown;
 
 function newId() {
   const bytes = crypto.getRandomValues(new Uint8Array(8));
@@ -165,7 +166,11 @@ class Session {
       try {
         return await this.client.request(`${this.path}/${operation}`, args, deadline);
       } catch (error) {
-        if (!isOutage(error) || (keepTrying ? !keepTrying() : deadline.aborted)) throw error;
+        // After a lost answer, "try again later" does not mean that nothing was done.
+        if (!(isOutage(error) || (failures > 0 && error.retryable))) throw error;
+        if (keepTrying ? !keepTrying() : deadline.aborted) {
+          throw transportError("TransportError", `No answer to ${operation}: ${error.message}`, true);
+        }
       }
       await backoff(failures);
     }
