@@ -195,11 +195,15 @@ class TurnResult:
 
 @attrs.frozen(kw_only=True)
 class Snapshot:
-    """A session at one `seq`. `epoch` is `None` if nothing was ever written to it."""
+    """A session at one `seq`. `epoch` is `None` if nothing was ever written to it.
+
+    Events up to `trimmed_seq` are no longer kept.
+    """
 
     id: str
     epoch: str | None
     seq: int
+    trimmed_seq: int
     status: SessionStatus
     version: int
     state: Any

@@ -9,6 +9,7 @@ EXPECTED = {
     "hello": ["shipped"],
     "support": ["Waiting for approval", "returned 2500 cents for order 7", "Reminder:"],
     "research": ["child_finished", "an async library", "a database in a file", "HTTP without I/O"],
+    "tour": ["Refused with run_active: 19", "kill -9", "HELD"],
     "team": ["worker-0 died", "4 done", "Disagreement about"],
     "custom_run": ["reserve order-7\ncharge order-7\nship order-7\nreserve ok.", "after 1 crash"],
 }

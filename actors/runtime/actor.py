@@ -99,7 +99,8 @@ class Actor:
 
     def shut_down(self) -> None:
         self._stop_work()
-        self.post(recovery.park)
+        if not self.host.passive:
+            self.post(recovery.park)
         self.sleep()
 
     # Its own task.
@@ -158,7 +159,8 @@ class Actor:
         await self.host.platform.in_storage_thread(self._file.open)
         self.view = self._file.view
         self.history = History(empty=self.view.head.message_count == 0)
-        if (run := self.view.run) is not None and run.status == "running":
+        run = self.view.run
+        if run is not None and run.status == "running" and not self.host.passive:
             self.stream.move_to(self.view.head.epoch, self.view.head.seq)
             if run.agent not in self.host.agents:
                 logs.about(self.session_id, run.id).warning(
@@ -173,7 +175,8 @@ class Actor:
         now = self.host.platform.now()
         rules = [request.rule for request in requests]
         # A deadline that has passed comes before an answer that is late.
-        overdue = self._is_open and self.view.due is not None and self.view.due <= now
+        due = self.view.due if self._is_open and not self.host.passive else None
+        overdue = due is not None and due <= now
         if overdue:
             rules.insert(0, timers.fire_due)
         self._in_flight = requests
@@ -211,7 +214,7 @@ class Actor:
         self._match_task_to_run()
         for agent, result in batch.closed:
             self.host.start_work(fire_hook, self.host, agent, result)
-        if view.owes_letters:
+        if view.owes_letters and (view.head.deleting or not self.host.passive):
             self._courier.start()
 
     def _match_task_to_run(self) -> None:

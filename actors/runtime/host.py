@@ -54,7 +54,11 @@ class Host:
         limits: Limits,
         platform: Platform,
         sync: bool,
+        *,
+        passive: bool = False,
     ) -> None:
+        # A passive host does what it is asked, and nothing of its own accord.
+        self.passive = passive
         self.folder = folder
         self.agents = agents
         self.deps = deps
@@ -103,7 +107,8 @@ class Host:
             async with trio.open_nursery() as self._nursery:
                 self.services = Services(self._nursery)
                 task_status.started()
-                self._nursery.start_soon(self._schedule)
+                if not self.passive:
+                    self._nursery.start_soon(self._schedule)
                 await self._stop.wait()
                 await self._shut_down()
 

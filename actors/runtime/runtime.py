@@ -41,6 +41,22 @@ async def open_runtime(
     """
     folder = Folder.at(path)
     host = Host(folder, register(agents), deps, limits or Limits(), Platform(), sync)
+    async with _running(host) as runtime:
+        yield runtime
+
+
+@contextlib.asynccontextmanager
+async def open_for_maintenance(folder: Folder) -> AsyncIterator[Runtime]:
+    """Take a stopped server's folder, and leave its runs, alarms and deadlines as they are."""
+    folder.require()
+    async with _running(
+        Host(folder, {}, None, Limits(), Platform(), True, passive=True)
+    ) as runtime:
+        yield runtime
+
+
+@contextlib.asynccontextmanager
+async def _running(host: Host) -> AsyncIterator[Runtime]:
     async with open_background() as nursery:
         await nursery.start(_run_shielded, host)
         try:

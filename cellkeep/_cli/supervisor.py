@@ -32,8 +32,13 @@ def stop_with_supervisor() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def supervise(should_restart: Callable[[int | None], bool], options: Sequence[str] = ()) -> None:
-    """`should_restart` is asked again and again, with the child's exit code or `None`."""
+def supervise(
+    should_restart: Callable[[int | None], bool], options: Sequence[str] = (), *, stays: bool = True
+) -> int:
+    """`should_restart` is asked again and again, with the child's exit code or `None`.
+
+    Unless it `stays`, a child that exits and is not restarted ends the supervisor too.
+    """
     stopping = threading.Event()
     port: list[str] = []
     child: subprocess.Popen[str] | None = None
@@ -62,11 +67,14 @@ def supervise(should_restart: Callable[[int | None], bool], options: Sequence[st
             process_group=0,
         )
         threading.Thread(target=relay_output, args=[child], daemon=True).start()
-        while not (stopping.is_set() or should_restart(child.poll())):
+        while not (stopping.is_set() or should_restart(code := child.poll())):
+            if code is not None and not stays:
+                return code
             time.sleep(_POLL_SECONDS)
         if not stopping.is_set():
             child.terminate()
         child.wait()
+    return 0
 
 
 def on_change(folder: Path) -> Callable[[int | None], bool]:

@@ -16,7 +16,7 @@ import aiosqlite
 from cellkeep.store_sqlite.disk import durable, index, schema
 from cellkeep.store_sqlite.disk.folder import Folder, check_session_id
 from cellkeep.store_sqlite.disk.session_file import LOAD_HEAD, View
-from cellkeep.store_sqlite.errors import NotFoundError, StorageError
+from cellkeep.store_sqlite.errors import NotFoundError
 from cellkeep.store_sqlite.events import MessageAdded, NumberedEvent
 from cellkeep.store_sqlite.records import Message
 from cellkeep.store_sqlite.rules.reads import EVENTS_AFTER, parse_cursor
@@ -112,6 +112,5 @@ async def _reading(path: Path) -> AsyncIterator[aiosqlite.Connection]:
 async def open_archive(path: str | os.PathLike[str]) -> AsyncIterator[Archive]:
     """Read the data folder at `path` without taking it."""
     folder = Folder.at(path)
-    if not (folder.index_path.exists() or any(folder.session_paths())):
-        raise StorageError(f"{folder.root} is not a cellkeep data folder.", cause="not_a_folder")
+    folder.require()
     yield Archive(folder)

@@ -1,5 +1,6 @@
 """The data folder: where each session's file is, and the lock that gives it one owner."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -55,6 +56,22 @@ class Folder:
     def session_paths(self) -> Iterator[Path]:
         return self.root.glob("sessions/*/*.sqlite")
 
+    @property
+    def exists(self) -> bool:
+        return self.index_path.exists() or (self.root / "sessions").is_dir()
+
+    def require(self) -> None:
+        if not self.exists:
+            raise StorageError(f"{self.root} is not a cellkeep data folder.", cause="not_a_folder")
+
+    def note_served_at(self, url: str) -> None:
+        """Only a convenience, so that a command given the folder can find its server."""
+        with contextlib.suppress(OSError):
+            (self.root / "lock").write_text(url)
+
+    def served_at(self) -> str:
+        return (self.root / "lock").read_text()
+
     def lock(self) -> int:
         """Take the folder, creating it if need be. Closing the descriptor gives it back."""
         with storage_errors(f"the data folder {self.root}"):
@@ -70,5 +87,6 @@ class Folder:
                     " Stop that one, or choose another folder.",
                     cause="folder_in_use",
                 ) from None
+            os.ftruncate(descriptor, 0)
         shutil.rmtree(self.staging, ignore_errors=True)
         return descriptor

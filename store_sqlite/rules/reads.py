@@ -87,6 +87,7 @@ def snapshot(tx: Transaction, limit: Count = _PAGE) -> Snapshot:
         id=head.id,
         epoch=head.epoch,
         seq=head.seq,
+        trimmed_seq=head.trimmed_seq,
         status=head.status,
         version=head.version,
         state=state.current(tx),

@@ -61,12 +61,11 @@ class Connection:
             return False
         scope = _scope_of(request)
         self._method, self._body_read = request.method, trio.Event()
-        if Headers(scope=scope).get("upgrade", "").lower() == "websocket":
+        headers = Headers(scope=scope)
+        if headers.get("upgrade", "").lower() == "websocket":
             await self._upgrade(scope, _Replay(self._stream, _head_of(request) + self._rest()))
             return False
-        if not any(
-            name in (b"content-length", b"transfer-encoding") for name, _ in request.headers
-        ):
+        if "transfer-encoding" not in headers and not int(headers.get("content-length", 0)):
             self._http.next_event()
             self._body_read.set()
         async with open_background() as nursery:
@@ -109,6 +108,8 @@ class Connection:
         if message["type"] == "http.response.start":
             status, headers = message["status"], list(message["headers"])
             headers.append((b"x-content-type-options", b"nosniff"))
+            if not self._body_read.is_set():
+                headers.append((b"connection", b"close"))
             head = h11.Response(
                 status_code=status, headers=headers, reason=http.HTTPStatus(status).phrase
             )

@@ -89,6 +89,7 @@ class Gate:
             _clean_origin(o) for o in ([origins] if isinstance(origins, str) else origins)
         ]
         self.connections = 0
+        self.url = ""
         self._hosts = {_hostname(name) for name in ([hosts] if isinstance(hosts, str) else hosts)}
         self._token = token.strip() if token is not None else None
         self._any_host = not (is_loopback(bound_to) or self._hosts)
@@ -102,6 +103,10 @@ class Gate:
                 f"Listening on {bound_to!r} would let anyone on the network run your agents."
                 " Set an admin token (--token or CELLKEEP_TOKEN)."
             )
+
+    @property
+    def needs_token(self) -> bool:
+        return self._token is not None
 
     def check_site(self, headers: Mapping[str, str]) -> None:
         """Keep out other sites' pages, and names that were pointed at this machine."""

@@ -66,8 +66,10 @@ def whole_number(request: Request, name: str, default: int) -> int:
 
 
 async def health(request: Request) -> Response:
-    draining = request.app.state.gate.host.draining
-    return json_response({"ok": not draining}, 503 if draining else 200)
+    gate = request.app.state.gate
+    is_demo = any(route.path == "/demo" for route in request.app.routes)
+    report = {"ok": not gate.host.draining, "needs_token": gate.needs_token, "demo": is_demo}
+    return json_response(report, 200 if report["ok"] else 503)
 
 
 async def agents(request: Request, visitor: Visitor) -> Response:

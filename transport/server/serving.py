@@ -93,9 +93,11 @@ async def serve(
     port = listeners[0].socket.getsockname()[1]
     shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     authority = f"[{shown}]:{port}" if ":" in shown else f"{shown}:{port}"
+    gate.url = f"{'https' if tls else 'http'}://{authority}"
+    gate.host.folder.note_served_at(gate.url)
     async with trio.open_nursery() as nursery:
         await nursery.start(trio.serve_listeners, handle, listeners)
-        task_status.started(Server(f"{'https' if tls else 'http'}://{authority}", port))
+        task_status.started(Server(gate.url, port))
 
 
 async def _listen(host: str, port: int) -> list[trio.SocketListener]:

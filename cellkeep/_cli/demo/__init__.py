@@ -1,0 +1,1 @@
+"""`cellkeep demo`: its agents, its tour and its command."""

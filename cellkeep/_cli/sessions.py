@@ -1,0 +1,128 @@
+"""The commands that look at sessions, fork them and delete them."""
+
+import datetime
+
+import click
+
+from cellkeep._cli.display import Display
+from cellkeep._cli.target import Target, existing, on_target
+from cellkeep._cli.terminal import printable
+from cellkeep.actors.runtime.listing import SessionInfo
+from cellkeep.actors.runtime.runtime import Runtime
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.events import Event, NumberedEvent
+
+_COUNT = click.IntRange(0)
+
+
+def _when(time: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
+
+
+@click.command()
+@click.option("--search", default="", help="Only ids that contain this.")
+@click.option("--limit", default=100, type=_COUNT, help="0 lists them all.")
+@on_target
+async def sessions(target: Target, search: str, limit: int) -> None:
+    """List sessions, the most recently written first."""
+    found: list[SessionInfo] = []
+    async with target.open() as source:
+        after = None
+        while True:
+            size = min(1000, limit - len(found)) if limit else 1000
+            page = await source.sessions(search=search, after=after, limit=size)
+            found += page.sessions
+            if (after := page.next) is None or len(found) == limit:
+                break
+    lines = [f"{'STATUS':12}{'MESSAGES':>8}{'KB':>8}  {'UPDATED':21}ID"] + [
+        f"{info.status:12}{info.message_count:8}{info.size // 1000:8}"
+        f"  {_when(info.updated_at):21}{info.id}"
+        for info in found
+    ]
+    lines += ["There are more; raise --limit."] * bool(after)
+    target.report({"sessions": found, "next": after}, "\n".join(lines) if found else "No sessions.")
+
+
+@click.command()
+@click.argument("session_id")
+@click.option("--limit", default=200, type=_COUNT, help="How many of the newest messages.")
+@on_target
+async def show(target: Target, session_id: str, limit: int) -> None:
+    """Print a session: its status, state, transcript and checkpoints."""
+    async with target.open() as source:
+        session = await existing(source, session_id)
+        snapshot, checkpoints = await session.snapshot(limit), await session.checkpoints(limit=10)
+    heading = f"{snapshot.id}: {snapshot.status}, version {snapshot.version}"
+    target.report(snapshot, f"{heading}\nstate: {codec.to_text(snapshot.state)}")
+    if target.as_json:
+        return
+    display = Display()
+    for message in snapshot.messages:
+        display.message(message)
+    if snapshot.run and snapshot.run.error:
+        display.note(f"failed: {snapshot.run.error.message}")
+    for call in snapshot.pending:
+        display.note(f"waits for {call.kind} of {call.name}, call {call.call_id}")
+    for alarm in snapshot.alarms:
+        display.note(f"wakes at {_when(alarm.due)} for {alarm.name}")
+    if points := [f"{point.id} ({point.message_count})" for point in checkpoints.checkpoints]:
+        display.note(f"newest checkpoints, with their message counts: {', '.join(points)}")
+
+
+@click.command()
+@click.argument("session_id")
+@click.option("--after", help="A cursor, or 0 for the start.  [default: the last 20 events]")
+@click.option("--follow/--no-follow", default=True, help="Wait for more, if a server is running.")
+@on_target
+async def tail(target: Target, session_id: str, after: str | None, follow: bool) -> None:
+    """Print a session's events, one to a line."""
+
+    def print_event(event: Event) -> None:
+        if target.as_json:
+            click.echo(codec.to_text(event))
+        elif isinstance(event, NumberedEvent):
+            fields = codec.decode(codec.pack(event))
+            shown = {name: fields[name] for name in fields if name not in ("type", "seq", "time")}
+            click.echo(
+                printable(f"{event.seq} {_when(event.time)} {event.type} {codec.to_text(shown)}")
+            )
+
+    async with target.open() as source:
+        follow = follow and not isinstance(source, Runtime)
+        session = source.session(session_id) if follow else await existing(source, session_id)
+        snapshot = await session.snapshot(0)
+        cursor, more = after or max(snapshot.trimmed_seq, snapshot.seq - 20), True
+        if follow:
+            async for event in session.events(cursor):
+                print_event(event)
+        while more:
+            page = await session.read_events(cursor)
+            cursor, more = page.cursor, page.more
+            for event in page.events:
+                print_event(event)
+
+
+@click.command()
+@click.argument("session_id")
+@click.argument("to")
+@click.option("--checkpoint", type=_COUNT, help="Fork as at this checkpoint; `show` lists them.")
+@on_target
+async def fork(target: Target, session_id: str, to: str, checkpoint: int | None) -> None:
+    """Copy a session's messages, state and artifacts into the new session TO."""
+    async with target.open() as source:
+        forked = await source.session(session_id).fork(to, checkpoint_id=checkpoint)
+    target.report(forked, f"Forked {session_id} to {to}, with {forked.message_count} messages.")
+
+
+@click.command()
+@click.argument("session_id")
+@on_target
+async def delete(target: Target, session_id: str) -> None:
+    """Delete a session, its sub-agents' sessions and its artifacts."""
+    async with target.open() as source:
+        if not (outcome := await source.session(session_id).delete()).deleted:
+            await existing(source, session_id)
+    target.report(outcome, f"Deleted {session_id}.")
+
+
+COMMANDS = (sessions, show, tail, fork, delete)

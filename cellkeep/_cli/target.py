@@ -1,0 +1,82 @@
+"""What a command works on: a running server, or a data folder that nobody has."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+import trio
+
+from cellkeep._cli import options
+from cellkeep._cli.terminal import printable
+from cellkeep.actors.handles import Session, Sessions
+from cellkeep.actors.runtime.runtime import open_for_maintenance
+from cellkeep.store_sqlite import codec
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.errors import NotFoundError, StorageError
+from cellkeep.transport.client.client import connect
+
+_PATIENCE_SECONDS = 30
+
+
+@attrs.frozen
+class Target:
+    url: str | None
+    data: Path | None
+    token: str | None
+    as_json: bool
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[Sessions]:
+        folder = Folder.at(self.data or options.DEFAULT_DATA)
+        async with contextlib.AsyncExitStack() as stack:
+            url = self.url
+            if url is None and self.data is None and not folder.exists:
+                url = options.DEFAULT_URL
+            if url is None:
+                try:
+                    sessions: Sessions = await stack.enter_async_context(
+                        open_for_maintenance(folder)
+                    )
+                except StorageError as error:
+                    if error.cause != "folder_in_use" or not (url := folder.served_at()):
+                        raise
+            if url is not None:
+                sessions = await stack.enter_async_context(
+                    connect(url, self.token, timeout=_PATIENCE_SECONDS)
+                )
+            yield sessions
+
+    def report(self, value: Any, text: str) -> None:
+        click.echo(codec.to_text(value) if self.as_json else printable(text))
+
+
+async def existing(sessions: Sessions, session_id: str) -> Session:
+    session = sessions.session(session_id)
+    if (await session.snapshot(0)).epoch is None:
+        raise NotFoundError(f"There is no session {session_id!r}. `cellkeep sessions` lists them.")
+    return session
+
+
+def on_target(command: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
+    """Give an async command the options that choose its target, and run it."""
+
+    @options.option("--url", help="A running server.")
+    @options.option("--data", type=Path, help=f"A data folder.  [default: {options.DEFAULT_DATA}]")
+    @options.client_token
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @functools.wraps(command)
+    def run(
+        url: str | None, data: Path | None, token: str | None, as_json: bool, **rest: Any
+    ) -> Any:
+        source = click.get_current_context().get_parameter_source
+        if data is not None and source("data") is click.core.ParameterSource.COMMANDLINE:
+            if url is not None and source("url") is click.core.ParameterSource.COMMANDLINE:
+                raise click.UsageError("Give --url or --data, not both.")
+            url = None
+        return trio.run(functools.partial(command, Target(url, data, token, as_json), **rest))
+
+    return run
