@@ -10,7 +10,11 @@ _MIB = 1024 * _KIB
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """Sizes are in bytes and times in seconds. `None` derives from the descriptor limit."""
+    """Sizes are in bytes and times in seconds.
+
+    `awake_sessions` and `connections` default to what the descriptor limit allows. With no
+    `keep_` limit, nothing is ever dropped.
+    """
 
     request_bytes: int = 4 * _MIB
     json_depth: int = 64
@@ -25,6 +29,9 @@ class Limits:
     recoveries: int = 3
     awake_sessions: int | None = None
     connections: int | None = None
+    keep_days: float | None = None
+    keep_events: int | None = None
+    keep_messages: int | None = None
     idle_seconds: float = 30.0
     shutdown_grace_seconds: float = 5.0
     stall_seconds: float = 30.0

@@ -10,6 +10,7 @@ from tests.support.processes import ServerProcess
 
 pytest.register_assert_rewrite("tests.support.lock_contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
 
 

@@ -38,6 +38,8 @@ GUARDS = [
     ("p10", "threads per session", f"{RUNTIME}/host.py", "setdefault(session_id, limiter)", 'setdefault("", limiter)'),
     ("p10", "reader's bound", f"{RUNTIME}/stream.py", "if self._buffer and (", "if False and ("),
 ]  # fmt: skip
+# The simulation has no threads, and does not measure memory.
+BEYOND_SIMULATION = ("threads per session", "reader's bound")
 
 
 def notices(command, file, guard, replacement):
@@ -62,10 +64,12 @@ def main():
     simulation = parser.parse_args().simulation
     missed = 0
     for promise, name, *change in GUARDS:
+        if simulation and name in BEYOND_SIMULATION:
+            continue
         layers = ["tests/store", "tests/actors", "tests/transport/test_client.py"]
         command = ["pytest", "-qx", "--timeout=10", "-k", f"test_{promise}_", *layers]
         if simulation:
-            command = ["tests.simulation", "--seeds", "400"]
+            command = ["tests.simulation", "--seeds", "1000"]
         failure = notices(command, *change)
         missed += failure is None
         print(f"{promise.upper():4}{name:22}{failure or 'NOT NOTICED'}", flush=True)

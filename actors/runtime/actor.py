@@ -88,7 +88,8 @@ class Actor:
         """Forget what is in memory and recover, as after a crash."""
         self._stop_work()
         self._must_restart = True
-        self.post(lambda tx: None)
+        if not self.closing:
+            self.post(lambda tx: None)
 
     def release_deleters(self) -> None:
         """The deletion must wait for a child, which may need this actor's place to wake."""

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import contextvars
-import os
 import resource
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,6 +16,7 @@ from cellkeep.actors.runtime.actor import Actor
 from cellkeep.actors.runtime.fenced_stream import FencedStream
 from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.actors.runtime.platform import Platform
+from cellkeep.actors.runtime.pruning import delete_old_sessions
 from cellkeep.actors.runtime.scheduler import Scheduler
 from cellkeep.actors.runtime.services import Services
 from cellkeep.store_sqlite.disk.folder import Folder
@@ -97,7 +97,7 @@ class Host:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Hold the folder until `stop`. Cancelling this is as abrupt as a crash."""
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(os.close, self.folder.lock())
+            cleanup.enter_context(self.folder.locked())
             cleanup.callback(self.index.close)
             cleanup.callback(self._close_streams)
             for session_id, due in await self.platform.in_storage_thread(self.index.open):
@@ -128,6 +128,8 @@ class Host:
         """Die where it stands."""
         self._closed = True
         self._nursery.cancel_scope.cancel()
+        for stream in list(self.streams.values()):
+            stream.disown()
 
     async def ask(
         self,
@@ -221,7 +223,10 @@ class Host:
 
     async def _schedule(self) -> None:
         with self._scheduling:
-            await self.scheduler.run(at_once=max(1, min(32, self.most_awake // 2)))
+            async with trio.open_nursery() as nursery:
+                if self.limits.keep_days is not None:
+                    nursery.start_soon(delete_old_sessions, self, self.limits.keep_days * 86400)
+                await self.scheduler.run(at_once=max(1, min(32, self.most_awake // 2)))
 
     async def _wake(self, session_id: str) -> None:
         try:

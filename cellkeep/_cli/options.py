@@ -25,3 +25,7 @@ def port(function: F) -> F:
 
 def client_token(function: F) -> F:
     return option("--token", help="The server's admin token, or a session token.")(function)
+
+
+def as_json(function: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)

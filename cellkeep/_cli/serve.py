@@ -32,7 +32,7 @@ def _parse_limits(
         name = name.strip().replace("-", "_")
         if name not in names:
             raise click.BadParameter(f"there is no limit {name!r}; there are {', '.join(names)}")
-        values[name] = (click.FLOAT if name.endswith("_seconds") else click.INT)(value)
+        values[name] = (click.FLOAT if name.endswith(("_seconds", "_days")) else click.INT)(value)
     return Limits(**values)
 
 

@@ -51,7 +51,11 @@ class Target:
             yield sessions
 
     def report(self, value: Any, text: str) -> None:
-        click.echo(codec.to_text(value) if self.as_json else printable(text))
+        report(value, text, self.as_json)
+
+
+def report(value: Any, text: str, as_json: bool) -> None:
+    click.echo(codec.to_text(codec.repair(value)) if as_json else printable(codec.repair(text)))
 
 
 async def existing(sessions: Sessions, session_id: str) -> Session:
@@ -67,7 +71,7 @@ def on_target(command: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
     @options.option("--url", help="A running server.")
     @options.option("--data", type=Path, help=f"A data folder.  [default: {options.DEFAULT_DATA}]")
     @options.client_token
-    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @options.as_json
     @functools.wraps(command)
     def run(
         url: str | None, data: Path | None, token: str | None, as_json: bool, **rest: Any

@@ -15,7 +15,7 @@ import aiosqlite
 
 from cellkeep.store_sqlite.disk import durable, index, schema
 from cellkeep.store_sqlite.disk.folder import Folder, check_session_id
-from cellkeep.store_sqlite.disk.session_file import LOAD_HEAD, View
+from cellkeep.store_sqlite.disk.session_file import LOAD_HEAD, View, uri_of
 from cellkeep.store_sqlite.errors import NotFoundError
 from cellkeep.store_sqlite.events import MessageAdded, NumberedEvent
 from cellkeep.store_sqlite.records import Message
@@ -99,9 +99,7 @@ class Archive:
 
 @contextlib.asynccontextmanager
 async def _reading(path: Path) -> AsyncIterator[aiosqlite.Connection]:
-    # Reading a WAL file makes a helper file beside it. Where nobody can, nobody is writing.
-    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-    uri = f"{path.as_uri()}?mode=ro&immutable={int(frozen)}"
+    uri = uri_of(path, read_only=True)
     with durable.storage_errors(path):
         async with aiosqlite.connect(uri, uri=True, isolation_level=None) as db:
             await db.execute("BEGIN")

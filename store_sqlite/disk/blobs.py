@@ -34,15 +34,20 @@ def place(folder: Path, hash: str, content: bytes | Path) -> None:
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP):
             raise
-        with (
-            open(content, "rb") as source,
-            open(staged, "wb", opener=durable.private_opener) as file,
-        ):
-            shutil.copyfileobj(source, file)
-            file.flush()
-            os.fsync(file.fileno())
+        copy(content, staged)
     staged.rename(folder / hash)
-    durable.sync_directory(folder)
+    durable.sync_path(folder)
+
+
+def copy(source: Path, target: Path) -> None:
+    durable.make_directory(target.parent)
+    if not source.exists():
+        raise StorageError(f"The artifact file {source} is missing.", cause="damaged")
+    target.unlink(missing_ok=True)
+    with open(source, "rb") as reader, open(target, "wb", opener=durable.private_opener) as writer:
+        shutil.copyfileobj(reader, writer)
+    durable.sync_path(target)
+    durable.sync_path(target.parent)
 
 
 def sweep(folder: Path, referenced: set[str]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from cellkeep.store_sqlite.errors import StorageError
 
 
-def sync_directory(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -23,7 +23,7 @@ def make_directory(path: Path) -> None:
     if not path.is_dir():
         make_directory(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
-        sync_directory(path.parent)
+        sync_path(path.parent)
 
 
 def private_opener(path: str, flags: int) -> int:
@@ -46,7 +46,7 @@ def write_new_file(path: Path, content: bytes, *, sync: bool = True) -> None:
             staged.unlink()
         raise
     if sync:
-        sync_directory(path.parent)
+        sync_path(path.parent)
 
 
 def remove_database(path: Path) -> None:

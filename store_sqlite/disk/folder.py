@@ -44,6 +44,11 @@ class Folder:
         return self.root / "index.sqlite"
 
     @property
+    def backup_seal(self) -> Path:
+        """Written last into a backup, so that one cut short cannot pass for a whole one."""
+        return self.root / "backup-complete"
+
+    @property
     def staging(self) -> Path:
         return self.root / "staging"
 
@@ -72,9 +77,20 @@ class Folder:
     def served_at(self) -> str:
         return (self.root / "lock").read_text()
 
-    def lock(self) -> int:
-        """Take the folder, creating it if need be. Closing the descriptor gives it back."""
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Take the folder, creating it if need be."""
+        descriptor = self._lock()
+        try:
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _lock(self) -> int:
         with storage_errors(f"the data folder {self.root}"):
+            if self.backup_seal.exists():
+                # Serving it would reuse epochs that clients have seen go further.
+                raise InvalidRequestError(f"{self.root} is a backup. Use `cellkeep restore`.")
             make_directory(self.root)
             # Never unlinked: two processes could then each lock a file of this name.
             descriptor = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o600)

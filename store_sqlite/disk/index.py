@@ -8,7 +8,6 @@ import contextlib
 import logging
 import sqlite3
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 import attrs
@@ -108,7 +107,7 @@ class Index:
             "SELECT id, wake_at FROM sessions WHERE wake_at NOT NULL ORDER BY wake_at"
         ).fetchall()
 
-    def rebuild(self, progress: Callable[[Path], object] = lambda path: None) -> None:
+    def rebuild(self) -> None:
         """Scan the folder. No session may be awake."""
         self.close()
         durable.remove_database(self._folder.index_path)
@@ -116,9 +115,8 @@ class Index:
         self._db.executescript(_SCHEMA)
         self._db.execute("BEGIN")
         for path in self._folder.session_paths():
-            progress(path)
             try:
-                self._db.execute(_STORE, attrs.astuple(_scan(path)))
+                self._db.execute(_STORE, attrs.astuple(scan(path)))
             except StorageError as error:
                 if error.retryable:
                     raise
@@ -126,7 +124,7 @@ class Index:
         # The version goes in last, so a scan that was cut short starts again.
         self._db.execute(f"PRAGMA user_version = {_VERSION}")
         self._db.execute("COMMIT")
-        durable.sync_directory(self._folder.root)
+        durable.sync_path(self._folder.root)
 
     def store(self, session_id: str, row: Row | None) -> None:
         """Durably replace a session's row; `None` forgets the session."""
@@ -175,13 +173,21 @@ class Index:
             except sqlite3.Error as error:
                 raise self._failure(error) from error
 
+    def idle_since(self, time: float) -> list[str]:
+        """The sessions with no parent that were last written before `time` and wait for nothing."""
+        query = """SELECT id FROM sessions
+            WHERE updated_at < ? AND wake_at IS NULL AND parent IS NULL AND status != 'paused'"""
+        with self._lock, durable.storage_errors("the index"):
+            return [id for (id,) in self._db.execute(query, (time,))]
+
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error, AttributeError):
             self._db.close()
 
 
-def _scan(path: Path) -> Row:
-    with durable.storage_errors(path), contextlib.closing(connect(path)) as db:
+def scan(path: Path) -> Row:
+    with durable.storage_errors(path), contextlib.closing(connect(path, read_only=True)) as db:
+        db.execute("BEGIN")
         head = read_head(db, path)
         due, owes_letters, _ = db.execute(OUTLOOK).fetchone()
     busy = head.status == "active" or owes_letters or head.deleting

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import operator
+import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from cellkeep.store_sqlite.disk import blobs, durable, schema
 from cellkeep.store_sqlite.errors import StorageError
 from cellkeep.store_sqlite.events import NumberedEvent
 from cellkeep.store_sqlite.records import TurnResult
-from cellkeep.store_sqlite.rules import state, timers
+from cellkeep.store_sqlite.rules import retention, state, timers
 from cellkeep.store_sqlite.stored import Draft, Head, StoredRun
 from cellkeep.store_sqlite.transaction import ANYONE, Environment, Transaction
 
@@ -58,13 +59,17 @@ class Batch:
     blobs: Sequence[tuple[str, bytes | Path]] = ()
 
 
-def connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
-    return sqlite3.connect(
-        f"{path.absolute().as_uri()}?mode={mode}",
-        uri=True,
-        isolation_level=None,
-        check_same_thread=False,
-    )
+def uri_of(path: Path, *, read_only: bool) -> str:
+    if not read_only:
+        return f"{path.absolute().as_uri()}?mode=rw"
+    # Reading a WAL file makes helper files beside it. Where nobody can, nobody is writing.
+    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    return f"{path.absolute().as_uri()}?mode=ro&immutable={int(frozen)}"
+
+
+def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
+    uri = uri_of(path, read_only=read_only)
+    return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
 
 
 def read_head(db: sqlite3.Connection, path: Path) -> Head:
@@ -72,8 +77,6 @@ def read_head(db: sqlite3.Connection, path: Path) -> Head:
     (application_id,) = db.execute("PRAGMA application_id").fetchone()
     (version,) = db.execute("PRAGMA user_version").fetchone()
     schema.check_format(application_id, version, str(path))
-    if version < schema.FORMAT_VERSION:
-        schema.migrate(db)
     row = db.execute(LOAD_HEAD).fetchone()
     if row is None:
         raise StorageError(f"{path} is damaged: it has no session row.", cause="damaged")
@@ -114,6 +117,8 @@ class SessionFile:
                 raise StorageError(f"{self._name} is empty, so it is damaged.", cause="damaged")
             db = self._connect()
             head = read_head(db, self._path)
+            if db.execute("PRAGMA user_version").fetchone()[0] < schema.FORMAT_VERSION:
+                schema.migrate(db)
             if head.id != self.view.head.id:
                 raise StorageError(f"{self._name} holds another session.", cause="damaged")
             tx = Transaction(db, self._env, 0, head, None)
@@ -145,6 +150,7 @@ class SessionFile:
             if not tx.wrote:
                 db.execute("ROLLBACK")
                 return Batch(answers, [], [], self.view, wrote=False)
+            retention.trim(tx)
             tx.head.epoch = tx.head.epoch or self._env.new_id()
             tx.head.updated_at = now
             db.execute(_SAVE_HEAD, _head_row(tx.head))
@@ -236,5 +242,5 @@ class SessionFile:
         with durable.storage_errors(self._name):
             durable.remove_database(self._path)
             blobs.sweep(blobs.folder_for(self._path), set())
-            durable.sync_directory(self._path.parent)
+            durable.sync_path(self._path.parent)
         self.view = View(Head(self.view.head.id))

@@ -65,6 +65,13 @@ def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     # Both ids derive from the call, so a repeated spawn is a replay.
     family = tx.head.id.partition(CHILD_MARK)[0][:160]
     child = f"{family}{CHILD_MARK}{call.key[:20]}"
+    post_spawn(tx, run, call, child)
+    tx.write("INSERT OR IGNORE INTO children VALUES (?)", child)
+    tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=call.plan.child))
+    return save(tx, attrs.evolve(call, stage="delegated", child=child))
+
+
+def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> None:
     depth = run.parent.depth + 1 if run.parent else 1
     body = {
         "run_id": call.key,
@@ -74,9 +81,6 @@ def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
         "parent": Parent(session_id=tx.head.id, call_id=call.id, depth=depth),
     }
     outbox.post(tx, Letter(to=child, kind="spawn", body=body))
-    tx.write("INSERT OR IGNORE INTO children VALUES (?)", child)
-    tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=call.plan.child))
-    return save(tx, attrs.evolve(call, stage="delegated", child=child))
 
 
 def close(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> None:

@@ -2,21 +2,32 @@
 
 import attrs
 
-from cellkeep.store_sqlite.rules import outbox, stops
+from cellkeep.store_sqlite.rules import outbox, stops, timers
+from cellkeep.store_sqlite.rules.arguments import Seconds
 from cellkeep.store_sqlite.stored import Letter
 from cellkeep.store_sqlite.transaction import Transaction
 
 
 @attrs.frozen
 class Deleted:
-    """Whether there was such a session."""
+    """Whether a session was deleted."""
 
     deleted: bool
 
 
-def delete(tx: Transaction) -> Deleted:
-    """Delete the session, its sub-agents' sessions and its artifacts."""
+def delete(tx: Transaction, *, idle_for: Seconds | None = None) -> Deleted:
+    """Delete the session, its sub-agents' sessions and its artifacts.
+
+    With `idle_for`, only if it waits for nothing and has not been written for that many seconds.
+    """
     if tx.head.epoch is None and not tx.wrote:
+        return Deleted(False)
+    if idle_for is not None and (
+        tx.wrote
+        or tx.live_run
+        or tx.value(timers.NEXT_DUE)
+        or tx.head.updated_at > tx.now - idle_for
+    ):
         return Deleted(False)
     if not tx.head.deleting:
         # The mark outlives a crash; the actor removes the file once the outbox is empty.

@@ -7,7 +7,15 @@ import attrs
 import msgspec
 
 from cellkeep.store_sqlite.records import Message, PendingCall, TurnResult
-from cellkeep.store_sqlite.rules import answers, calls, deletion, questions, stops, transcript
+from cellkeep.store_sqlite.rules import (
+    answers,
+    calls,
+    deletion,
+    endings,
+    questions,
+    stops,
+    transcript,
+)
 from cellkeep.store_sqlite.rules.run_start import start_run
 from cellkeep.store_sqlite.stored import Entry, Letter, OpenCall, Parent, Question
 from cellkeep.store_sqlite.transaction import Caller, Transaction
@@ -23,6 +31,15 @@ def bounce(tx: Transaction, letter: Letter, reason: str) -> None:
         calls.announce_child_finished(tx, call, "failed")
         calls.close(tx, call, "error", f"The sub-agent could not start: {reason}")
         answers.carry_on(tx)
+
+
+def resynchronise_children(tx: Transaction) -> None:
+    """A parent and its child may have been copied at different moments, so ask each again."""
+    for call in calls.open_calls(tx):
+        if call.child is not None and tx.run is not None:
+            # The child's copy may be from before an answer reached it.
+            tx.write("DELETE FROM questions WHERE child = ? AND NOT is_open", call.child)
+            calls.post_spawn(tx, tx.run, call, call.child)
 
 
 def awaits(tx: Transaction, call_id: str) -> tuple[bool, Parent | None]:
@@ -45,7 +62,8 @@ def _spawn(
         parent=link,
         accepted=True,
     )
-    start_run(tx, entry)
+    if start_run(tx, entry).replayed:
+        endings.report_to_parent(tx)
 
 
 def _stop(tx: Transaction, turn_id: str) -> None:

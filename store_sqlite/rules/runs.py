@@ -7,7 +7,7 @@ from cellkeep.store_sqlite.errors import RunSupersededError
 from cellkeep.store_sqlite.records import NO_USAGE, RunStatus, SessionStatus, TurnResult
 from cellkeep.store_sqlite.rules import questions
 from cellkeep.store_sqlite.stored import StoredRun
-from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.transaction import Transaction, load_event
 
 
 def find(tx: Transaction, run_id: str) -> StoredRun | None:
@@ -48,6 +48,8 @@ def result_from(tx: Transaction, first: StoredRun) -> TurnResult:
         if run.continued_by is None or (following := find(tx, run.continued_by)) is None:
             break
         run = following
+    # Retention may have dropped it.
+    reply = tx.value("SELECT body FROM events WHERE seq = ?", reply_seq)
     asked = questions.open_questions(tx) if run.status == "suspended" else []
     settled = not run.live or asked
     return TurnResult(
@@ -55,7 +57,7 @@ def result_from(tx: Transaction, first: StoredRun) -> TurnResult:
         turn_id=run.turn_id,
         run_id=run.id,
         status=run.status,
-        text=tx.event(reply_seq).message.text if reply_seq else "",
+        text=load_event(reply).message.text if reply else "",
         output=run.output,
         error=run.error,
         usage=usage,

@@ -72,6 +72,16 @@ def between(tx: Transaction, start: int, end: int) -> list[Message]:
     return [load_event(body).message for body in tx.values(MESSAGES_BETWEEN, start, end)]
 
 
+def first_position(tx: Transaction) -> int:
+    """Retention may have dropped the messages before it."""
+    first: int | None = tx.value("SELECT min(position) FROM messages")
+    return tx.head.message_count if first is None else first
+
+
+def artifact_ids(message: Message) -> list[str]:
+    return [id for id in (message.artifact_id, *(p.artifact_id for p in message.parts)) if id]
+
+
 def position_of(tx: Transaction, message_id: str) -> int:
     position: int | None = tx.value(
         "SELECT position FROM messages WHERE id = ? ORDER BY position DESC LIMIT 1", message_id
@@ -83,10 +93,11 @@ def position_of(tx: Transaction, message_id: str) -> int:
 
 def recent(tx: Transaction, count: int) -> tuple[int, list[Message]]:
     """The last `count` messages, and more if it takes more to include a user's; and their start."""
-    start = max(0, tx.head.message_count - count)
+    first = first_position(tx)
+    start = max(first, tx.head.message_count - count)
     messages = between(tx, start, tx.head.message_count)
-    while start and not any(message.role == "user" for message in messages):
-        start, end = max(0, start - 50), start
+    while start > first and not any(message.role == "user" for message in messages):
+        start, end = max(first, start - 50), start
         messages[:0] = between(tx, start, end)
     return start, messages
 

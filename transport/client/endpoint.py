@@ -19,6 +19,7 @@ from cellkeep.store_sqlite.errors import (
     describe,
     error_from_wire,
 )
+from cellkeep.transport import wire
 
 if TYPE_CHECKING:
     import httpx2
@@ -55,16 +56,29 @@ class Endpoint:
     async def open_websocket(
         self, nursery: trio.Nursery, path: str, largest_frame: int
     ) -> trio_websocket.WebSocketConnection:
-        return await trio_websocket.connect_websocket_url(
-            nursery,
-            f"ws{self._rest}{path}",
-            self._ssl if self._is_secure else None,
-            extra_headers=[
-                (name.encode(), value.encode()) for name, value in self._headers.items()
-            ],
-            max_message_size=largest_frame,
-            receive_buffer_size=64 * 1024,
-        )
+        parts = urllib.parse.urlsplit(f"http{self._rest}{path}")
+        port = parts.port or (443 if self._is_secure else 80)
+        stream: trio.abc.Stream = await trio.open_tcp_stream(parts.hostname or "", port)
+        try:
+            if self._is_secure and self._ssl is not None:
+                stream = trio.SSLStream(
+                    stream, self._ssl, server_hostname=parts.hostname, https_compatible=True
+                )
+                await stream.do_handshake()
+            return await trio_websocket.wrap_client_stream(
+                nursery,
+                _AnswerExpected(stream),
+                parts.netloc,
+                f"{parts.path}?{parts.query}",
+                extra_headers=[
+                    (name.encode(), text.encode()) for name, text in self._headers.items()
+                ],
+                max_message_size=largest_frame,
+                receive_buffer_size=64 * 1024,
+            )
+        except BaseException:
+            await trio.aclose_forcefully(stream)
+            raise
 
     @contextlib.asynccontextmanager
     async def http(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx2.Response]:
@@ -82,6 +96,21 @@ class Endpoint:
                 yield response
         except httpx2.HTTPError as error:
             raise self.unreachable(describe(error)) from None
+
+
+class _AnswerExpected(wire.StreamWrapper):
+    """The websocket library would wait for ever for a handshake whose connection has closed."""
+
+    _answered = False
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        if self._answered:
+            return await super().receive_some(max_bytes)
+        with contextlib.suppress(trio.BrokenResourceError):
+            if data := await super().receive_some(max_bytes):
+                self._answered = True
+                return data
+        raise ConnectionResetError("The connection closed without an answer.")
 
 
 def error_from_response(status: int, body: bytes) -> CellkeepError:

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from cellkeep.actors.background import open_background
 from cellkeep.store_sqlite.errors import CellkeepError, InvalidRequestError, TooLargeError
 from cellkeep.transport.server.responses import error_response
+from cellkeep.transport.wire import StreamWrapper
 
 AsgiMessage = MutableMapping[str, Any]
 Upgrade = Callable[[AsgiMessage, trio.abc.Stream], Awaitable[None]]
@@ -59,8 +60,8 @@ class Connection:
             request = await self._next_event()
         if not isinstance(request, h11.Request):
             return False
-        scope = _scope_of(request)
         self._method, self._body_read = request.method, trio.Event()
+        scope = _scope_of(request)
         headers = Headers(scope=scope)
         if headers.get("upgrade", "").lower() == "websocket":
             await self._upgrade(scope, _Replay(self._stream, _head_of(request) + self._rest()))
@@ -172,22 +173,13 @@ def _head_of(request: h11.Request) -> bytes:
     return b"\r\n".join([*lines, b"", b""])
 
 
-class _Replay(trio.abc.Stream):
+class _Replay(StreamWrapper):
     """A stream that first gives back the bytes that h11 took from it."""
 
     def __init__(self, stream: trio.abc.Stream, taken: bytes) -> None:
-        self._stream = stream
+        super().__init__(stream)
         self._taken = taken
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
         taken, self._taken = self._taken, b""
         return taken or await self._stream.receive_some(max_bytes)
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await self._stream.send_all(data)
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await self._stream.wait_send_all_might_not_block()
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()

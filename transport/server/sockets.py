@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -10,6 +11,7 @@ from starlette.requests import HTTPConnection
 
 from cellkeep.actors.background import open_background
 from cellkeep.actors.handles import Feed
+from cellkeep.actors.runtime.stream import Item, position_after
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import (
     CellkeepError,
@@ -19,6 +21,7 @@ from cellkeep.store_sqlite.errors import (
     UnauthorizedError,
 )
 from cellkeep.store_sqlite.records import format_cursor
+from cellkeep.store_sqlite.rules.reads import parse_cursor
 from cellkeep.transport import wire
 from cellkeep.transport.server.connection import AsgiMessage
 from cellkeep.transport.server.gate import Gate, Visitor
@@ -26,6 +29,7 @@ from cellkeep.transport.server.responses import error_body
 
 _PATH = re.compile(r"/v1/sessions/([^/]+)/ws")
 _REQUESTS_AT_ONCE = 64
+_FRAME_BYTES = 1000 * 1000
 _POLICY_VIOLATION = 1008
 _TRY_AGAIN_LATER = 1013
 
@@ -102,10 +106,8 @@ class _Socket:
 
     async def _send_events(self, feed: Feed) -> None:
         while True:
-            events = b",".join([item.json for item in await feed.receive()])
-            frame = b'{"events":[%s],"cursor":"%s"}' % (events, feed.cursor.encode())
-            await self._websocket.send_message(frame.decode())
-            del events, frame
+            for frame in _frames(parse_cursor(feed.cursor)[1], await feed.receive(), feed):
+                await self._websocket.send_message(frame)
 
     async def _check_pulse(self) -> None:
         stall_seconds = self._gate.host.limits.stall_seconds
@@ -139,6 +141,18 @@ class _Socket:
             reply |= error_body(error)
         await self._websocket.send_message(codec.to_text(reply))
         self._places.release()
+
+
+def _frames(seq: int, items: list[Item], feed: Feed) -> Iterator[str]:
+    """All that is ready in one frame, unless a stock client would find that too large."""
+    events = b",".join([item.json for item in items])
+    if len(events) <= _FRAME_BYTES:
+        yield f'{{"events":[{events.decode()}],"cursor":"{feed.cursor}"}}'
+        return
+    epoch = parse_cursor(feed.cursor)[0]
+    for item in items:
+        epoch, seq = position_after(item.event, epoch, seq)
+        yield f'{{"events":[{item.json.decode()}],"cursor":"{format_cursor(epoch, seq)}"}}'
 
 
 def _operation(request: Any) -> tuple[str, dict[str, Any]]:

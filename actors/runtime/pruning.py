@@ -1,0 +1,32 @@
+"""Deleting sessions that have grown old."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import trio
+
+from cellkeep.actors import logs
+from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.store_sqlite.errors import CellkeepError
+from cellkeep.store_sqlite.rules import deletion
+
+if TYPE_CHECKING:
+    from cellkeep.actors.runtime.host import Host
+
+_PERIOD_SECONDS = 3600
+
+
+async def delete_old_sessions(host: Host, age: float) -> None:
+    """The index only proposes; each session decides in its own transaction."""
+    rule = functools.partial(deletion.delete, idle_for=age)
+    while True:
+        try:
+            cutoff = host.platform.now() - age
+            for session_id in await host.platform.in_storage_thread(host.index.idle_since, cutoff):
+                if (await host.ask(session_id, rule, Lane.DELETE)).deleted:
+                    logs.about(session_id).info("Deleted, because it was older than keep_days.")
+        except CellkeepError as error:
+            logs.log.warning("Old sessions could not be deleted this time: %s", error)
+        await trio.sleep(min(age, _PERIOD_SECONDS))

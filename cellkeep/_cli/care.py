@@ -1,0 +1,165 @@
+"""The commands that look after a data folder, and `token`."""
+
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cellkeep._cli import options
+from cellkeep._cli.target import Target, on_target, report
+from cellkeep.store_sqlite.care import backups, exports, verification
+from cellkeep.store_sqlite.care.copies import Progress
+from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.transport.tokens import SCOPES, create_token
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _duration(text: str) -> float:
+    if (
+        found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([smhd]?)", str(text).strip().lower())
+    ) is None:
+        raise click.BadParameter(f"{text!r} is not a length of time, such as 90s, 15m, 12h or 30d")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def on_folder(command: Callable[..., Any]) -> Callable[..., Any]:
+    folder = options.option(
+        "--data",
+        "folder",
+        default=options.DEFAULT_DATA,
+        type=Folder.at,
+        metavar="PATH",
+        help="The data folder.",
+    )
+    return folder(options.as_json(command))
+
+
+def show_progress(verb: str) -> Progress:
+    """A count on standard error, once the work has taken a second."""
+    on_screen = sys.stderr.isatty()
+    due, shown = time.monotonic() + 1, False
+
+    def show(done: int, total: int) -> None:
+        nonlocal due, shown
+        if time.monotonic() >= due or (shown and done == total):
+            due, shown = time.monotonic() + (0.2 if on_screen else 5), True
+            line = f"{verb} {done} of {total} sessions"
+            click.echo(
+                f"\r{line}" if on_screen else line, nl=not on_screen or done == total, err=True
+            )
+
+    return show
+
+
+def conclude(outcome: backups.Copied | verification.Verified, as_json: bool, summary: str) -> int:
+    tally = f"{summary} Problems: {len(outcome.problems) or 'none'}."
+    report(outcome, "\n".join([*outcome.problems, tally]), as_json)
+    return 1 if outcome.problems else 0
+
+
+@click.command()
+@click.argument("to", type=Folder.at)
+@on_folder
+def backup(to: Folder, folder: Folder, as_json: bool) -> int:
+    """Copy the data folder into the new folder TO. Its server may keep running."""
+    copied = backups.back_up(folder, to, show_progress("Copied"))
+    return conclude(copied, as_json, f"Backed up {copied.sessions} sessions to {to.root}.")
+
+
+@click.command()
+@click.argument("backup", type=Folder.at)
+@on_folder
+def restore(backup: Folder, folder: Folder, as_json: bool) -> int:
+    """Fill an empty data folder from BACKUP. Each session gets a new epoch."""
+    copied = backups.restore(backup, folder, show_progress("Restored"))
+    return conclude(copied, as_json, f"Restored {copied.sessions} sessions to {folder.root}.")
+
+
+@click.command()
+@click.option("--rebuild-index", is_flag=True, help="Do that first. The server must be stopped.")
+@on_folder
+def verify(rebuild_index: bool, folder: Folder, as_json: bool) -> int:
+    """Check every session's file, artifacts and invariants, and the index."""
+    found = verification.verify(folder, show_progress("Checked"), rebuild_index=rebuild_index)
+    return conclude(found, as_json, f"Checked {found.sessions} sessions.")
+
+
+@click.command()
+@click.argument("session_id")
+@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@on_folder
+def export(session_id: str, file: Path | None, folder: Folder, as_json: bool) -> None:
+    """Save a session, with its children and artifacts, as the zip FILE.
+
+    With no FILE, or one that ends in .jsonl, write only its transcript, as JSON Lines.
+    """
+    if file is None or file.name == "-":
+        sys.stdout.buffer.writelines(exports.transcript_lines(folder, session_id))
+        return
+    if file.exists():
+        raise click.ClickException(f"{file} exists. Choose another name.")
+    ids = [session_id]
+    if file.suffix.lower() == ".jsonl":
+        with durable.storage_errors(file):
+            lines = b"".join(exports.transcript_lines(folder, session_id))
+            with open(file, "xb", opener=durable.private_opener) as output:
+                output.write(lines)
+    else:
+        ids = exports.export_session(folder, session_id, file.absolute(), show_progress("Packed"))
+    report({"sessions": ids}, f"Exported {', '.join(ids)} to {file}.", as_json)
+
+
+@click.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@on_folder
+def import_(file: Path, folder: Folder, as_json: bool) -> None:
+    """Add an exported session to a data folder whose server is stopped. It gets a new epoch."""
+    ids = exports.import_session(folder, file, show_progress("Imported"))
+    report({"sessions": ids}, f"Imported {', '.join(ids)}.", as_json)
+
+
+@click.command()
+@click.option("--older-than", required=True, type=_duration, metavar="TIME", help="Such as 30d.")
+@on_target
+async def prune(target: Target, older_than: float) -> None:
+    """Delete the sessions that have not been written for a time, and wait for nothing."""
+    deleted, after = [], f"{time.time() - older_than}/"
+    async with target.open() as source:
+        while after:
+            page = await source.sessions(after=after)
+            for info in page.sessions:
+                if (
+                    not info.parent
+                    and (await source.session(info.id).delete(idle_for=older_than)).deleted
+                ):
+                    deleted.append(info.id)
+            after = page.next or ""
+    target.report({"deleted": deleted}, f"Deleted {len(deleted)} sessions.")
+
+
+@click.command()
+@click.argument("session_id")
+@click.option("--agent", required=True, help="The one agent that its bearer may run.")
+@click.option(
+    "--scope", "scopes", multiple=True, default=["read,chat"], help=f"Of {', '.join(SCOPES)}."
+)
+@click.option("--ttl", default="1h", type=_duration, metavar="TIME", help="How long it lasts.")
+@click.option("--subject", help="Who it is for. Tools see this as ctx.caller.")
+@options.option("--token", "admin_token", required=True, help="The server's admin token.")
+@options.as_json
+def token(
+    session_id: str, scopes: tuple[str, ...], admin_token: str, as_json: bool, **claims: Any
+) -> None:
+    """Print a token that opens one session."""
+    wanted = " ".join(scopes).replace(",", " ").split()
+    made = create_token(admin_token, session_id, scopes=wanted, **claims)
+    report({"token": made}, made, as_json)
+
+
+COMMANDS = (backup, restore, verify, export, import_, prune, token)

@@ -1,0 +1,1 @@
+"""Looking after a data folder: copies, checks and moves. None needs a runtime."""

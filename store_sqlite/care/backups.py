@@ -1,0 +1,80 @@
+"""Backing up a whole folder, and restoring one."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import attrs
+
+from cellkeep.store_sqlite.care.copies import Progress, copy_session, renew
+from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.index import Index
+from cellkeep.store_sqlite.errors import InvalidRequestError, StorageError
+
+
+@attrs.frozen
+class Copied:
+    sessions: int
+    problems: list[str]
+
+
+def back_up(folder: Folder, target: Folder, progress: Progress) -> Copied:
+    """A damaged session is reported, and the rest are still copied."""
+    folder.require()
+    with durable.storage_errors(target.root):
+        if target.root.exists() and any(target.root.iterdir()):
+            raise InvalidRequestError(f"{target.root} is not empty. Back up into a new folder.")
+        durable.make_directory(target.root / "sessions")
+        copied = _copy_all(folder, target, progress, lambda path: None)
+        durable.write_new_file(target.backup_seal, b"%d\n" % copied.sessions)
+    return copied
+
+
+def restore(backup: Folder, target: Folder, progress: Progress) -> Copied:
+    with durable.storage_errors(backup.root):
+        if not backup.backup_seal.is_file():
+            raise InvalidRequestError(f"{backup.root} is not a finished cellkeep backup.")
+        sealed = backup.backup_seal.read_text().strip()
+    if sealed != str(found := sum(1 for _ in backup.session_paths())):
+        raise InvalidRequestError(
+            f"{backup.root} was made with {sealed} sessions, and has {found}."
+        )
+    return revive(backup, target, progress)
+
+
+def revive(source: Folder, target: Folder, progress: Progress) -> Copied:
+    """Fill an empty data folder from copies of session files, each with a new epoch."""
+    with target.locked(), durable.storage_errors(target.root):
+        if any(target.session_paths()):
+            raise InvalidRequestError(f"{target.root} has sessions. Restore into an empty folder.")
+        staged = Folder(target.staging)
+        durable.make_directory(staged.root / "sessions")
+        copied = _copy_all(source, staged, progress, renew)
+        durable.remove_database(target.index_path)
+        shutil.rmtree(target.root / "sessions", ignore_errors=True)
+        (staged.root / "sessions").rename(target.root / "sessions")
+        with contextlib.closing(Index(target)) as index:
+            index.rebuild()
+    return copied
+
+
+def _copy_all(
+    source: Folder, target: Folder, progress: Progress, finish: Callable[[Path], object]
+) -> Copied:
+    paths, count, problems = sorted(source.session_paths()), 0, []
+    for done, path in enumerate(paths, 1):
+        copy = target.root / path.relative_to(source.root)
+        try:
+            copy_session(path, copy)
+            finish(copy)
+            count += 1
+        except StorageError as error:
+            if path.exists():  # Otherwise it was deleted meanwhile.
+                if error.retryable:
+                    raise
+                problems.append(error.message)
+            durable.remove_database(copy)
+        progress(done, len(paths))
+    return Copied(count, problems)

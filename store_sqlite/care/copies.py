@@ -1,0 +1,64 @@
+"""Copying one session out of a folder that may be live, and bringing a copy back to life."""
+
+import contextlib
+import secrets
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk.session_file import SessionFile, connect, read_head
+from cellkeep.store_sqlite.limits import Limits
+from cellkeep.store_sqlite.rules import letters
+from cellkeep.store_sqlite.stored import Head
+from cellkeep.store_sqlite.transaction import Environment, Transaction
+
+Progress = Callable[[int, int], None]
+
+_ENVIRONMENT = Environment(Limits(), (), frozenset(), lambda: secrets.token_hex(8))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Transaction]:
+    """A read-only connection never writes or checkpoints, so it is safe beside a server's."""
+    with durable.storage_errors(path), contextlib.closing(connect(path, read_only=True)) as db:
+        db.execute("BEGIN")
+        yield Transaction(db, _ENVIRONMENT, time.time(), read_head(db, path), None)
+
+
+def copy_session(source: Path, target: Path) -> Head:
+    """Copy a session as of one commit, with its artifacts. It appears whole or not at all."""
+    staged = target.with_suffix(".tmp")
+    with reading(source) as tx:
+        durable.make_directory(target.parent)
+        for hash in artifacts.hashes(tx):
+            blobs.copy(blobs.folder_for(source) / hash, blobs.folder_for(target) / hash)
+        durable.remove_database(staged)
+        staged.touch(mode=0o600)
+        with contextlib.closing(sqlite3.connect(staged)) as copy:
+            tx.db.backup(copy)
+        durable.sync_path(staged)
+        durable.remove_database(target)
+        staged.rename(target)
+        durable.sync_path(target.parent)
+        return tx.head
+
+
+def renew(path: Path) -> Head:
+    """Give a copy a new epoch, because its events may now differ from those that clients saw."""
+    with reading(path) as tx:
+        session_id = tx.head.id
+    with contextlib.closing(SessionFile(path, session_id, _ENVIRONMENT)) as file:
+        file.open()
+        batch = file.apply([_renew], time.time())
+        if isinstance(batch.answers[0], Exception):
+            raise batch.answers[0]
+        file.commit(batch)
+        return file.view.head
+
+
+def _renew(tx: Transaction) -> None:
+    tx.head.epoch = tx.env.new_id()
+    letters.resynchronise_children(tx)

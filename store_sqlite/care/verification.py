@@ -1,0 +1,153 @@
+"""Checking a folder: each file's integrity, what the promises imply about it, and the index."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from cellkeep.store_sqlite import events
+from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.care.copies import Progress, reading
+from cellkeep.store_sqlite.disk import blobs, durable, index
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.session_file import connect
+from cellkeep.store_sqlite.errors import StorageError
+from cellkeep.store_sqlite.rules import calls, transcript
+from cellkeep.store_sqlite.stored import StoredRun
+from cellkeep.store_sqlite.transaction import Transaction, load_event
+
+_REBUILD = "Run `cellkeep verify --rebuild-index`."
+
+
+@attrs.frozen
+class Verified:
+    sessions: int
+    problems: list[str]
+
+
+def verify(folder: Folder, progress: Progress, *, rebuild_index: bool = False) -> Verified:
+    folder.require()
+    if rebuild_index:
+        with (
+            folder.locked(),
+            durable.storage_errors(folder.index_path),
+            contextlib.closing(index.Index(folder)) as rebuilt,
+        ):
+            rebuilt.rebuild()
+    paths, problems = sorted(folder.session_paths()), []
+    for done, path in enumerate(paths, 1):
+        # With a server running, a session may be deleted under our feet.
+        problems += [problem for problem in check_session(folder, path) if path.exists()]
+        progress(done, len(paths))
+    if not folder.backup_seal.exists():
+        problems += _check_index(folder, paths)
+    return Verified(len(paths), problems)
+
+
+def check_session(folder: Folder, path: Path) -> list[str]:
+    try:
+        with reading(path) as tx:
+            found = [line for line in tx.values("PRAGMA integrity_check(3)") if line != "ok"]
+            if not found:
+                found = [*_check_log(tx), *_check_runs(tx), *_check_transcript(tx)]
+                found += _check_artifacts(tx, path)
+            if folder.session_path(tx.head.id) != path:
+                found.append("its file has another session's name")
+            return [f"{tx.head.id!r} ({path.name}): {problem}" for problem in found]
+    except StorageError as error:
+        return [error.message]
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        return [f"{path} holds a record that cannot be read: {error}"]
+
+
+def _check_log(tx: Transaction) -> Iterator[str]:
+    expected, running, ended = tx.head.trimmed_seq + 1, None, set()
+    for (body,) in tx.db.execute(
+        "SELECT body FROM events WHERE seq >= ? ORDER BY seq", (expected,)
+    ):
+        event = load_event(body)
+        if event.seq != expected:
+            yield f"the log jumps from event {expected - 1} to {event.seq}"
+        expected = event.seq + 1
+        if event.run_id in ended:
+            yield f"event {event.seq} is by run {event.run_id!r}, which had ended"
+        if isinstance(event, events.RunStarted):
+            if running is not None:
+                yield f"run {event.run_id!r} started while {running!r} was running"
+            running = event.run_id
+        elif isinstance(event, events.RunFinished | events.RunTerminated):
+            running = None
+            if getattr(event, "status", None) != "suspended":
+                ended.add(event.run_id)
+    if expected != tx.head.seq + 1:
+        yield f"the log ends at event {expected - 1}, not {tx.head.seq}"
+
+
+def _check_runs(tx: Transaction) -> Iterator[str]:
+    live = [run for run in tx.all(StoredRun, "SELECT body FROM runs") if run.live]
+    wanted = {"active": "running", "paused": "suspended"}.get(tx.head.status)
+    found = [(run.id, run.status) for run in live]
+    if found != [(tx.head.run_id, wanted)] * bool(wanted):
+        yield f"it is {tx.head.status}, and its live runs are {found}"
+    if not live and (tx.value("SELECT 1 FROM queue") or calls.open_calls(tx)):
+        yield "it has queued input or open calls, and no live run"
+
+
+def _check_transcript(tx: Transaction) -> Iterator[str]:
+    messages = transcript.between(tx, 0, tx.head.message_count)
+    if transcript.first_position(tx) + len(messages) != tx.head.message_count:
+        yield f"some of its {tx.head.message_count} messages are missing"
+    unanswered: set[str | None] = set()
+    for message in messages:
+        if message.role != "tool":
+            if unanswered:
+                yield f"message {message.id!r} follows a call that has no result"
+            unanswered = {call.id for call in message.tool_calls}
+        elif message.call_id not in unanswered:
+            yield f"message {message.id!r} is a result for no open call"
+        unanswered.discard(message.call_id)
+    if unanswered != {call.id for call in calls.open_calls(tx)}:
+        yield "its open calls are not those of its last message"
+
+
+def _check_artifacts(tx: Transaction, path: Path) -> Iterator[str]:
+    for artifact in artifacts.list_artifacts(tx).artifacts:
+        try:
+            blobs.open_checked(blobs.folder_for(path), artifact).close()
+        except StorageError as error:
+            yield error.message
+
+
+def _check_index(folder: Folder, paths: list[Path]) -> list[str]:
+    problems = []
+    try:
+        with (
+            durable.storage_errors("the index"),
+            contextlib.closing(connect(folder.index_path, read_only=True)) as db,
+        ):
+            if db.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
+                return [f"The index is damaged. {_REBUILD}"]
+            for path in paths:
+                problems += _check_listing(db, path)
+            listed = db.execute("SELECT id FROM sessions WHERE wake_at IS NOT 0").fetchall()
+            lost = [id for (id,) in listed if not folder.session_path(id).exists()]
+            still_listed = "SELECT 1 FROM sessions WHERE id = ? AND wake_at IS NOT 0"
+            lost = [id for id in lost if db.execute(still_listed, (id,)).fetchone()]
+    except StorageError:
+        return [f"The index is missing or damaged. {_REBUILD}"]
+    return problems + [f"{id!r} is in the index, and its file is gone." for id in lost]
+
+
+def _check_listing(db: sqlite3.Connection, path: Path) -> list[str]:
+    # Twice, because a live session can change between the two reads.
+    for _ in range(2):
+        try:
+            row = index.scan(path)
+        except StorageError:
+            return []
+        listed = db.execute("SELECT wake_at FROM sessions WHERE id = ?", (row.id,)).fetchone()
+        if listed and (row.wake_at is None or (listed[0] is not None and listed[0] <= row.wake_at)):
+            return []
+    return [f"{row.id!r} is not in the index, or would not be woken in time. {_REBUILD}"]

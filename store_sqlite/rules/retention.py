@@ -1,0 +1,52 @@
+"""Dropping a session's old events and messages, so that its file stops growing."""
+
+from cellkeep.store_sqlite.records import Message
+from cellkeep.store_sqlite.rules import queue, transcript
+from cellkeep.store_sqlite.transaction import Transaction
+
+
+def trim(tx: Transaction) -> None:
+    """Part of every commit. It lets a quarter more than the limit gather, to do its work rarely."""
+    limits, head = tx.env.limits, tx.head
+    dropped_messages = _trim_messages(tx, limits.keep_messages) if limits.keep_messages else False
+    if limits.keep_events and head.seq - head.trimmed_seq > limits.keep_events * 1.25:
+        head.trimmed_seq = head.seq - limits.keep_events
+    elif not dropped_messages:
+        return
+    # An old checkpoint would keep an old state alive, and a state can be large.
+    tx.write(
+        "DELETE FROM checkpoints WHERE state_seq BETWEEN 1 AND ? AND state_seq != ? AND id != ?",
+        head.trimmed_seq,
+        head.state_seq,
+        head.checkpoint_id,
+    )
+    tx.write(
+        "DELETE FROM events WHERE seq <= ? AND seq != ?"
+        " AND seq NOT IN (SELECT seq FROM messages UNION SELECT state_seq FROM checkpoints)",
+        head.trimmed_seq,
+        head.state_seq,
+    )
+
+
+def _trim_messages(tx: Transaction, keep: int) -> bool:
+    first, count = transcript.first_position(tx), tx.head.message_count
+    if count - first <= keep * 1.25:
+        return False
+    # Cut just before a user's message, so that no call is parted from its result.
+    old = transcript.between(tx, first, count - keep + 1)
+    cut = max((at for at, message in enumerate(old) if message.role == "user"), default=0)
+    if cut == 0:
+        return False
+    last_seq = tx.value("SELECT seq FROM messages WHERE position = ?", first + cut - 1)
+    tx.head.trimmed_seq = max(tx.head.trimmed_seq, last_seq)
+    tx.write("DELETE FROM messages WHERE position < ?", first + cut)
+    tx.write("DELETE FROM checkpoints WHERE message_count <= ?", first + cut)
+    if unused := {id for message in old[:cut] for id in transcript.artifact_ids(message)}:
+        remaining = transcript.between(tx, first + cut, count) + _queued_messages(tx)
+        for id in unused - {id for message in remaining for id in transcript.artifact_ids(message)}:
+            tx.write("DELETE FROM artifacts WHERE id = ?", id)
+    return True
+
+
+def _queued_messages(tx: Transaction) -> list[Message]:
+    return [message for entry in queue.waiting(tx) for message in entry.messages]

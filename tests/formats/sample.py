@@ -1,0 +1,59 @@
+"""Writes the stored sample of the current format: `python -m tests.formats.sample`.
+
+A sample is written once, when its format is new. It is never written again.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import trio
+
+from cellkeep import Agent, ToolContext, testing, tool
+from cellkeep.store_sqlite.disk.schema import FORMAT_VERSION
+from cellkeep.testing import ScriptedModel, call
+
+
+@tool(approval=True)
+async def refund(ctx: ToolContext, cents: int) -> int:
+    ctx.update_state(lambda state: {**state, "refunded": cents})
+    return cents
+
+
+async def job(ctx, input):
+    first = await ctx.step("first", lambda: ctx.run_id)
+    await trio.sleep(1000)
+    return {"first": first}
+
+
+clerk = Agent("clerk", ScriptedModel(call("refund", cents=5), "refunded"), tools=[refund])
+steps = ["hello", call("clerk", input="refund"), "done", "queued answer", "rang"]
+AGENTS = [Agent("bot", ScriptedModel(*steps), tools=[clerk.as_tool()]), Agent("job", run=job)]
+
+
+async def fill(path):
+    async with testing.open_test_runtime(AGENTS, path=path) as runtime:
+        session = runtime.session("Zoë")
+        await session.save_state({"plan": "basic"}, 0)
+        file = {"data": "cG5n", "media_type": "image/png"}
+        await (await session.execute([{"parts": [{"text": "hi"}, file]}], run_id="first")).result()
+        await (await session.execute("refund me", run_id="paused")).result()
+        await session.execute("later", run_id="queued", on_busy="enqueue")
+        await session.abandon("abandoned")
+        await session.set_alarm("yearly", "ring", cron="0 0 2 1 *", timezone="UTC")
+        await session.add_fact("colour", "blue", author="a")
+        await session.add_work("item")
+        await session.write_document("plan", [1], 0)
+        await session.escalate("plan", [2], 0)
+        await session.acquire_lock("printer", "a", 1000)
+        await runtime.session("cut off").execute("go", agent="job", run_id="running")
+        await trio.sleep(1)
+        await runtime.restart()
+
+
+if __name__ == "__main__":
+    target = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
+    assert not target.with_suffix(".zip").exists(), "This format already has its sample."
+    with tempfile.TemporaryDirectory() as folder:
+        testing.run(fill, folder)
+        shutil.make_archive(target, "zip", folder)
