@@ -112,7 +112,9 @@ async def test_p10_floods_and_a_reader_that_stopped_leave_memory_and_the_log_bou
     read = json.dumps({"id": 1, "op": "snapshot"})
 
     async def flood(frame, times):
-        async with trio_websocket.open_websocket_url(address % (server.port, "loud")) as socket:
+        async with trio_websocket.open_websocket_url(
+            address % (server.port, "loud"), max_message_size=100 * MIB
+        ) as socket:
             for _ in range(times):
                 await socket.send_message(frame)
             await trio.sleep_forever()  # It never reads an answer or an event.

@@ -39,7 +39,9 @@ class FaultyDisk(VirtualPlatform):
         self.faults = collections.Counter()
 
     async def in_storage_thread(self, function, *arguments):
-        await trio.sleep(self.dice.random() * self.slowness)
+        if self.dice.random() < 0.7:  # A thread can also be done before the loop runs again.
+            await trio.sleep(self.dice.random() * self.slowness)
+        await trio.lowlevel.checkpoint_if_cancelled()
         try:
             return function(*arguments)
         finally:

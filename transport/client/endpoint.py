@@ -67,7 +67,7 @@ class Endpoint:
                 await stream.do_handshake()
             return await trio_websocket.wrap_client_stream(
                 nursery,
-                _AnswerExpected(stream),
+                _AnswerExpected(stream),  # type: ignore[arg-type]
                 parts.netloc,
                 f"{parts.path}?{parts.query}",
                 extra_headers=[

@@ -11,6 +11,7 @@ from starlette.requests import HTTPConnection
 
 from cellkeep.actors.background import open_background
 from cellkeep.actors.handles import Feed
+from cellkeep.actors.operations import find_operation
 from cellkeep.actors.runtime.stream import Item, position_after
 from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.errors import (
@@ -87,6 +88,7 @@ class _Socket:
         self._visitor = visitor
         self._session_id = session_id
         self._websocket = websocket
+        self._reading = trio.Lock()
         self._places = trio.Semaphore(_REQUESTS_AT_ONCE)
 
     async def serve(self, feed: Feed) -> None:
@@ -129,18 +131,23 @@ class _Socket:
 
     async def _answer(self, frame: str | bytes) -> None:
         reply: dict[str, Any] = {"id": None}
-        try:
-            request = codec.parse(frame, "The frame")
-            if isinstance(request, dict) and isinstance(request.get("id"), str | int | float):
-                reply["id"] = request["id"]
-            if len(frame) > (limit := self._gate.host.limits.request_bytes):
-                raise TooLargeError(f"The frame is over the limit of {limit} bytes.")
-            with self._gate.holding(len(frame)):
-                reply["result"] = await self._visitor.call(self._session_id, *_operation(request))
-        except Exception as error:
-            reply |= error_body(error)
-        await self._websocket.send_message(codec.to_text(reply))
-        self._places.release()
+        async with contextlib.AsyncExitStack() as held:
+            held.callback(self._places.release)
+            try:
+                request, size = codec.parse(frame, "The frame"), len(frame)
+                if isinstance(request, dict) and isinstance(request.get("id"), str | int | float):
+                    reply["id"] = request["id"]
+                if size > (limit := self._gate.host.limits.request_bytes):
+                    raise TooLargeError(f"The frame is over the limit of {limit} bytes.")
+                name, arguments = _operation(request)
+                with self._gate.holding(size):
+                    if find_operation(name).scope == "read":
+                        # Its answer may be large, so one is sent before the next is made.
+                        await held.enter_async_context(self._reading)
+                    reply["result"] = await self._visitor.call(self._session_id, name, arguments)
+            except Exception as error:
+                reply |= error_body(error)
+            await self._websocket.send_message(codec.to_text(reply))
 
 
 def _frames(seq: int, items: list[Item], feed: Feed) -> Iterator[str]:

@@ -1,0 +1,42 @@
+"""The benchmark's agents, for `cellkeep serve` and for the runs in process."""
+
+import os
+import time
+
+import trio
+from workload import DELTA, DELTAS, RESULT
+
+from cellkeep import Agent, tool
+
+
+class Model:
+    async def generate(self, request, reply):
+        for _ in range(DELTAS):
+            await reply.text(DELTA)
+        if request.messages[-1].role == "user":
+            await reply.tool_call("lookup")
+
+
+@tool
+async def lookup() -> str:
+    return RESULT
+
+
+async def burst(ctx, count):
+    for _ in range(int(count)):
+        await ctx.text(DELTA)
+
+
+async def paced(ctx, count):
+    """50 deltas a second, each stamped with the time at which it was due."""
+    began, wall = trio.current_time(), time.time()
+    for number in range(int(count)):
+        await trio.sleep_until(began + number / 50)
+        await ctx.text(f"{(wall + number / 50) * 1000:.1f} ")
+
+
+bench = Agent(
+    "bench", Model(), tools=[lookup], history_messages=int(os.environ.get("WINDOW", 1000))
+)
+fan_out = Agent("burst", run=burst)
+stream = Agent("paced", run=paced)

@@ -1,0 +1,103 @@
+// One client for every server: `node client.mjs PORT MEASURE NUMBERS...` prints JSON.
+import assert from "node:assert/strict";
+import http from "node:http";
+import { createRequire } from "node:module";
+
+const WebSocket = createRequire(`${process.cwd()}/`)("ws");
+const [port, measure, ...numbers] = process.argv.slice(2);
+const base = `127.0.0.1:${port}/v1/sessions`;
+const agent = new http.Agent({ keepAlive: true });
+const prefix = Math.random().toString(36).slice(2, 8);
+const times = (count, make) => Promise.all(Array.from({ length: count }, (_, at) => make(at)));
+const percentile = (values, share) => values.toSorted((a, b) => a - b)[Math.floor(share * (values.length - 1))];
+
+function request(path, body) {
+  return new Promise((answered, failed) => {
+    const sent = http.request(`http://${base}/${prefix}${path}`, { agent, method: body ? "POST" : "GET" }, async (response) => {
+      const text = (await response.toArray()).join("");
+      response.statusCode === 200 ? answered(JSON.parse(text)) : failed(new Error(text));
+    });
+    sent.on("error", failed).end(body && JSON.stringify(body));
+  });
+}
+
+function open(id, onDelta = () => {}) {
+  const socket = new WebSocket(`ws://${base}/${prefix}${id}/ws`, { perMessageDeflate: false });
+  const session = {
+    deltas: 0,
+    finished: () => new Promise((done) => (session.done = done)),
+    send: (args) => (socket.send(JSON.stringify({ id: 1, op: "execute", args })), session.finished()),
+  };
+  return new Promise((ready) =>
+    socket.on("message", (data) => {
+      const frame = JSON.parse(data);
+      assert.equal(frame.error, undefined);
+      if (frame.hello) ready(session);
+      for (const event of frame.events ?? []) {
+        if (event.type === "text_delta") session.deltas++, onDelta(event.text);
+        if (event.type === "run_finished") assert.equal(event.status, "completed"), session.done();
+      }
+    }),
+  );
+}
+
+async function timed(work) {
+  const [began, cpu] = [performance.now(), process.cpuUsage()];
+  await work();
+  const [seconds, used] = [(performance.now() - began) / 1000, process.cpuUsage(cpu)];
+  return { seconds, client_cpu: (used.user + used.system) / 1e6 / seconds };
+}
+
+const MEASURES = {
+  async turns(atOnce, inARow, turns) {
+    const { seconds, client_cpu } = await timed(() =>
+      times(atOnce, async (lane) => {
+        for (let number = 0; number < inARow; number++) {
+          const session = await open(`${lane}-${number}`);
+          for (let turn = 0; turn < turns; turn++) await session.send({ input: "q".repeat(100) });
+          assert.equal(session.deltas, 40 * turns);
+        }
+      }),
+    );
+    await times(atOnce, async (lane) => assert.equal((await request(`${lane}-0?limit=0`)).message_count, 4 * turns));
+    return { turns_per_second: (atOnce * inARow * turns) / seconds, client_cpu };
+  },
+
+  async fan_out(sockets, events) {
+    const all = await times(sockets, () => open("fan"));
+    const { seconds, client_cpu } = await timed(() =>
+      Promise.all(all.map((each, at) => (at ? each.finished() : each.send({ agent: "burst", input: `${events}` })))),
+    );
+    assert.ok(all.every((each) => each.deltas === events));
+    return { deliveries_per_second: (sockets * events) / seconds, client_cpu };
+  },
+
+  async first_request(sessions) {
+    const took = [];
+    for (let at = 0; at < sessions; at++) {
+      took.push((await timed(() => request(`${at}/save_state`, { state: "q".repeat(100), version: 0 }))).seconds);
+    }
+    return { milliseconds: 1000 * percentile(took, 0.5) };
+  },
+
+  async streams(count, deltas) {
+    const delays = [];
+    const note = (due) => delays.push(performance.timeOrigin + performance.now() - Number(due));
+    const all = await times(count, (at) => open(at, note));
+    await Promise.all(all.map((each) => each.send({ agent: "paced", input: `${deltas}` })));
+    return { lost: count * deltas - delays.length, p50: percentile(delays, 0.5), p99: percentile(delays, 0.99) };
+  },
+
+  // Each session has one turn and keeps its socket, until standard input closes.
+  async hold(sessions) {
+    await times(10, async () => {
+      while (sessions-- > 0) await (await open(sessions)).send({ input: "q".repeat(100) });
+    });
+    console.log("{}");
+    await process.stdin.toArray();
+    return {};
+  },
+};
+
+console.log(JSON.stringify(await MEASURES[measure](...numbers.map(Number))));
+process.exit();

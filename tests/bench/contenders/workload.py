@@ -1,0 +1,26 @@
+"""The turn that every contender performs, and the report that each prints."""
+
+import json
+import sys
+
+QUESTION = "q" * 100
+DELTA = "d" * 10
+DELTAS = 20
+REPLY = DELTA * DELTAS
+RESULT = "r" * 200
+
+
+def arguments():
+    """A folder; how many sessions at once; how many each runs in a row; turns in each session."""
+    return sys.argv[1], *map(int, sys.argv[2:5])
+
+
+def report(seconds, deltas, stored_messages):
+    _, at_once, in_a_row, turns = arguments()
+    total = at_once * in_a_row * turns
+    assert (deltas, stored_messages) == (2 * DELTAS * total, 4 * total), (
+        deltas,
+        stored_messages,
+        total,
+    )
+    print(json.dumps({"turns_per_second": total / seconds}))

@@ -1,0 +1,256 @@
+"""What is measured. Each function yields (measure, contender, value) for one round."""
+
+import contextlib
+import re
+import resource
+import sqlite3
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from cellkeep import connect_blocking, open_runtime_blocking
+from cellkeep.store_sqlite.disk.folder import Folder
+from tests.bench.rig import from_proc, megabytes, seconds_to_start, size_of
+from tests.support.helpers import ROOT
+from tests.support.processes import ServerProcess, wait_for
+
+LANGGRAPH = {
+    "LangGraph, MessagesState, threads": [],
+    "LangGraph, MessagesState, asyncio": ["async"],
+    "LangGraph, DeltaChannel, threads": ["delta"],
+    "LangGraph, DeltaChannel, asyncio": ["delta", "async"],
+}
+SERVERS = {
+    "cellkeep": ["cellkeep"],
+    "cellkeep, no sync": ["cellkeep", "--no-sync"],
+    "workerd": ["workerd"],
+    "workerd, frames packed by hand": ["workerd", "batch"],
+}
+
+
+def in_process(rig, scale):
+    for label, at_once in (("1 session", 1), ("100 sessions", scale(100, 2))):
+        measure, turns = f"Turns a second in process, {label}", scale(10, 1)
+        quick, slow = (scale(50, 1), scale(10, 1)) if at_once == 1 else (1, 1)
+        runs = {
+            "cellkeep": ("cellkeep", quick, turns),
+            **{name: ("langgraph", slow, turns, *flags) for name, flags in LANGGRAPH.items()},
+            "floor": ("floor", quick, turns),
+            "DBOS": ("dbos", min(slow, 2), turns if at_once == 1 else 1),
+            "cellkeep, no sync": ("cellkeep", quick, turns, "no-sync"),
+        }
+        for contender, (name, *arguments) in runs.items():
+            yield measure, contender, rig.in_process(name, at_once, *arguments)["turns_per_second"]
+
+
+def over_websockets(rig, scale):
+    for contender, how in SERVERS.items():
+        with rig.server(*how) as server:
+            rig.drive(server, "turns", 1, scale(10, 1), 2)  # Warm up: workerd compiles as it goes.
+            for measure, key, arguments in [
+                (
+                    "First request to a new session, ms",
+                    "milliseconds",
+                    ["first_request", scale(100, 2)],
+                ),
+                (
+                    "Turns a second over websockets, 1 session",
+                    "turns_per_second",
+                    ["turns", 1, scale(30, 1), 10],
+                ),
+                (
+                    "Turns a second over websockets, 100 sessions",
+                    "turns_per_second",
+                    ["turns", scale(100, 2), 1, 10],
+                ),
+                (
+                    "Fan-out to 100 sockets, deliveries a second",
+                    "deliveries_per_second",
+                    ["fan_out", scale(100, 2), 1000],
+                ),
+            ]:
+                measured = rig.drive(server, *arguments)
+                yield measure, contender, measured[key]
+                if "100 sessions" in measure:
+                    yield (
+                        "The client's share of a core at 100 sessions",
+                        contender,
+                        measured["client_cpu"],
+                    )
+
+
+def memory(rig, scale):
+    sessions = scale(500, 5)
+    for contender in ("cellkeep", "workerd"):
+        with rig.server(contender) as server:
+            rig.drive(server, "turns", 10, 1, 2)
+            before = megabytes(server.pid)
+            with rig.holding(server, sessions):
+                yield (
+                    "Memory for each awake session, MB",
+                    contender,
+                    (megabytes(server.pid) - before) / sessions,
+                )
+
+
+def streams(rig, scale):
+    with rig.server("cellkeep") as server:
+        measured = rig.drive(server, "streams", scale(200, 2), scale(250, 5))
+    for key, name in (
+        ("lost", "deltas lost"),
+        ("p50", "added delay p50, ms"),
+        ("p99", "added delay p99, ms"),
+    ):
+        yield f"200 streams at 50 deltas a second: {name}", "cellkeep", measured[key]
+
+
+def slow_disk(rig, scale):
+    env = {"LD_PRELOAD": str(rig.home / "slow_sync.so")}
+    measured = rig.in_process("cellkeep", scale(100, 2), 1, scale(10, 2), "slow-disk", env=env)
+    yield "10 ms syncs, 100 sessions: turns a second", "cellkeep", measured["turns_per_second"]
+    for share in ("p50", "p99"):
+        yield (
+            f"10 ms syncs, 100 sessions: loop lag {share}, ms",
+            "cellkeep",
+            1000 * measured[f"lag_{share}"],
+        )
+
+
+def disk_use(rig, scale):
+    measure, turns = "Disk after 200 turns, MB", scale(200, 2)
+    runs = {
+        "cellkeep": ["cellkeep"],
+        "LangGraph, MessagesState": ["langgraph"],
+        "LangGraph, DeltaChannel": ["langgraph", "delta"],
+        "LangGraph, DeltaChannel with no snapshot": ["langgraph", "delta", "rare-snapshots"],
+    }
+    for contender, (name, *flags) in runs.items():
+        yield measure, contender, rig.in_process(name, 1, 1, turns, *flags)["bytes"] / 1e6
+    with rig.server("workerd") as server:
+        rig.drive(server, "turns", 1, 1, turns)
+        server.kill()
+        server.wait()
+        for path in server.folder.rglob("*.sqlite"):  # Fold its logs in, as a clean close would.
+            with contextlib.closing(sqlite3.connect(path)) as db:
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        yield measure, "workerd", size_of(server.folder / "data") / 1e6
+
+
+def long_session(rig, scale):
+    """The window is fixed at 40 messages, so that the model's input is the same throughout."""
+    turns = scale(10_000, 200)
+    took = rig.in_process("cellkeep", 1, 1, turns, env={"WINDOW": "40"})["durations"]
+    early = statistics.median(took[10:110])
+    for name, end in (("2,000", turns // 5 + 100), ("10,000", turns)):
+        yield (
+            f"Cost of turn {name} against turn 20",
+            "cellkeep",
+            statistics.median(took[end - 100 : end]) / early,
+        )
+
+
+def start_up(rig, scale):
+    with rig.folder() as few, rig.folder() as many:
+        _fill(few, 10)
+        _fill(many, scale(100_000, 20))
+        for _ in range(scale(5, 1)):
+            small, large = seconds_to_start(few), seconds_to_start(many)
+            yield "Start-up, s", "cellkeep", small
+            yield "Start-up with 100,000 sessions against 10", "cellkeep", large / small
+
+
+def _fill(folder, sessions):
+    """Real sessions take too long to make, so one is made and its file is copied under new ids."""
+    with open_runtime_blocking(folder) as runtime:
+        runtime.session("original").save_state(1, 0)
+    layout = Folder(folder)
+    image = layout.session_path("original").read_bytes()
+    ids = [f"{number:08}" for number in range(sessions - 1)]
+    for id in ids:
+        layout.session_path(id).parent.mkdir(exist_ok=True)
+        layout.session_path(id).write_bytes(image.replace(b"original", id.encode()))
+    with contextlib.closing(sqlite3.connect(layout.index_path)) as index, index:
+        index.executemany(
+            "INSERT INTO sessions (id, updated_at) VALUES (?, 1)", [(id,) for id in ids]
+        )
+    with open_runtime_blocking(folder) as runtime:
+        assert runtime.session(ids[-1]).snapshot().state == 1
+
+
+def edge(rig, scale):
+    with rig.server("cellkeep", "--limit", "idle_seconds=1") as server:
+        yield "Idle server, MB", "cellkeep", megabytes(server.pid)
+        with rig.holding(server, scale(5000, 5)):
+            wait_for(lambda: not any(server.folder.glob("data/sessions/*/*-wal")))
+            time.sleep(scale(3, 0))
+            yield (
+                "5,000 sleeping sessions with a socket each, MB",
+                "cellkeep",
+                megabytes(server.pid),
+            )
+            written = _disk_writes(server.pid)
+            time.sleep(scale(35, 0))
+            yield (
+                "Writes to files in 35 idle seconds",
+                "cellkeep",
+                _disk_writes(server.pid) - written,
+            )
+
+
+def _disk_writes(pid):
+    return from_proc(pid, "io", "syscw")
+
+
+def demo_under_a_cap(rig, scale):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (256_000_000, 256_000_000))
+
+    with rig.folder() as folder:
+        server = ServerProcess(None, folder, preexec_fn=cap)
+        server.start()
+        try:
+            with connect_blocking(server.url) as client:
+                turns = [
+                    client.session(str(n)).execute("word " * scale(400, 2))
+                    for n in range(scale(100, 2))
+                ]
+                assert all(turn.result().status == "completed" for turn in turns)
+            pid = server.process.pid
+            (child,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+            peak = megabytes(pid, "VmHWM") + megabytes(child, "VmHWM")
+        finally:
+            server.stop()
+    yield "The demo with 100 live streams under a 256 MB cap: peak MB", "cellkeep", peak
+
+
+def syscalls(rig, scale):
+    turns, trace = scale(200, 2), rig.home / "trace"
+    strace = ["strace", "-f", "-o", trace, "-e", "trace=fsync,fdatasync,pwrite64"]
+    rig.in_process("cellkeep", 1, 1, turns, under=strace)
+    calls = trace.read_text()
+    yield "Syncs for each turn", "cellkeep", calls.count("sync(") / turns
+    written = sum(map(int, re.findall(r"pwrite64.*= (\d+)$", calls, re.MULTILINE)))
+    yield "Written for each turn, kB", "cellkeep", written / turns / 1000
+    with (
+        rig.server("workerd") as server,
+        subprocess.Popen([*strace, "-p", str(server.pid)], stderr=subprocess.PIPE) as tracing,
+    ):
+        tracing.stderr.readline()
+        rig.drive(server, "turns", 1, 1, turns)
+        tracing.terminate()
+    yield "Syncs for each turn", "workerd", trace.read_text().count("sync(") / turns
+
+
+def install_size(rig, scale):
+    with rig.folder() as folder:
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, ROOT],
+            check=True,
+        )
+        yield "Install size with dependencies, MB", "cellkeep", size_of(folder) / 1e6
+
+
+EVERY_ROUND = [in_process, over_websockets, memory, streams, slow_disk]
+ONCE = [disk_use, long_session, start_up, edge, demo_under_a_cap, syscalls, install_size]

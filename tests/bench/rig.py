@@ -1,0 +1,136 @@
+"""Installing the peers, and starting each contender in a fresh folder."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.processes import CELLKEEP, free_port, service
+
+HERE = Path(__file__).parent
+CONTENDERS = HERE / "contenders"
+NPM_PEERS = ["workerd@1.20261211.1", "ws@8.23.4"]
+WORKERD_CONFIG = """
+using Workerd = import "/workerd/workerd.capnp";
+const config :Workerd.Config = (
+  services = [
+    (name = "main", worker = (
+      modules = [(name = "worker.js", esModule = embed "worker.js")],
+      compatibilityDate = "2026-01-01",
+      bindings = [(name = "SESSIONS", durableObjectNamespace = "Session"), (name = "BATCH", json = "%s")],
+      durableObjectNamespaces = [(className = "Session", uniqueKey = "bench", enableSql = true, preventEviction = true)],
+      durableObjectStorage = (localDisk = "disk"))),
+    (name = "disk", disk = (path = "data", writable = true))],
+  sockets = [(name = "http", address = "127.0.0.1:%d", http = (), service = "main")]);
+"""
+
+
+class Rig:
+    def __init__(self, home):
+        self.home = Path(home).absolute()
+
+    def install(self):
+        self.home.mkdir(parents=True, exist_ok=True)
+        if not (self.home / "venv").exists():
+            subprocess.run([sys.executable, "-m", "venv", self.home / "venv"], check=True)
+        for command in (
+            [self.home / "venv/bin/pip", "install", "--quiet", "-r", HERE / "peers.txt"],
+            ["npm", "install", "--silent", "--prefix", self.home, *NPM_PEERS],
+            [
+                "cc",
+                "-shared",
+                "-fPIC",
+                "-o",
+                self.home / "slow_sync.so",
+                CONTENDERS / "slow_sync.c",
+            ],
+        ):
+            subprocess.run(command, check=True, stdout=sys.stderr)
+
+    @contextlib.contextmanager
+    def folder(self):
+        with tempfile.TemporaryDirectory(dir=self.home) as name:
+            os.sync()  # So that nobody pays for the writes of whoever ran before.
+            yield Path(name)
+
+    def in_process(self, name, *arguments, env=None, under=()):
+        python = sys.executable if name in ("cellkeep", "floor") else self.home / "venv/bin/python"
+        with self.folder() as folder:
+            command = [*under, python, CONTENDERS / f"run_{name}.py", folder, *map(str, arguments)]
+            lines = subprocess.check_output(
+                command, env={**os.environ, **(env or {})}, text=True
+            ).splitlines()
+            measured = {key: value for line in lines for key, value in json.loads(line).items()}
+            return measured | {"bytes": size_of(folder)}
+
+    @contextlib.contextmanager
+    def server(self, name, *options, **settings):
+        port = free_port()
+        with self.folder() as folder:
+            (folder / "data").mkdir()
+            if name == "workerd":
+                shutil.copy(CONTENDERS / "worker.js", folder)
+                (folder / "config.capnp").write_text(
+                    WORKERD_CONFIG % (json.dumps("batch" in options), port)
+                )
+                (binary,) = self.home.glob("node_modules/@cloudflare/workerd-*/bin/workerd")
+                command = [binary, "serve", "config.capnp"]
+            else:
+                command = [*serve_command(folder / "data", port), *options]
+            with service(command, port, folder, **settings) as process:
+                process.port, process.folder = port, folder
+                yield process
+
+    def client_command(self, server, *arguments):
+        return ["node", CONTENDERS / "client.mjs", str(server.port), *map(str, arguments)]
+
+    def drive(self, server, *arguments):
+        return json.loads(
+            subprocess.check_output(
+                self.client_command(server, *arguments), cwd=self.home, timeout=600
+            )
+        )
+
+    @contextlib.contextmanager
+    def holding(self, server, sessions):
+        command = self.client_command(server, "hold", sessions)
+        with subprocess.Popen(
+            command, cwd=self.home, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as client:
+            assert client.stdout.readline() == b"{}\n"
+            yield
+            client.communicate()
+
+
+def serve_command(data, port):
+    app = CONTENDERS / "cellkeep_app.py"
+    return [*CELLKEEP, "serve", app, "--data", data, "--port", str(port), "--log-level", "warning"]
+
+
+def seconds_to_start(data):
+    began = time.perf_counter()
+    with subprocess.Popen(serve_command(data, 0), stdout=subprocess.PIPE) as server:
+        assert b"http://" in server.stdout.readline()
+        took = time.perf_counter() - began
+        server.terminate()
+    return took
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def from_proc(pid, file, field):
+    return int(
+        re.search(rf"^{field}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text(), re.MULTILINE)[1]
+    )
+
+
+def megabytes(pid, field="VmRSS"):
+    return from_proc(pid, "status", field) * 1024 / 1e6
