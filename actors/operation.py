@@ -34,6 +34,7 @@ class Call:
     host: Host
     session_id: str
     caller: Caller
+    quick: bool = False
 
     async def write(self, rule: Callable[[Transaction], R], lane: Lane = Lane.REQUEST) -> R:
         if self.host.draining and lane is not Lane.STOP and self.caller.run_id is None:
@@ -47,7 +48,7 @@ class Call:
             tx.caller = self.caller
             return rule(tx)
 
-        return await self.host.ask(self.session_id, as_caller, lane)
+        return await self.host.ask(self.session_id, as_caller, lane, quick=self.quick)
 
 
 class Awaiting:
@@ -90,7 +91,7 @@ class Row:
             return await self.function(call, **arguments)
         rule = functools.partial(self.function, **arguments)
         if self.scope == "read":
-            return await call.host.ask(call.session_id, rule, self.lane)
+            return await call.host.ask(call.session_id, rule, self.lane, quick=call.quick)
         return await call.write(rule, self.lane)
 
     def _bind(self, handle: Any) -> Any:

@@ -73,7 +73,7 @@ class RunTask:
         self.check()
         if self.actor.backlog > _MOST_UNANSWERED_POSTS:
             raise OverloadedError("The run writes faster than the disk. Await between writes.")
-        self.actor.post(rule)
+        self.actor.post(rule, quick=True)
 
     async def commit(
         self,
@@ -82,7 +82,7 @@ class RunTask:
         **named: P.kwargs,
     ) -> R:
         self.check()
-        request = self.actor.post(lambda tx: rule(tx, self.run.id, *arguments, **named))
+        request = self.actor.post(lambda tx: rule(tx, self.run.id, *arguments, **named), quick=True)
         answer: R = await request.outcome()
         if self.actor.view.run is not None and not self.actor.view.run.recoveries:
             self._proven.set()

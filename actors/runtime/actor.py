@@ -23,12 +23,12 @@ from cellkeep.store_sqlite.errors import (
 from cellkeep.store_sqlite.rules import recovery, timers
 from cellkeep.store_sqlite.rules.deletion import Deleted
 from cellkeep.store_sqlite.rules.fence import fence
-from cellkeep.store_sqlite.stored import Draft
 
 if TYPE_CHECKING:
     from cellkeep.actors.runtime.host import Host
 
 _PAUSED_IDLE_SECONDS = 1.0
+_LARGEST_QUICK_BATCH = 8
 
 
 class Actor:
@@ -53,10 +53,10 @@ class Actor:
 
     # What others may ask of it.
 
-    def post(self, rule: Rule, lane: Lane = Lane.OWN) -> Request:
+    def post(self, rule: Rule, lane: Lane = Lane.OWN, *, quick: bool = False) -> Request:
         if self.closing:
             raise TransportError("The runtime has closed.", cause="closed", retryable=True)
-        request = self._mailbox.put(rule, lane)
+        request = self._mailbox.put(rule, lane, quick)
         self.nudge()
         return request
 
@@ -126,7 +126,10 @@ class Actor:
         while not self._mailbox:
             if self.closing:
                 return False
-            with trio.move_on_after(self._patience()) as waited:
+            if (patience := self._patience()) == math.inf:
+                await self._doorbell.park()
+                continue
+            with trio.move_on_after(patience) as waited:
                 await self._doorbell.park()
             if waited.cancelled_caught and (self.idle or not (self._is_open or self._mailbox)):
                 self.sleep()
@@ -182,9 +185,18 @@ class Actor:
             rules.insert(0, timers.fire_due)
         self._in_flight = requests
         self.stream.hold()
-        batch = await self.host.platform.in_storage_thread(
-            self._apply_and_commit, rules, now, self.stream.draft()
-        )
+        in_thread, draft = self.host.platform.in_storage_thread, self.stream.draft()
+        if (
+            self._file.is_warm
+            and len(rules) <= _LARGEST_QUICK_BATCH
+            and all(r.quick for r in requests)
+        ):
+            # Each statement in a thread would fight the loop for the GIL; only COMMIT waits.
+            batch = self._file.apply(rules, now, draft)
+            if batch.wrote:
+                await in_thread(self._commit, batch)
+        else:
+            batch = await in_thread(lambda: self._commit(self._file.apply(rules, now, draft)))
         # No await from here to the answers, so no cancellation can part a commit from its events.
         self._in_flight = None
         self._publish(batch)
@@ -198,8 +210,7 @@ class Actor:
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
 
-    def _apply_and_commit(self, rules: list[Rule], now: float, draft: Draft | None) -> Batch:
-        batch = self._file.apply(rules, now, draft)
+    def _commit(self, batch: Batch) -> Batch:
         if batch.wrote:
             if self.session_id not in self.host.marked:
                 self.host.record(self.session_id, Row.of(batch.view, AT_ONCE))

@@ -138,13 +138,14 @@ class Host:
         lane: Lane,
         *,
         briefly: bool = False,
+        quick: bool = False,
     ) -> T:
         """Have the session's actor apply a rule, and return once the outcome is durable.
 
         `briefly` may use a spare place: children that fill all the others must reach their parent.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        answer: T = await self._actor(session_id, briefly).post(rule, lane).outcome()
+        answer: T = await self._actor(session_id, briefly).post(rule, lane, quick=quick).outcome()
         return answer
 
     def stream(self, session_id: str) -> FencedStream:

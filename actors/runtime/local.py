@@ -19,6 +19,10 @@ from cellkeep.store_sqlite.transaction import ANYONE, Caller
 if TYPE_CHECKING:
     from cellkeep.actors.runtime.host import Host
 
+# The operations of every turn, which are worth applying without a thread.
+_QUICK = ("execute", "read_turn", "save_state")
+_QUICK_BYTES = 16 * 1024
+
 
 class LocalBackend:
     """Performs operations in this process, for one caller."""
@@ -35,7 +39,7 @@ class LocalBackend:
         plain = codec.checked({**arguments, **dict.fromkeys(raw)}, what, limits.json_depth)
         if (size := len(codec.encode(plain))) > limits.request_bytes:
             raise TooLargeError(f"{what} are {size} bytes; the limit is {limits.request_bytes}.")
-        call = Call(self.host, session_id, self.caller)
+        call = Call(self.host, session_id, self.caller, size < _QUICK_BYTES and name in _QUICK)
         return await operation.perform(call, operation.arguments.check(plain | raw, what))
 
     async def enter(

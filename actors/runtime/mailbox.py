@@ -41,8 +41,11 @@ class Answer:
 
 
 class Request(Answer):
-    def __init__(self, rule: Rule, lane: Lane) -> None:
+    """A `quick` rule touches a few rows, and is given little data."""
+
+    def __init__(self, rule: Rule, lane: Lane, quick: bool = False) -> None:
         super().__init__()
+        self.quick = quick
         self.rule = rule
         self.lane = lane
 
@@ -56,14 +59,14 @@ class Mailbox:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def put(self, rule: Rule, lane: Lane) -> Request:
+    def put(self, rule: Rule, lane: Lane, quick: bool) -> Request:
         if lane is not Lane.OWN and self._counts[lane] >= self._bound:
             raise OverloadedError(
                 f"{self._bound} requests already wait for this session. Try again shortly.",
                 cause="mailbox_full",
             )
         self._counts[lane] += 1
-        self._waiting.append(request := Request(rule, lane))
+        self._waiting.append(request := Request(rule, lane, quick))
         return request
 
     def take(self) -> list[Request]:

@@ -12,6 +12,8 @@ from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 T = TypeVar("T")
 
+_STORAGE_THREADS = 64
+
 
 class Platform:
     # trio's clock ignores a wall clock that jumps, so long waits look again this often.
@@ -19,7 +21,7 @@ class Platform:
 
     def __init__(self) -> None:
         # Apart from the tools' threads, so that blocked tools never hold up a commit.
-        self._storage_threads = trio.CapacityLimiter(64)
+        self._storage_threads = trio.Semaphore(_STORAGE_THREADS)
 
     def now(self) -> float:
         return time.time()
@@ -31,7 +33,24 @@ class Platform:
         return random.random()
 
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await trio.to_thread.run_sync(function, *arguments, limiter=self._storage_threads)
+        """Not cancellable once begun. `trio.to_thread` does the same at twice the cost."""
+        try:
+            self._storage_threads.acquire_nowait()
+        except trio.WouldBlock:
+            await self._storage_threads.acquire()
+        task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
+        try:
+            trio.lowlevel.start_thread_soon(
+                lambda: function(*arguments),
+                lambda outcome: token.run_sync_soon(trio.lowlevel.reschedule, task, outcome),
+                name="cellkeep storage",
+            )
+            result: T = await trio.lowlevel.wait_task_rescheduled(
+                lambda _: trio.lowlevel.Abort.FAILED
+            )
+            return result
+        finally:
+            self._storage_threads.release()
 
     async def in_tool_thread(self, function: Callable[[], T], limiter: Any) -> T:
         return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)

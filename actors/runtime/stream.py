@@ -50,7 +50,7 @@ class Stream:
     def __init__(self) -> None:
         self.head: tuple[str | None, int] | None = None
         self.error: Exception | None = None
-        self.readers: weakref.WeakSet[Subscription] = weakref.WeakSet()
+        self._readers: list[weakref.ref[Subscription]] = []
         self._moved = trio.lowlevel.ParkingLot()
         self._preview: _Preview | None = None
 
@@ -63,14 +63,28 @@ class Stream:
         self.head = (epoch, seq)
         self._moved.unpark_all()
 
+    @property
+    def readers(self) -> list["Subscription"]:
+        return [reader for reference in self._readers if (reader := reference()) is not None]
+
+    def add(self, reader: "Subscription") -> None:
+        """A reader that is dropped leaves by itself."""
+        self._readers = [*map(weakref.ref, self.readers), weakref.ref(reader)]
+
+    def remove(self, reader: "Subscription") -> None:
+        self._readers = [weakref.ref(other) for other in self.readers if other is not reader]
+
     def publish(self, events: Sequence[Event]) -> None:
+        items, size = [], 0
         for event in events:
             self._note(event)
-        if self.readers:
-            items = [Item(event) for event in events]
-            size = sum([len(item.json) for item in items])
-            for reader in self.readers:
+            if self._readers:
+                items.append(item := Item(event))
+                size += len(item.json)
+        for reference in self._readers:
+            if (reader := reference()) is not None:
                 reader.offer(items, size)
+        if self._moved:
             self._moved.unpark_all()
 
     def close(self, error: Exception) -> None:
@@ -99,7 +113,9 @@ class Stream:
 
     def _note(self, event: Event) -> None:
         preview = self._preview
-        if isinstance(event, TextDelta | ReasoningDelta | Partial):
+        if type(event) is TextDelta and preview and preview.message_id == event.message_id:
+            preview.text.append(event.text)
+        elif isinstance(event, TextDelta | ReasoningDelta | Partial):
             if not preview or preview.message_id != event.message_id or type(event) is Partial:
                 preview = self._preview = _Preview(event.run_id, event.message_id)
             (preview.reasoning if type(event) is ReasoningDelta else preview.text).append(
@@ -126,7 +142,7 @@ class Subscription:
         self.epoch, self.seq = parse_cursor(after)
         self._buffer: list[Item] | None = None
         self._buffered_bytes = 0
-        stream.readers.add(self)
+        stream.add(self)
 
     @property
     def cursor(self) -> str:
@@ -162,7 +178,7 @@ class Subscription:
         self._buffer, self._buffered_bytes = None, 0
 
     def close(self) -> None:
-        self._stream.readers.discard(self)
+        self._stream.remove(self)
         self.fall_behind()
 
     async def receive(self) -> list[Item]:

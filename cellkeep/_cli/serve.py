@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import resource
 import signal
 from collections.abc import Callable
@@ -100,6 +101,7 @@ def run_server(
     if supervisor.is_supervised():
         supervisor.stop_with_supervisor()
     _raise_descriptor_limit()
+    gc.freeze()  # What the imports made is here to stay, so the collector need not look at it.
     trio.run(main)
 
 

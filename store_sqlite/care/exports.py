@@ -20,7 +20,7 @@ from cellkeep.store_sqlite.errors import InvalidRequestError, NotFoundError
 from cellkeep.store_sqlite.rules import transcript
 
 _MANIFEST = "sessions.json"
-_MEMBER = re.compile(r"sessions/[0-9a-f]{2}/[a-z0-9-]+\.(sqlite|artifacts/[0-9a-f]{64})")
+_MEMBER = re.compile(r"sessions/[0-9a-f]/[a-z0-9-]+\.(sqlite|artifacts/[0-9a-f]{64})")
 
 
 def transcript_lines(folder: Folder, session_id: str) -> Iterator[bytes]:

@@ -56,7 +56,7 @@ class Folder:
         """A readable slug, and a hash that tells ids apart on any file system."""
         digest = hashlib.sha256(session_id.encode()).hexdigest()
         slug = re.sub("[^a-z0-9]+", "-", session_id.lower()).strip("-")[:40] or "session"
-        return self.root / "sessions" / digest[:2] / f"{slug}-{digest[:32]}.sqlite"
+        return self.root / "sessions" / digest[0] / f"{slug}-{digest[:32]}.sqlite"
 
     def session_paths(self) -> Iterator[Path]:
         return self.root.glob("sessions/*/*.sqlite")

@@ -1,7 +1,6 @@
 """One session's file, and the batch of requests that shares a transaction on it."""
 
 import contextlib
-import copy
 import operator
 import os
 import sqlite3
@@ -102,8 +101,13 @@ class SessionFile:
     def exists(self) -> bool:
         return self.view.head.epoch is not None
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether `apply` can do without opening anything."""
+        return self._db is not None
+
     def open(self) -> None:
-        """Connect, and load the view. Afterwards `apply` touches the disk only to read."""
+        """Connect, and load the view."""
         with durable.storage_errors(self._name):
             try:
                 size = self._path.stat().st_size
@@ -136,15 +140,18 @@ class SessionFile:
         db.execute("PRAGMA cache_size = 64")
         db.execute("PRAGMA cache_spill = OFF")
         db.execute("PRAGMA temp_store = MEMORY")
-        db.execute("PRAGMA journal_size_limit = 1100000")
+        # A short log is soon written over, and a sync is cheaper when the file has not grown.
+        db.execute("PRAGMA wal_autocheckpoint = 200")
+        db.execute("PRAGMA journal_size_limit = 300000")
         return db
 
     def apply(self, rules: Sequence[Rule], now: float, draft: Draft | None = None) -> Batch:
         """Run each rule under its own savepoint. If the batch `wrote`, `commit` must follow."""
-        db = self._db
-        assert db is not None
-        tx = Transaction(db, self._env, now, copy.copy(self.view.head), self.view.run, draft)
         with durable.storage_errors(self._name):
+            db = self._db or self._connect()
+            tx = Transaction(
+                db, self._env, now, Head(*_head_row(self.view.head)), self.view.run, draft
+            )
             db.execute("BEGIN")
             answers = [self._attempt(tx, rule) for rule in rules]
             if not tx.wrote:
@@ -216,19 +223,18 @@ class SessionFile:
 
     def _write_first_image(self, memory: sqlite3.Connection) -> None:
         image = bytearray(memory.serialize())
-        memory.close()
+        self.close()
         image[18:20] = b"\x02\x02"  # The header's file format versions: 2 means WAL.
         # A log left by a deleted namesake would be replayed into the new file.
         durable.remove_database(self._path)
         durable.write_new_file(self._path, bytes(image), sync=self._sync)
-        self._connect()
 
     def sweep_blobs(self) -> None:
         """Remove the bytes that no artifact refers to: dropped ones, and what a crash left."""
         folder = blobs.folder_for(self._path)
         with durable.storage_errors(self._name):
-            if self._db is not None and folder.exists():
-                tx = Transaction(self._db, self._env, 0, self.view.head, None)
+            if folder.exists():
+                tx = Transaction(self._db or self._connect(), self._env, 0, self.view.head, None)
                 blobs.sweep(folder, artifacts.hashes(tx))
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cellkeep import connect_blocking, open_runtime_blocking
 from cellkeep.store_sqlite.disk.folder import Folder
-from tests.bench.rig import from_proc, megabytes, seconds_to_start, size_of
+from tests.bench.rig import cpu_seconds, from_proc, megabytes, seconds_to_start, size_of
 from tests.support.helpers import ROOT
 from tests.support.processes import ServerProcess, wait_for
 
@@ -71,9 +71,16 @@ def over_websockets(rig, scale):
                     ["fan_out", scale(100, 2), 1000],
                 ),
             ]:
+                cpu = cpu_seconds(server.pid)
                 measured = rig.drive(server, *arguments)
                 yield measure, contender, measured[key]
                 if "100 sessions" in measure:
+                    used = (cpu_seconds(server.pid) - cpu) / (arguments[1] * arguments[3])
+                    yield (
+                        "The server's CPU for each turn at 100 sessions, ms",
+                        contender,
+                        1000 * used,
+                    )
                     yield (
                         "The client's share of a core at 100 sessions",
                         contender,

@@ -134,3 +134,8 @@ def from_proc(pid, file, field):
 
 def megabytes(pid, field="VmRSS"):
     return from_proc(pid, "status", field) * 1024 / 1e6
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

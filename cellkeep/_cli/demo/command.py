@@ -2,6 +2,7 @@
 
 import signal
 import tempfile
+import threading
 from pathlib import Path
 
 import click
@@ -23,6 +24,8 @@ def demo(data: Path | None, port: int) -> int:
         # The tour really kills the server, so something must be there to start it again.
         with tempfile.TemporaryDirectory(prefix="cellkeep-demo-") as scratch:
             return supervisor.supervise(_was_killed, ["--data", str(data or scratch)], stays=False)
+    # Its tools need little stack, and a memory cap may count what is only reserved.
+    threading.stack_size(1024 * 1024)
     logs.configure("warning", as_json=False)
     app = App([agents.assistant, *tour.AGENTS])
     run_server(app, data, Limits(), True, {"port": port, "_routes": tour.ROUTES}, _greet)
