@@ -7,6 +7,7 @@ from cellkeep.actors.sharing.locks import (
     NoOpLockManager,
     SessionLockManager,
 )
+from cellkeep.actors.sharing.server_locks import PostgresLockManager, RedisLockManager
 from cellkeep.store_sqlite.board.records import Lease
 from cellkeep.store_sqlite.errors import LockHeldError
 
@@ -17,5 +18,7 @@ __all__ = [
     "LockHeldError",
     "LockManager",
     "NoOpLockManager",
+    "PostgresLockManager",
+    "RedisLockManager",
     "SessionLockManager",
 ]

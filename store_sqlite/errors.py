@@ -76,6 +76,14 @@ class OverloadedError(CellkeepError):
     retryable = True
 
 
+class WrongNodeError(CellkeepError):
+    """In a cluster, the request reached a node that does not own the session."""
+
+    code = "wrong_node"
+    http_status = 421
+    retryable = True
+
+
 class StorageError(CellkeepError):
     """The disk or a file failed."""
 

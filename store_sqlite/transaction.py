@@ -24,6 +24,7 @@ class Environment:
     agents: tuple[str, ...]
     hooked_agents: frozenset[str]
     new_id: Callable[[], str]
+    replicated: bool = False
 
 
 @attrs.frozen

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import os
 import resource
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
@@ -22,6 +23,7 @@ from cellkeep.actors.runtime.services import Services
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import AT_ONCE, Index, Row
 from cellkeep.store_sqlite.disk.session_file import Batch
+from cellkeep.store_sqlite.disk.shard import Shard
 from cellkeep.store_sqlite.errors import OverloadedError, TransportError
 from cellkeep.store_sqlite.events import MessageAdded, RunFinished, RunStarted, RunTerminated
 from cellkeep.store_sqlite.limits import Limits
@@ -66,7 +68,9 @@ class Host:
         self.platform = platform
         self.sync = sync
         hooked = frozenset(name for name, agent in agents.items() if agent.hooks is not None)
-        self.env = Environment(limits, tuple(agents), hooked, platform.new_id)
+        replicated = os.path.exists(folder.replicated_mark)
+        self.env = Environment(limits, tuple(agents), hooked, platform.new_id, replicated)
+        self.shard: Shard | None = None
         self.index = Index(folder, sync=sync)
         self.scheduler = Scheduler(platform, self._wake)
         self.services: Services
@@ -98,6 +102,7 @@ class Host:
         """Hold the folder until `stop`. Cancelling this is as abrupt as a crash."""
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self.folder.locked())
+            self.shard = Shard.load(self.folder.root)
             cleanup.callback(self.index.close)
             cleanup.callback(self._close_streams)
             for session_id, due in await self.platform.in_storage_thread(self.index.open):
@@ -203,6 +208,8 @@ class Host:
         if self._closed:
             raise TransportError("The runtime has closed.", cause="closed", retryable=True)
         if (actor := self.awake.pop(session_id, None)) is None:
+            if self.shard is not None:
+                self.shard.check(session_id)
             self._make_room(briefly)
             actor = Actor(self, session_id)
             self._nursery.start_soon(actor.live, self._newest.get(session_id))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,9 @@ async def list_sessions(host: Host, search: str, after: str | None, limit: int) 
             for row in fresh.values()
             if (row.updated_at, row.id) < before and search.lower() in row.id.lower()
         ]
-        return page_of(host.folder, rows, limit)
+        rows.sort(key=lambda row: (row.updated_at, row.id), reverse=True)
+        infos = tuple(_describe(host.folder, row) for row in rows[: limit + 1])
+        return merge_pages([SessionPage(infos, None)], limit)
 
     page = await host.platform.in_storage_thread(read)
     return SessionPage(tuple(_with_presence(host, info) for info in page.sessions), page.next)
@@ -75,11 +78,14 @@ def parse_page(after: str | None, limit: int) -> tuple[float, str]:
         raise InvalidRequestError(f"{after!r} is not the `next` of an earlier page.") from None
 
 
-def page_of(folder: Folder, rows: list[Row], limit: int) -> SessionPage:
-    rows.sort(key=lambda row: (row.updated_at, row.id), reverse=True)
-    last = rows[limit - 1] if len(rows) > limit else None
-    infos = tuple(_describe(folder, row) for row in rows[:limit])
-    return SessionPage(infos, None if last is None else f"{last.updated_at!r}/{last.id}")
+def merge_pages(pages: Sequence[SessionPage], limit: int) -> SessionPage:
+    infos = [info for page in pages for info in page.sessions]
+    infos.sort(key=lambda info: (info.updated_at, info.id), reverse=True)
+    has_more = len(infos) > limit or any(page.next for page in pages)
+    del infos[limit:]
+    return SessionPage(
+        tuple(infos), f"{infos[-1].updated_at!r}/{infos[-1].id}" if has_more else None
+    )
 
 
 def _describe(folder: Folder, row: Row) -> SessionInfo:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from cellkeep._cli import care, chat, serve, sessions
+from cellkeep._cli import care, chat, cluster, serve, sessions
 from cellkeep._cli.demo.command import demo
 from cellkeep._cli.terminal import printable
 from cellkeep.store_sqlite.errors import CellkeepError
@@ -18,7 +18,7 @@ def cellkeep() -> None:
     """Durable sessions for AI agents, in one process."""
 
 
-for command in (serve.serve, demo, chat.chat, *sessions.COMMANDS, *care.COMMANDS):
+for command in (serve.serve, demo, chat.chat, *sessions.COMMANDS, *care.COMMANDS, cluster.cluster):
     cellkeep.add_command(command)
 
 

@@ -55,7 +55,7 @@ def remove_artifact(tx: Transaction, artifact_id: str) -> ArtifactRemoved:
     """Drop a reference, unless a message needs it. The bytes go when the session next sleeps."""
     if tx.value("SELECT pinned FROM artifacts WHERE id = ?", artifact_id):
         raise InvalidRequestError(f"A message refers to the artifact {artifact_id!r}.")
-    if removed := bool(tx.write("DELETE FROM artifacts WHERE id = ?", artifact_id)):
+    if removed := drop(tx, artifact_id):
         tx.emit(ArtifactChanged(run_id=tx.caller.run_id, artifact_id=artifact_id))
     return ArtifactRemoved(removed)
 
@@ -96,7 +96,26 @@ def attach(tx: Transaction, artifact: Artifact, content: bytes | Path) -> Artifa
         )
     # Even for a known reference: adding the bytes again mends a file that was lost.
     tx.blobs.append((artifact.hash, content))
+    if tx.env.replicated:
+        keep_copy(tx, artifact.hash, content)
     return artifact
+
+
+def keep_copy(tx: Transaction, hash: str, content: bytes | Path) -> None:
+    """A replicator of SQLite files then carries the bytes, in the same commit as the reference."""
+    if not tx.value("SELECT 1 FROM artifact_copies WHERE hash = ?", hash):
+        data = content if isinstance(content, bytes) else content.read_bytes()
+        tx.write("INSERT INTO artifact_copies VALUES (?, ?)", hash, data)
+
+
+def read_copy(tx: Transaction, hash: str) -> bytes:
+    return tx.value("SELECT bytes FROM artifact_copies WHERE hash = ?", hash) or b""
+
+
+def drop(tx: Transaction, artifact_id: str) -> bool:
+    dropped = tx.write("DELETE FROM artifacts WHERE id = ?", artifact_id)
+    tx.write("DELETE FROM artifact_copies WHERE hash NOT IN (SELECT hash FROM artifacts)")
+    return bool(dropped)
 
 
 def find(tx: Transaction, artifact_id: str) -> Artifact:

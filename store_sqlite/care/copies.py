@@ -48,14 +48,20 @@ def copy_session(source: Path, target: Path) -> Head:
 
 def renew(path: Path) -> Head:
     """Give a copy a new epoch, because its events may now differ from those that clients saw."""
+    return rewrite(path, _renew)
+
+
+def rewrite(path: Path, rule: Callable[[Transaction], object]) -> Head:
+    """Apply one rule to a file that nobody else has open."""
     with reading(path) as tx:
         session_id = tx.head.id
     with contextlib.closing(SessionFile(path, session_id, _ENVIRONMENT)) as file:
         file.open()
-        batch = file.apply([_renew], time.time())
+        batch = file.apply([rule], time.time())
         if isinstance(batch.answers[0], Exception):
             raise batch.answers[0]
-        file.commit(batch)
+        if batch.wrote:
+            file.commit(batch)
         return file.view.head
 
 

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cellkeep.store_sqlite import codec
-from cellkeep.store_sqlite.care import verification
+from cellkeep.store_sqlite.care import replicas, verification
 from cellkeep.store_sqlite.care.copies import Progress, copy_session, reading, renew
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder, check_session_id
 from cellkeep.store_sqlite.disk.index import AT_ONCE, Index, Row
 from cellkeep.store_sqlite.disk.session_file import View
+from cellkeep.store_sqlite.disk.shard import Shard
 from cellkeep.store_sqlite.errors import InvalidRequestError, NotFoundError
 from cellkeep.store_sqlite.rules import transcript
 
@@ -61,12 +62,16 @@ def import_session(folder: Folder, file: Path, progress: Progress) -> list[str]:
         staged = Folder(folder.staging)
         ids = _unpack(file, staged)
         for id in ids:
+            if (shard := Shard.load(folder.root)) is not None:
+                shard.check(id)
             if problems := verification.check_session(staged, staged.session_path(id)):
                 raise InvalidRequestError(f"{file} is damaged: {problems[0]}")
             _check_place_is_free(folder, id, ids)
         index.open()
         for done, id in enumerate(reversed(ids), 1):
             index.store(id, Row.of(View(renew(staged.session_path(id))), AT_ONCE))
+            if folder.replicated_mark.exists():
+                replicas.copy_artifacts_in(staged.session_path(id))
             copy_session(staged.session_path(id), folder.session_path(id))
             progress(done, len(ids))
         shutil.rmtree(staged.root)

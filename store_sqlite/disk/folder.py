@@ -49,6 +49,11 @@ class Folder:
         return self.root / "backup-complete"
 
     @property
+    def replicated_mark(self) -> Path:
+        """If it exists, another process also writes to the files, and checkpoints them."""
+        return self.root / "replicated"
+
+    @property
     def staging(self) -> Path:
         return self.root / "staging"
 

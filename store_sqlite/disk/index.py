@@ -99,6 +99,8 @@ class Index:
             path.touch(mode=0o600)
         self._db = connect(path)
         self._db.execute("PRAGMA journal_mode = WAL")
+        if self._folder.replicated_mark.exists():
+            self._db.execute("PRAGMA wal_autocheckpoint = 0")
         self._db.execute(f"PRAGMA synchronous = {'FULL' if self._sync else 'NORMAL'}")
         self._db.execute(f"PRAGMA fullfsync = {int(self._sync)}")
 
@@ -141,7 +143,7 @@ class Index:
         del self._waiting[: len(writes)]
         failure = None
         try:
-            self._db.execute("BEGIN")
+            self._db.execute("BEGIN IMMEDIATE")
             for write in writes:
                 if write.row is None:
                     self._db.execute("DELETE FROM sessions WHERE id = ?", (write.session_id,))

@@ -103,8 +103,8 @@ class SessionFile:
 
     @property
     def is_warm(self) -> bool:
-        """Whether `apply` can do without opening anything."""
-        return self._db is not None
+        """Whether `apply` can do without opening anything, or waiting for another's lock."""
+        return self._db is not None and not self._env.replicated
 
     def open(self) -> None:
         """Connect, and load the view."""
@@ -141,7 +141,8 @@ class SessionFile:
         db.execute("PRAGMA cache_spill = OFF")
         db.execute("PRAGMA temp_store = MEMORY")
         # A short log is soon written over, and a sync is cheaper when the file has not grown.
-        db.execute("PRAGMA wal_autocheckpoint = 200")
+        # Under a replicator, it alone checkpoints.
+        db.execute(f"PRAGMA wal_autocheckpoint = {0 if self._env.replicated else 200}")
         db.execute("PRAGMA journal_size_limit = 300000")
         return db
 
@@ -152,7 +153,7 @@ class SessionFile:
             tx = Transaction(
                 db, self._env, now, Head(*_head_row(self.view.head)), self.view.run, draft
             )
-            db.execute("BEGIN")
+            db.execute("BEGIN IMMEDIATE" if self._env.replicated else "BEGIN")
             answers = [self._attempt(tx, rule) for rule in rules]
             if not tx.wrote:
                 db.execute("ROLLBACK")

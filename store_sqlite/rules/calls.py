@@ -12,7 +12,9 @@ from cellkeep.store_sqlite.rules import outbox, questions, transcript
 from cellkeep.store_sqlite.stored import Letter, OpenCall, Parent, Plan, StoredRun
 from cellkeep.store_sqlite.transaction import Transaction
 
+# A child's id is the start of its parent's, this mark, and a hash.
 CHILD_MARK = "~"
+FAMILY_LENGTH = 160
 
 
 def find(tx: Transaction, call_id: str) -> OpenCall | None:
@@ -63,7 +65,7 @@ def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     if call.plan.child is None:
         return save(tx, attrs.evolve(call, stage="started", started_by=run.id))
     # Both ids derive from the call, so a repeated spawn is a replay.
-    family = tx.head.id.partition(CHILD_MARK)[0][:160]
+    family = tx.head.id.partition(CHILD_MARK)[0][:FAMILY_LENGTH]
     child = f"{family}{CHILD_MARK}{call.key[:20]}"
     post_spawn(tx, run, call, child)
     tx.write("INSERT OR IGNORE INTO children VALUES (?)", child)

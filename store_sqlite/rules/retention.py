@@ -1,5 +1,6 @@
 """Dropping a session's old events and messages, so that its file stops growing."""
 
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.records import Message
 from cellkeep.store_sqlite.rules import queue, transcript
 from cellkeep.store_sqlite.transaction import Transaction
@@ -44,7 +45,7 @@ def _trim_messages(tx: Transaction, keep: int) -> bool:
     if unused := {id for message in old[:cut] for id in transcript.artifact_ids(message)}:
         remaining = transcript.between(tx, first + cut, count) + _queued_messages(tx)
         for id in unused - {id for message in remaining for id in transcript.artifact_ids(message)}:
-            tx.write("DELETE FROM artifacts WHERE id = ?", id)
+            artifacts.drop(tx, id)
     return True
 
 

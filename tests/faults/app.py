@@ -23,3 +23,4 @@ payer = Agent(
 )
 talker = Agent("talker", ScriptedModel("hi", each_turn=True))
 loud = Agent("loud", ScriptedModel(("x" * 999 + " ") * 200, each_turn=True), history_messages=1)
+endless = Agent("endless", ScriptedModel("word " * 10_000, delay=0.01))

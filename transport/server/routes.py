@@ -24,6 +24,7 @@ from cellkeep.store_sqlite.events import NumberedEvent, Reset
 from cellkeep.store_sqlite.records import format_cursor
 from cellkeep.store_sqlite.rules.reads import parse_cursor
 from cellkeep.transport.server.gate import Gate, Visitor
+from cellkeep.transport.server.peers import with_peers
 from cellkeep.transport.server.responses import (
     EventSourceResponse,
     error_body,
@@ -89,9 +90,8 @@ async def agents(request: Request, visitor: Visitor) -> Response:
 async def sessions(request: Request, visitor: Visitor) -> Response:
     query = request.query_params
     limit = whole_number(request, "limit", 100)
-    return json_response(
-        await visitor.list_sessions(query.get("search", ""), query.get("after"), limit)
-    )
+    own = await visitor.list_sessions(query.get("search", ""), query.get("after"), limit)
+    return json_response(await with_peers(request, own, limit))
 
 
 async def snapshot(request: Request, visitor: Visitor) -> Response:

@@ -1,0 +1,144 @@
+"""The outside programs, each started on loopback for the length of a block."""
+
+import contextlib
+import glob
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+
+import httpx2
+import pytest
+
+from tests.support.processes import cli, free_port, service, wait_for
+
+
+def program(name):
+    debian = os.pathsep.join(["/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")])
+    return shutil.which(name) or shutil.which(name, path=debian) or pytest.skip(f"needs {name}")
+
+
+def cluster(*arguments):
+    outcome = cli("cluster", *arguments)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    return outcome.stdout
+
+
+def write_map(folder, **slots):
+    nodes = {
+        name: {"address": f"127.0.0.1:{free_port()}", "slots": owned}
+        for name, owned in slots.items()
+    }
+    (folder / "map.json").write_text(json.dumps(nodes))
+    for name in nodes:
+        cluster("join", folder / "map.json", name, "--data", folder / name)
+    return {name: int(node["address"].split(":")[1]) for name, node in nodes.items()}
+
+
+def haproxy(folder, port):
+    (folder / "haproxy.cfg").write_text(
+        cluster("haproxy", folder / "map.json", "--bind", f"127.0.0.1:{port}")
+    )
+    return service([program("haproxy"), "-db", "-f", "haproxy.cfg"], port, folder)
+
+
+@contextlib.contextmanager
+def bucket(folder):
+    """SeaweedFS. Yields a replica's URL; `KEYS` are its credentials."""
+    names = [
+        "master.port",
+        "master.port.grpc",
+        "volume.port",
+        "volume.port.grpc",
+        "filer.port",
+        "filer.port.grpc",
+        "s3.port.grpc",
+        "s3.port",
+    ]
+    ports = {name: free_port() for name in names}
+    (folder / "weed").mkdir()
+    command = [
+        program("weed"),
+        "server",
+        "-dir=weed",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-s3",
+        "-s3.port.iceberg=0",
+    ]
+    command += [
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=200",
+        "-volume.max=50",
+        "-master.raftHashicorp",
+    ]
+    with service(
+        [*command, *(f"-{name}={port}" for name, port in ports.items())],
+        ports["s3.port"],
+        folder,
+        env={**os.environ, **KEYS},
+    ):
+        made = f"http://127.0.0.1:{ports['filer.port']}/buckets/backups/probe"
+        wait_for(lambda: httpx2.put(made, content=b"x", trust_env=False, timeout=30).is_success)
+        yield f"s3://backups/node?endpoint=http://127.0.0.1:{ports['s3.port']}&region=us-east-1"
+
+
+KEYS = {
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test-secret",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def litestream(folder, data, replica):
+    """Call it while the node is stopped, and enter it at any time."""
+    (folder / "litestream.yml").write_text(cluster("litestream", replica, "--data", data))
+    command = [program("litestream"), "replicate", "-config", "litestream.yml"]
+    return service(command, None, folder, env={**os.environ, **KEYS})
+
+
+@contextlib.contextmanager
+def redis(folder):
+    command = [
+        program("redis-server"),
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        port := free_port(),
+        "--save",
+        "",
+    ]
+    with service(command, port, folder):
+        yield f"redis://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def postgres():
+    who = {"user": "nobody"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+    with tempfile.TemporaryDirectory() as folder:
+        if who:
+            shutil.chown(folder, **who)
+        subprocess.run(
+            [program("initdb"), "-D", "db", "-U", "test", "-A", "trust", "-E", "UTF8", "-N"],
+            cwd=folder,
+            check=True,
+            capture_output=True,
+            **who,
+        )
+        port = free_port()
+        with service(
+            [program("postgres"), "-D", "db", "-p", port, "-h", "127.0.0.1", "-k", ""],
+            port,
+            folder,
+            **who,
+        ):
+            wait_for(
+                lambda: (
+                    subprocess.run(
+                        [program("pg_isready"), "-qh", "127.0.0.1", "-p", str(port)]
+                    ).returncode
+                    == 0
+                )
+            )
+            yield f"postgresql://test@127.0.0.1:{port}/postgres"
