@@ -5,32 +5,10 @@ import json
 import pytest
 
 from cellkeep import Agent, AnthropicModel, Usage, open_runtime, tool
-from tests.support.fake_provider import SILENCE, SSE, fake_provider, status
+from tests.support.fake_provider import SILENCE, SSE, anthropic_event, anthropic_stream, anthropic_text, fake_provider, status
 from tests.support.helpers import finish
 
 pytest.importorskip("anthropic", reason="needs the anthropic extra")
-
-
-def event(type, **fields):
-    return f"event: {type}\ndata: {json.dumps({'type': type, **fields})}\n\n".encode()
-
-
-def stream(*blocks, stop_reason="end_turn"):
-    usage = {"input_tokens": 5, "cache_read_input_tokens": 2, "output_tokens": 1}
-    frames = [
-        SSE,
-        event("message_start", message={"role": "assistant", "content": [], "usage": usage}),
-    ]
-    for index, (block, *deltas) in enumerate(blocks):
-        frames.append(event("content_block_start", index=index, content_block=block))
-        frames += [event("content_block_delta", index=index, delta=delta) for delta in deltas]
-        frames.append(event("content_block_stop", index=index))
-    ending = event("message_delta", delta={"stop_reason": stop_reason}, usage={"output_tokens": 3})
-    return [*frames, ending, event("message_stop")]
-
-
-def text(words):
-    return [{"type": "text", "text": ""}, {"type": "text_delta", "text": words}]
 
 
 def agents(provider, **settings):
@@ -40,7 +18,7 @@ def agents(provider, **settings):
 
 
 async def test_thinking_survives_storage_and_goes_back_intact(tmp_path):
-    first = stream(
+    first = anthropic_stream(
         [
             {"type": "thinking", "thinking": "", "signature": ""},
             {"type": "thinking_delta", "thinking": " Hmm,\n"},
@@ -52,7 +30,7 @@ async def test_thinking_survives_storage_and_goes_back_intact(tmp_path):
             {"type": "thinking", "thinking": "", "signature": ""},
             {"type": "signature_delta", "signature": "sig2"},
         ],
-        text("Adding."),
+        anthropic_text("Adding."),
         [
             {"type": "tool_use", "id": "toolu_1", "name": "add", "input": {}},
             {"type": "input_json_delta", "partial_json": '{"a"'},
@@ -60,7 +38,7 @@ async def test_thinking_survives_storage_and_goes_back_intact(tmp_path):
         ],
         stop_reason="tool_use",
     )
-    async with fake_provider(first, stream(text("Two."))) as provider:
+    async with fake_provider(first, anthropic_stream(anthropic_text("Two."))) as provider:
         thinking = {"type": "enabled", "budget_tokens": 1024}
         async with open_runtime(tmp_path, agents(provider, thinking=thinking)) as runtime:
             waiting = await finish(runtime.session("s"))
@@ -90,14 +68,14 @@ async def test_thinking_survives_storage_and_goes_back_intact(tmp_path):
     "failure",
     [
         status(529),
-        stream(text("half"))[:-2],
-        [*stream(text("half"))[:-2], SILENCE],
-        [SSE, event("error", error={"type": "overloaded_error", "message": "Busy"})],
+        anthropic_stream(anthropic_text("half"))[:-2],
+        [*anthropic_stream(anthropic_text("half"))[:-2], SILENCE],
+        [SSE, anthropic_event("error", error={"type": "overloaded_error", "message": "Busy"})],
     ],
 )
 async def test_passing_failures_are_retried(tmp_path, failure):
     async with (
-        fake_provider(failure, stream(text("whole"))) as provider,
+        fake_provider(failure, anthropic_stream(anthropic_text("whole"))) as provider,
         open_runtime(tmp_path, agents(provider, silence_timeout=3)) as runtime,
     ):
         assert (await finish(runtime.session("s"))).text == "whole"
@@ -109,7 +87,7 @@ async def test_images_and_files_go_as_blocks(tmp_path):
         for kind in ("image/png", "application/pdf", "text/csv")
     ]
     async with (
-        fake_provider(stream(text("Seen."))) as provider,
+        fake_provider(anthropic_stream(anthropic_text("Seen."))) as provider,
         open_runtime(tmp_path, agents(provider)) as runtime,
     ):
         await finish(runtime.session("s"), [{"parts": parts}])

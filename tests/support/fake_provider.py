@@ -29,6 +29,28 @@ def status(code, body="no", headers=""):
     return [(head + body).encode()]
 
 
+def anthropic_event(type, **fields):
+    return f"event: {type}\ndata: {json.dumps({'type': type, **fields})}\n\n".encode()
+
+
+def anthropic_stream(*blocks, stop_reason="end_turn"):
+    usage = {"input_tokens": 5, "cache_read_input_tokens": 2, "output_tokens": 1}
+    frames = [
+        SSE,
+        anthropic_event("message_start", message={"role": "assistant", "content": [], "usage": usage}),
+    ]
+    for index, (block, *deltas) in enumerate(blocks):
+        frames.append(anthropic_event("content_block_start", index=index, content_block=block))
+        frames += [anthropic_event("content_block_delta", index=index, delta=delta) for delta in deltas]
+        frames.append(anthropic_event("content_block_stop", index=index))
+    ending = anthropic_event("message_delta", delta={"stop_reason": stop_reason}, usage={"output_tokens": 3})
+    return [*frames, ending, anthropic_event("message_stop")]
+
+
+def anthropic_text(words):
+    return [{"type": "text", "text": ""}, {"type": "text_delta", "text": words}]
+
+
 class FakeProvider:
     def __init__(self, responses):
         self.responses = list(responses)
