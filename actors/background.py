@@ -5,10 +5,14 @@ from collections.abc import AsyncIterator
 
 import trio
 
+from cellkeep.store_sqlite.errors import InvalidRequestError
+
 
 @contextlib.asynccontextmanager
 async def open_background() -> AsyncIterator[trio.Nursery]:
     """Cancel the tasks when the body ends, and let a lone exception out without its group."""
+    if not trio.lowlevel.in_trio_task():
+        raise InvalidRequestError("This runs on trio. Under asyncio, use the one in cellkeep.aio.")
     try:
         async with trio.open_nursery() as nursery:
             yield nursery

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import attrs
@@ -25,7 +24,9 @@ def snippets(language):
     return [
         pytest.param(source, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, source in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+        for number, source in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+        )
     ]
 
 
@@ -45,14 +46,18 @@ async def test_python(source, tmp_path, server_process):
     async with fake_provider(anthropic_stream(anthropic_text("Scattering."))) as provider:
         env = {**os.environ, "ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "test"}
         command = [sys.executable, "snippet.py"]
-        outcome = await trio.run_process(command, cwd=tmp_path, env=env, check=False, capture_stderr=True)
+        outcome = await trio.run_process(
+            command, cwd=tmp_path, env=env, check=False, capture_stderr=True
+        )
     assert outcome.returncode == 0, outcome.stderr.decode()
 
 
 @pytest.mark.parametrize("source", snippets("js"))
 def test_javascript(source, node, tmp_path, server_process):
     source, server = against_the_demo(source, server_process)
-    (tmp_path / "cellkeep.mjs").write_text(httpx2.get(f"{server.url}/cellkeep.js", trust_env=False).text)
+    (tmp_path / "cellkeep.mjs").write_text(
+        httpx2.get(f"{server.url}/cellkeep.js", trust_env=False).text
+    )
     source = source.replace('"./cellkeep.js"', json.dumps(str(tmp_path / "cellkeep.mjs")))
     node("--input-type=module", source=source)
     (listed,) = httpx2.get(f"{server.url}/v1/sessions", trust_env=False).json()["sessions"]

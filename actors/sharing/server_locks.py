@@ -3,7 +3,6 @@
 Their blocking clients run in a thread, which serves trio and asyncio alike.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any

@@ -17,14 +17,12 @@ from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.transport.tokens import SCOPES, create_token
 
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def _duration(text: str) -> float:
-    if (
-        found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([smhd]?)", str(text).strip().lower())
-    ) is None:
-        raise click.BadParameter(f"{text!r} is not a length of time, such as 90s, 15m, 12h or 30d")
+    if (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([smhd])", str(text).strip())) is None:
+        raise click.BadParameter(f"{text!r} needs a number and a unit, as in 90s, 15m, 12h or 30d")
     return float(found[1]) * _SECONDS[found[2]]
 
 
@@ -104,6 +102,8 @@ def export(session_id: str, file: Path | None, folder: Folder, as_json: bool) ->
         return
     if file.exists():
         raise click.ClickException(f"{file} exists. Choose another name.")
+    if file.suffix.lower() not in (".zip", ".jsonl") or not file.parent.is_dir():
+        raise click.ClickException(f"{file} must end in .zip or .jsonl, in a folder that exists.")
     ids = [session_id]
     if file.suffix.lower() == ".jsonl":
         with durable.storage_errors(file):

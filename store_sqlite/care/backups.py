@@ -7,6 +7,7 @@ from pathlib import Path
 
 import attrs
 
+from cellkeep.store_sqlite import codec
 from cellkeep.store_sqlite.care.copies import Progress, copy_session, renew
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
@@ -28,7 +29,7 @@ def back_up(folder: Folder, target: Folder, progress: Progress) -> Copied:
             raise InvalidRequestError(f"{target.root} is not empty. Back up into a new folder.")
         durable.make_directory(target.root / "sessions")
         copied = _copy_all(folder, target, progress, lambda path: None)
-        durable.write_new_file(target.backup_seal, b"%d\n" % copied.sessions)
+        durable.write_new_file(target.backup_seal, codec.encode(copied))
     return copied
 
 
@@ -36,18 +37,20 @@ def restore(backup: Folder, target: Folder, progress: Progress) -> Copied:
     with durable.storage_errors(backup.root):
         if not backup.backup_seal.is_file():
             raise InvalidRequestError(f"{backup.root} is not a finished cellkeep backup.")
-        sealed = backup.backup_seal.read_text().strip()
-    if sealed != str(found := sum(1 for _ in backup.session_paths())):
-        raise InvalidRequestError(
-            f"{backup.root} was made with {sealed} sessions, and has {found}."
-        )
-    return revive(backup, target, progress)
+        try:
+            sealed = codec.unpack(backup.backup_seal.read_text(), Copied)
+        except ValueError:
+            raise InvalidRequestError(f"{backup.backup_seal} is damaged.") from None
+    if sealed.sessions != (found := sum(1 for _ in backup.session_paths())):
+        raise InvalidRequestError(f"{backup.root} had {sealed.sessions} sessions, and has {found}.")
+    copied = revive(backup, target, progress)
+    return Copied(copied.sessions, list(dict.fromkeys(sealed.problems + copied.problems)))
 
 
 def revive(source: Folder, target: Folder, progress: Progress) -> Copied:
     """Fill an empty data folder from copies of session files, each with a new epoch."""
     with target.locked(), durable.storage_errors(target.root):
-        if any(target.session_paths()):
+        if any(path.is_file() for path in target.root.glob("sessions/**/*")):
             raise InvalidRequestError(f"{target.root} has sessions. Restore into an empty folder.")
         staged = Folder(target.staging)
         durable.make_directory(staged.root / "sessions")
@@ -67,14 +70,14 @@ def _copy_all(
     for done, path in enumerate(paths, 1):
         copy = target.root / path.relative_to(source.root)
         try:
-            copy_session(path, copy)
+            problems += copy_session(path, copy)
             finish(copy)
             count += 1
         except StorageError as error:
-            if path.exists():  # Otherwise it was deleted meanwhile.
+            if path.exists() and error.cause != "deleted":
                 if error.retryable:
                     raise
-                problems.append(error.message)
+                problems.append(f"Left out: {error.message}")
             durable.remove_database(copy)
         progress(done, len(paths))
     return Copied(count, problems)

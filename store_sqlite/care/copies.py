@@ -28,13 +28,16 @@ def reading(path: Path) -> Iterator[Transaction]:
         yield Transaction(db, _ENVIRONMENT, time.time(), read_head(db, path), None)
 
 
-def copy_session(source: Path, target: Path) -> Head:
-    """Copy a session as of one commit, with its artifacts. It appears whole or not at all."""
-    staged = target.with_suffix(".tmp")
+def copy_session(source: Path, target: Path) -> list[str]:
+    """Copy a session as of one commit, and say which of its artifacts had no bytes to copy."""
+    staged, problems = target.with_suffix(".tmp"), []
     with reading(source) as tx:
         durable.make_directory(target.parent)
         for hash in artifacts.hashes(tx):
-            blobs.copy(blobs.folder_for(source) / hash, blobs.folder_for(target) / hash)
+            try:
+                blobs.copy(blobs.folder_for(source) / hash, blobs.folder_for(target) / hash)
+            except FileNotFoundError:
+                problems.append(f"{tx.head.id!r} was copied without its missing artifact {hash}.")
         durable.remove_database(staged)
         staged.touch(mode=0o600)
         with contextlib.closing(sqlite3.connect(staged)) as copy:
@@ -43,7 +46,7 @@ def copy_session(source: Path, target: Path) -> Head:
         durable.remove_database(target)
         staged.rename(target)
         durable.sync_path(target.parent)
-        return tx.head
+        return problems
 
 
 def renew(path: Path) -> Head:

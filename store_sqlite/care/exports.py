@@ -15,9 +15,9 @@ from cellkeep.store_sqlite.care.copies import Progress, copy_session, reading, r
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder, check_session_id
 from cellkeep.store_sqlite.disk.index import AT_ONCE, Index, Row
-from cellkeep.store_sqlite.disk.session_file import View
+from cellkeep.store_sqlite.disk.session_file import EmptiedError, View
 from cellkeep.store_sqlite.disk.shard import Shard
-from cellkeep.store_sqlite.errors import InvalidRequestError, NotFoundError
+from cellkeep.store_sqlite.errors import InvalidRequestError, NotFoundError, StorageError
 from cellkeep.store_sqlite.rules import transcript
 
 _MANIFEST = "sessions.json"
@@ -37,7 +37,8 @@ def export_session(folder: Folder, session_id: str, file: Path, progress: Progre
     with durable.storage_errors(file), tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         staged = Folder(Path(scratch))
         for done, id in enumerate(ids, 1):
-            copy_session(folder.session_path(id), staged.session_path(id))
+            if problems := copy_session(folder.session_path(id), staged.session_path(id)):
+                raise StorageError(f"Not exported: {problems[0]}", cause="damaged")
             with reading(staged.session_path(id)) as tx:
                 children = tx.values("SELECT id FROM children")
             ids += [child for child in children if folder.session_path(child).exists()]
@@ -98,7 +99,7 @@ def _unpack(file: Path, staged: Folder) -> list[str]:
 def _check_place_is_free(folder: Folder, id: str, ids: list[str]) -> None:
     if not (path := folder.session_path(id)).exists():
         return
-    with reading(path) as tx:
+    with contextlib.suppress(EmptiedError), reading(path) as tx:
         left_by_an_earlier_try = id != ids[0] and tx.head.parent in ids
-    if not left_by_an_earlier_try:
-        raise InvalidRequestError(f"{folder.root} already has the session {id!r}. Delete it first.")
+        if not left_by_an_earlier_try:
+            raise InvalidRequestError(f"{folder.root} already has {id!r}. Delete it first.")

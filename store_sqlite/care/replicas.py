@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from cellkeep.store_sqlite.care import backups
 from cellkeep.store_sqlite.care.copies import Progress, reading, rewrite
 from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.session_file import connect
+from cellkeep.store_sqlite.disk.session_file import EmptiedError, connect
 from cellkeep.store_sqlite.errors import InvalidRequestError, StorageError
 from cellkeep.store_sqlite.transaction import Transaction
 
@@ -70,7 +69,7 @@ def _fetch_session(folder: Folder, fetch: Fetch, session_id: str) -> bool:
     durable.make_directory(path.parent)
     if not fetch(path.relative_to(folder.root), path):
         return False
-    with reading(path) as tx:
+    with contextlib.suppress(EmptiedError), reading(path) as tx:
         for hash in artifacts.hashes(tx):
             blobs.place(blobs.folder_for(path), hash, artifacts.read_copy(tx, hash))
     return True

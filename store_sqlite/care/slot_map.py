@@ -14,6 +14,7 @@ from cellkeep.store_sqlite.care.copies import Progress, copy_session, reading
 from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
+from cellkeep.store_sqlite.disk.session_file import EmptiedError
 from cellkeep.store_sqlite.disk.shard import SLOTS, Shard, slot_of
 from cellkeep.store_sqlite.errors import InvalidRequestError
 
@@ -147,6 +148,6 @@ def move(
 def _sessions_in(folder: Folder, slots: frozenset[int]) -> list[tuple[str, Path]]:
     found = []
     for path in sorted(folder.session_paths()):
-        with reading(path) as tx:
+        with contextlib.suppress(EmptiedError), reading(path) as tx:
             found += [(tx.head.id, path)] * (slot_of(tx.head.id) in slots)
     return found

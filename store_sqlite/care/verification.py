@@ -12,7 +12,7 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.care.copies import Progress, reading
 from cellkeep.store_sqlite.disk import blobs, durable, index
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.session_file import connect
+from cellkeep.store_sqlite.disk.session_file import EmptiedError, connect
 from cellkeep.store_sqlite.errors import StorageError
 from cellkeep.store_sqlite.rules import calls, transcript
 from cellkeep.store_sqlite.stored import StoredRun
@@ -56,6 +56,8 @@ def check_session(folder: Folder, path: Path) -> list[str]:
             if folder.session_path(tx.head.id) != path:
                 found.append("its file has another session's name")
             return [f"{tx.head.id!r} ({path.name}): {problem}" for problem in found]
+    except EmptiedError:
+        return []
     except StorageError as error:
         return [error.message]
     except (ValueError, TypeError, LookupError, AttributeError) as error:

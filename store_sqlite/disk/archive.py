@@ -93,7 +93,8 @@ class Archive:
             marks = "SELECT * FROM pragma_application_id, pragma_user_version"
             ((application_id, version),) = await db.execute_fetchall(marks)
             schema.check_format(application_id, version, str(path))
-            (row,) = await db.execute_fetchall(LOAD_HEAD)
+            if (row := next(iter(await db.execute_fetchall(LOAD_HEAD)), None)) is None:
+                raise NotFoundError(f"There is no session {session_id!r}.")
             yield db, Head(*row)
 
 

@@ -41,8 +41,6 @@ def place(folder: Path, hash: str, content: bytes | Path) -> None:
 
 def copy(source: Path, target: Path) -> None:
     durable.make_directory(target.parent)
-    if not source.exists():
-        raise StorageError(f"The artifact file {source} is missing.", cause="damaged")
     target.unlink(missing_ok=True)
     with open(source, "rb") as reader, open(target, "wb", opener=durable.private_opener) as writer:
         shutil.copyfileobj(reader, writer)

@@ -55,7 +55,8 @@ class Folder:
 
     @property
     def staging(self) -> Path:
-        return self.root / "staging"
+        # It is cleared at each start, so it has a name that nobody else would use.
+        return self.root / ".cellkeep-staging"
 
     def session_path(self, session_id: str) -> Path:
         """A readable slug, and a hash that tells ids apart on any file system."""

@@ -14,7 +14,7 @@ import attrs
 
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.session_file import OUTLOOK, View, connect, read_head
+from cellkeep.store_sqlite.disk.session_file import OUTLOOK, EmptiedError, View, connect, read_head
 from cellkeep.store_sqlite.errors import StorageError
 from cellkeep.store_sqlite.records import SessionStatus
 
@@ -119,6 +119,8 @@ class Index:
         for path in self._folder.session_paths():
             try:
                 self._db.execute(_STORE, attrs.astuple(scan(path)))
+            except EmptiedError:
+                pass
             except StorageError as error:
                 if error.retryable:
                     raise

@@ -90,3 +90,13 @@ def template() -> bytes:
         return db.serialize()
     finally:
         db.close()
+
+
+def empty(db: sqlite3.Connection) -> None:
+    listed = db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+    db.execute("PRAGMA secure_delete = ON")
+    db.execute("BEGIN IMMEDIATE")
+    for (table,) in listed:
+        if table != migrations.migrations_table:
+            db.execute(f'DELETE FROM "{table}"')
+    db.execute("COMMIT")

@@ -58,6 +58,10 @@ class Batch:
     blobs: Sequence[tuple[str, bytes | Path]] = ()
 
 
+class EmptiedError(StorageError):
+    """The file is what a deleted session leaves in a replicated folder."""
+
+
 def uri_of(path: Path, *, read_only: bool) -> str:
     if not read_only:
         return f"{path.absolute().as_uri()}?mode=rw"
@@ -78,7 +82,7 @@ def read_head(db: sqlite3.Connection, path: Path) -> Head:
     schema.check_format(application_id, version, str(path))
     row = db.execute(LOAD_HEAD).fetchone()
     if row is None:
-        raise StorageError(f"{path} is damaged: it has no session row.", cause="damaged")
+        raise EmptiedError(f"The session in {path} was deleted.", cause="deleted")
     return Head(*row)
 
 
@@ -120,7 +124,12 @@ class SessionFile:
             if size == 0:
                 raise StorageError(f"{self._name} is empty, so it is damaged.", cause="damaged")
             db = self._connect()
-            head = read_head(db, self._path)
+            try:
+                head = read_head(db, self._path)
+            except EmptiedError:
+                if self._env.replicated:
+                    return
+                raise StorageError(f"{self._name} has no session row.", cause="damaged") from None
             if db.execute("PRAGMA user_version").fetchone()[0] < schema.FORMAT_VERSION:
                 schema.migrate(db)
             if head.id != self.view.head.id:
@@ -209,7 +218,7 @@ class SessionFile:
                 blobs.place(blobs.folder_for(self._path), hash, content)
         try:
             self._db.execute("COMMIT")
-            if not self.exists:
+            if not (self.exists or self._path.exists()):
                 self._write_first_image(self._db)
         except (sqlite3.Error, OSError) as error:
             reason = durable.storage_error(error, self._name)
@@ -245,9 +254,14 @@ class SessionFile:
                 db.close()
 
     def remove(self) -> None:
-        self.close()
         with durable.storage_errors(self._name):
-            durable.remove_database(self._path)
+            if self._env.replicated and self.exists:
+                # Litestream loses track of a file that is removed and then made again.
+                schema.empty(self._db or self._connect())
+                self.close()
+            else:
+                self.close()
+                durable.remove_database(self._path)
             blobs.sweep(blobs.folder_for(self._path), set())
             durable.sync_path(self._path.parent)
         self.view = View(Head(self.view.head.id))

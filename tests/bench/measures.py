@@ -4,7 +4,6 @@ import contextlib
 import re
 import resource
 import sqlite3
-import statistics
 import subprocess
 import sys
 import time
@@ -146,16 +145,10 @@ def disk_use(rig, scale):
 
 
 def long_session(rig, scale):
-    """The window is fixed at 40 messages, so that the model's input is the same throughout."""
-    turns = scale(10_000, 200)
-    took = rig.in_process("cellkeep", 1, 1, turns, env={"WINDOW": "40"})["durations"]
-    early = statistics.median(took[10:110])
-    for name, end in (("2,000", turns // 5 + 100), ("10,000", turns)):
-        yield (
-            f"Cost of turn {name} against turn 20",
-            "cellkeep",
-            statistics.median(took[end - 100 : end]) / early,
-        )
+    lengths = {"2,000": scale(2000, 20), "10,000": scale(10_000, 140)}
+    ratios = rig.in_process("long_session", *lengths.values())
+    for name, length in lengths.items():
+        yield f"Cost of turn {name} against turn 20", "cellkeep", ratios[str(length)]
 
 
 def start_up(rig, scale):

@@ -60,7 +60,7 @@ class Rig:
             yield Path(name)
 
     def in_process(self, name, *arguments, env=None, under=()):
-        python = sys.executable if name in ("cellkeep", "floor") else self.home / "venv/bin/python"
+        python = self.home / "venv/bin/python" if name in ("langgraph", "dbos") else sys.executable
         with self.folder() as folder:
             command = [*under, python, CONTENDERS / f"run_{name}.py", folder, *map(str, arguments)]
             lines = subprocess.check_output(

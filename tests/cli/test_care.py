@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 import trio
 
-from cellkeep import Limits, ToolContext, connect, connect_blocking, tool
+from cellkeep import Limits, ToolContext, connect, connect_blocking, open_runtime_blocking, tool
 from cellkeep.testing import call, open_test_runtime
 from tests.faults import kills
 from tests.support.helpers import ROOT, finish, scripted, session_files, transcript
@@ -102,7 +102,7 @@ def test_export_and_import_carry_children_and_artifacts(server_process, tmp_path
         assert json.loads(
             succeeds("prune", "--older-than", "1h", "--data", tmp_path / "new", "--json")
         ) == {"deleted": []}
-        assert "Deleted 1 " in succeeds("prune", "--older-than", "0", "--data", tmp_path / "new")
+        assert "Deleted 1 " in succeeds("prune", "--older-than", "0s", "--data", tmp_path / "new")
 
 
 @pytest.mark.parametrize(
@@ -185,3 +185,26 @@ async def test_old_sessions_are_deleted_unless_they_wait_for_something(autojump_
             "paused",
             "recent",
         }
+
+
+def test_mistakes_lose_nothing(tmp_path):
+    with open_runtime_blocking(tmp_path / "data") as runtime:
+        runtime.session("s").add_artifact(b"x")
+    for age in ("30", "1M"):
+        assert "unit" in cli("prune", "--older-than", age, "--data", tmp_path / "data").stderr
+    next(tmp_path.glob("data/sessions/*/*.artifacts/*")).unlink()
+    assert (
+        "missing artifact" in cli("backup", tmp_path / "copy", "--data", tmp_path / "data").stdout
+    )
+    own_files = [tmp_path / "project" / name / "mine.txt" for name in ("sessions", "staging")]
+    for path in own_files:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    assert (
+        "has sessions" in cli("restore", tmp_path / "copy", "--data", tmp_path / "project").stderr
+    )
+    assert all(path.exists() for path in own_files)
+    assert (
+        "missing artifact" in cli("restore", tmp_path / "copy", "--data", tmp_path / "new").stdout
+    )
+    assert len(session_files(tmp_path / "new")) == 1

@@ -4,9 +4,8 @@ import contextlib
 import json
 import resource
 import statistics
-import subprocess
-import time
 import sys
+import time
 import types
 from pathlib import Path
 

@@ -88,6 +88,8 @@ KEYS = {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "test-secret",
     "AWS_EC2_METADATA_DISABLED": "true",
+    # The bucket speaks plain HTTP, and Litestream 0.5.10 fails to start if this is set.
+    "AWS_CA_BUNDLE": "",
 }
 
 

@@ -38,7 +38,9 @@ def test_a_node_is_rebuilt_from_the_bucket(tmp_path, server_process):
             waiting, cursor = session.execute("pay").result(), session.snapshot().cursor
         wait_for(lambda: restored_holds({"s": 2, "made again": 2}))
         server.kill()
-    assert cli("verify", "--data", tmp_path / "rebuilt").returncode == 0
+    assert [
+        cli("verify", "--data", tmp_path / name).returncode for name in ("data", "rebuilt")
+    ] == [0, 0]
     with connect_blocking(server_process(APP, data="rebuilt").url) as client:
         session = client.session("s")
         assert next(session.events(cursor)).type == "reset"

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from tests.cluster.services import cluster, haproxy, program, write_map
 from tests.faults import kills
-from tests.support.helpers import ROOT, finish, session_files, transcript, until
+from tests.support.helpers import ROOT, session_files, transcript, until
 from tests.support.processes import ServerProcess, cli, free_port, service, wait_for
 
 APP = ROOT / "tests/js/app.py"

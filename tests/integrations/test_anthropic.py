@@ -1,11 +1,17 @@
 """The official SDK, against a server on loopback."""
 
-import json
-
 import pytest
 
 from cellkeep import Agent, AnthropicModel, Usage, open_runtime, tool
-from tests.support.fake_provider import SILENCE, SSE, anthropic_event, anthropic_stream, anthropic_text, fake_provider, status
+from tests.support.fake_provider import (
+    SILENCE,
+    SSE,
+    anthropic_event,
+    anthropic_stream,
+    anthropic_text,
+    fake_provider,
+    status,
+)
 from tests.support.helpers import finish
 
 pytest.importorskip("anthropic", reason="needs the anthropic extra")

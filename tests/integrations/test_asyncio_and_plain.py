@@ -193,3 +193,8 @@ def test_every_kind_of_handle_has_full_types(tmp_path):
     ]
     outcome = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stdout
+
+
+def test_the_trio_runtime_under_asyncio_says_what_to_use(tmp_path):
+    with pytest.raises(cellkeep.InvalidRequestError, match=r"cellkeep\.aio"):
+        asyncio.run(cellkeep.open_runtime(tmp_path).__aenter__())

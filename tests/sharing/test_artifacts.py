@@ -93,7 +93,7 @@ async def test_bytes_stream_over_http_and_a_browser_would_not_run_them(tmp_path)
         assert got.headers["x-content-type-options"] == "nosniff"
         assert (await http.get(f"/other/artifacts/{artifact['id']}")).status_code == 404
         assert (await http.post("/s/artifacts", content=chunks(2))).status_code == 413
-        assert list((tmp_path / "staging").iterdir()) == []
+        assert list((tmp_path / ".cellkeep-staging").iterdir()) == []
 
         remote = client.session("s")
         again = await remote.add_artifact(page, description="The same bytes.")

@@ -135,7 +135,7 @@ def test_no_reference_dangles_and_no_orphan_stays(plan, scripts):
 
             await side_by_side(act, scripts)
             await trio.sleep(100)
-            assert not list(folder.glob("staging/*"))
+            assert not list(folder.glob(".cellkeep-staging/*"))
             files, references = len(list(folder.glob("sessions/*/*.artifacts/*"))), 0
             for id in ("a", "b", "fork0", "fork1", "fork2"):
                 for artifact in (await runtime.session(id).list_artifacts()).artifacts:

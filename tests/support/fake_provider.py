@@ -37,13 +37,19 @@ def anthropic_stream(*blocks, stop_reason="end_turn"):
     usage = {"input_tokens": 5, "cache_read_input_tokens": 2, "output_tokens": 1}
     frames = [
         SSE,
-        anthropic_event("message_start", message={"role": "assistant", "content": [], "usage": usage}),
+        anthropic_event(
+            "message_start", message={"role": "assistant", "content": [], "usage": usage}
+        ),
     ]
     for index, (block, *deltas) in enumerate(blocks):
         frames.append(anthropic_event("content_block_start", index=index, content_block=block))
-        frames += [anthropic_event("content_block_delta", index=index, delta=delta) for delta in deltas]
+        frames += [
+            anthropic_event("content_block_delta", index=index, delta=delta) for delta in deltas
+        ]
         frames.append(anthropic_event("content_block_stop", index=index))
-    ending = anthropic_event("message_delta", delta={"stop_reason": stop_reason}, usage={"output_tokens": 3})
+    ending = anthropic_event(
+        "message_delta", delta={"stop_reason": stop_reason}, usage={"output_tokens": 3}
+    )
     return [*frames, ending, anthropic_event("message_stop")]
 
 

@@ -61,8 +61,8 @@ async def run_agent(request: Request, visitor: Visitor) -> Response:
         asked = following.read_request(body, _RunInput, "AG-UI")
         session, props = visitor.session(asked["threadId"]), asked.get("forwardedProps") or {}
         # State sent without the version that it came from would be a blind write.
-        if props.get("stateVersion") is not None:
-            await session.save_state(asked.get("state"), props["stateVersion"])
+        if props.get("stateVersion") is not None and "state" in asked:
+            await session.save_state(asked["state"], props["stateVersion"])
         await _submit_answers(session, asked)
         last = asked["messages"][-1] if asked["messages"] else None
         if last is not None and last["role"] == "user" and not await _is_stored(session, last):

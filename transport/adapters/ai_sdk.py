@@ -37,8 +37,10 @@ async def chat(request: Request, visitor: Visitor) -> Response:
     async with json_body(request) as body:
         asked = following.read_request(body, _ChatRequest, "the AI SDK's chat protocol")
         session, last = visitor.session(asked["id"]), asked["messages"][-1]
+        if (agent := request.path_params["agent"]) not in request.app.state.gate.host.agents:
+            raise NotFoundError(f"There is no agent {agent!r}.", cause="unknown_agent")
         if last["role"] == "user":
-            await _enter(session, request.path_params["agent"], asked)
+            await _enter(session, agent, asked)
             return _stream(visitor, session, await session.snapshot(HISTORY_LIMIT), last["id"])
         if last["role"] != "assistant":
             raise InvalidRequestError(

@@ -130,7 +130,9 @@ class Gate:
         if self._token is None:
             return Visitor(self, Grant())
         if (token := _bearer(headers)) is None:
-            raise UnauthorizedError("This server needs a token: send 'Authorization: Bearer ...'.")
+            raise UnauthorizedError(
+                "This server needs a token: give one with --token, or as 'Authorization: Bearer'."
+            )
         return Visitor(self, read_token(self._token, token))
 
     @contextlib.contextmanager

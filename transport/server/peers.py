@@ -4,7 +4,6 @@ import msgspec
 import trio
 from starlette.requests import Request
 
-from cellkeep.actors.background import open_background
 from cellkeep.actors.runtime.listing import SessionPage, merge_pages
 from cellkeep.store_sqlite.disk.shard import Shard
 from cellkeep.store_sqlite.errors import CellkeepError

@@ -1,6 +1,5 @@
 """The benchmark's agents, for `cellkeep serve` and for the runs in process."""
 
-import os
 import time
 
 import trio
@@ -35,8 +34,6 @@ async def paced(ctx, count):
         await ctx.text(f"{(wall + number / 50) * 1000:.1f} ")
 
 
-bench = Agent(
-    "bench", Model(), tools=[lookup], history_messages=int(os.environ.get("WINDOW", 1000))
-)
+bench = Agent("bench", Model(), tools=[lookup], history_messages=1000)
 fan_out = Agent("burst", run=burst)
 stream = Agent("paced", run=paced)

@@ -1,5 +1,4 @@
 import json
-import os
 import statistics
 import sys
 import time
@@ -13,18 +12,16 @@ from cellkeep import open_runtime
 
 async def main():
     folder, at_once, in_a_row, turns = arguments()
-    deltas, durations, lags = 0, [], []
+    deltas, lags = 0, []
 
     async def converse(lane):
         nonlocal deltas
         for number in range(in_a_row):
             session = runtime.session(f"{lane}-{number}")
             for _ in range(turns):
-                began = time.perf_counter()
                 async for event in (await session.execute(QUESTION)).events():
                     if event.type in ("text_delta", "partial"):
                         deltas += len(event.text) // len(DELTA)
-                durations.append(time.perf_counter() - began)
 
     async def watch_the_loop():
         while "slow-disk" in sys.argv:
@@ -52,8 +49,6 @@ async def main():
                 }
             )
         )
-    if "WINDOW" in os.environ:
-        print(json.dumps({"durations": durations}))
 
 
 trio.run(main)
