@@ -13,23 +13,15 @@ import attrs
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Row
 from cellkeep.store_sqlite.errors import InvalidRequestError
-from cellkeep.store_sqlite.records import SessionStatus
 
 if TYPE_CHECKING:
     from cellkeep.actors.runtime.host import Host
 
 
 @attrs.frozen(kw_only=True)
-class SessionInfo:
+class SessionInfo(Row):
     """A row of the session list. `file` is relative to the data folder; `size` is in bytes."""
 
-    id: str
-    status: SessionStatus
-    agent: str | None
-    parent: str | None
-    message_count: int
-    updated_at: float
-    wake_at: float | None
     file: str
     size: int
     awake: bool = False

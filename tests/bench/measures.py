@@ -112,6 +112,13 @@ def streams(rig, scale):
         yield f"200 streams at 50 deltas a second: {name}", "cellkeep", measured[key]
 
 
+def flood(rig, scale):
+    with rig.server("cellkeep") as server:
+        measured = rig.drive(server, "beside_a_flood", scale(30, 2))
+    for key in ("p50", "worst"):
+        yield f"A turn beside a flooded session: {key}, ms", "cellkeep", measured[key]
+
+
 def slow_disk(rig, scale):
     env = {"LD_PRELOAD": str(rig.home / "slow_sync.so")}
     measured = rig.in_process("cellkeep", scale(100, 2), 1, scale(10, 2), "slow-disk", env=env)
@@ -252,5 +259,5 @@ def install_size(rig, scale):
         yield "Install size with dependencies, MB", "cellkeep", size_of(folder) / 1e6
 
 
-EVERY_ROUND = [in_process, over_websockets, memory, streams, slow_disk]
+EVERY_ROUND = [in_process, over_websockets, memory, streams, slow_disk, flood]
 ONCE = [disk_use, long_session, start_up, edge, demo_under_a_cap, syscalls, install_size]

@@ -88,6 +88,19 @@ const MEASURES = {
     return { lost: count * deltas - delays.length, p50: percentile(delays, 0.5), p99: percentile(delays, 0.99) };
   },
 
+  // One session's turns, while four sockets send another session requests as fast as it answers.
+  async beside_a_flood(turns) {
+    const frame = JSON.stringify({ id: 1, op: "add_fact", args: { subject: "s", value: "x".repeat(1000), author: "a" } });
+    await times(4, () => {
+      const socket = new WebSocket(`ws://${base}/${prefix}flood/ws?after=end`);
+      socket.on("message", (data) => data.indexOf('{"id"') === 0 && socket.send(frame));
+      return new Promise((ready) => socket.on("open", () => ready(times(200, () => socket.send(frame)))));
+    });
+    const [quiet, took] = [await open("quiet"), []];
+    while (took.length < turns) took.push(1000 * (await timed(() => quiet.send({ input: "q".repeat(100) }))).seconds);
+    return { p50: percentile(took, 0.5), worst: Math.max(...took) };
+  },
+
   // Each session has one turn and keeps its socket, until standard input closes.
   async hold(sessions) {
     await times(10, async () => {
