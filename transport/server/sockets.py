@@ -130,24 +130,32 @@ class _Socket:
             del frame
 
     async def _answer(self, frame: str | bytes) -> None:
-        reply: dict[str, Any] = {"id": None}
         async with contextlib.AsyncExitStack() as held:
             held.callback(self._places.release)
-            try:
-                request, size = codec.parse(frame, "The frame"), len(frame)
-                if isinstance(request, dict) and isinstance(request.get("id"), str | int | float):
-                    reply["id"] = request["id"]
-                if size > (limit := self._gate.host.limits.request_bytes):
-                    raise TooLargeError(f"The frame is over the limit of {limit} bytes.")
-                name, arguments = _operation(request)
-                with self._gate.holding(size):
-                    if find_operation(name).scope == "read":
-                        # Its answer may be large, so one is sent before the next is made.
-                        await held.enter_async_context(self._reading)
-                    reply["result"] = await self._visitor.call(self._session_id, name, arguments)
-            except Exception as error:
-                reply |= error_body(error)
-            await self._websocket.send_message(codec.to_text(reply))
+            reply = await self._perform(frame, held)
+            # A client that does not read keeps this task waiting; it must not keep the request too.
+            del frame
+            await self._websocket.send_message(reply)
+
+    async def _perform(self, frame: str | bytes, held: contextlib.AsyncExitStack) -> str:
+        reply: dict[str, Any] = {"id": None}
+        try:
+            request = codec.parse(frame, "The frame")
+            if isinstance(request, dict) and isinstance(request.get("id"), str | int | float):
+                reply["id"] = request["id"]
+            if len(frame) > (limit := self._gate.host.limits.request_bytes):
+                raise TooLargeError(f"The frame is over the limit of {limit} bytes.")
+            name, arguments = _operation(request)
+            with self._gate.holding(len(frame)):
+                if find_operation(name).scope == "read":
+                    # Its answer may be large, so one is sent before the next is made.
+                    await held.enter_async_context(self._reading)
+                reply["result"] = await self._visitor.call(self._session_id, name, arguments)
+        except Exception as error:
+            reply |= error_body(error)
+            # Its frames hold the request, in a cycle that would wait for the collector.
+            error.__traceback__ = None
+        return codec.to_text(reply)
 
 
 def _frames(seq: int, items: list[Item], feed: Feed) -> Iterator[str]:
