@@ -95,12 +95,16 @@ async def test_p2_a_refusal_changes_no_row(
     async with open_test_runtime([AGENT], path=tmp_path) as runtime:
         session = await prepare(runtime, status)
         before = dump(tmp_path)
-        async with trio.open_nursery() as nursery:
-            # A neighbour in the same batch makes it commit, so only the savepoint protects us.
-            nursery.start_soon(session.abandon, "neighbour")
+
+        async def enter():
             with pytest.raises(error) as refusal:
                 await getattr(session, entry)(*["x"] * (entry == "execute"), **arguments)
-        assert refusal.value.cause == cause
+            assert refusal.value.cause == cause
+
+        # Started together, they share a batch that commits, so only the savepoint protects us.
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(session.abandon, "neighbour")
+            nursery.start_soon(enter)
         assert [row for row in dump(tmp_path) if row not in before and '"session"' not in row] == [
             "INSERT INTO \"tombstones\" VALUES('neighbour');"
         ]
