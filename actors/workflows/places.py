@@ -39,7 +39,4 @@ class Place:
     note: dict[str, Any]
     record: Record | None = None
     mark: str | None = None
-
-    @property
-    def is_twin(self) -> bool:
-        return (self.mark or "").startswith("twins ")
+    is_twin: bool = False

@@ -42,6 +42,7 @@ class Recorder:
         self._last_recorded: Event | None = None
         # Each step that failed in this attempt, with its exception, or the deadline that it passed.
         self._failures: dict[str, Exception | float] = {}
+        self._failed_waits: set[str] = set()
 
     def begin(self) -> None:
         """Call it in the task that runs the function."""
@@ -129,13 +130,18 @@ class Recorder:
         blamed = {
             path
             for path, failure in self._failures.items()
-            if id(failure) in (nearest if path.startswith('"ctx.') else chain)
+            if id(failure) in (nearest if path in self._failed_waits else chain)
         }
         deadlines = {p: each for p, each in self._failures.items() if isinstance(each, float)}
         if deadlines and any(isinstance(each, trio.TooSlowError) for each in chain.values()):
             last = next(reversed(deadlines.values()))
             blamed |= {path for path, deadline in deadlines.items() if deadline == last}
         return blamed
+
+    def _note_failure(self, step: Step, path: str, error: Exception) -> None:
+        self._failures[path] = error
+        if step.is_wait:
+            self._failed_waits.add(path)
 
     async def _run(self, step: Step, place: Place, work: Work) -> Any:
         port, tasks, around, path = self.port, self.tasks, self.here, place.path
@@ -162,7 +168,7 @@ class Recorder:
             raise
         except Exception as error:
             if error is not self.replay.divergence:
-                self._failures[path] = error
+                self._note_failure(step, path, error)
                 note = {"wait": True} if step.is_wait else {}
                 await self._record(step, place, Record("raised", exceptions.remember(error), note))
                 if step.is_wait:
@@ -226,7 +232,7 @@ class Recorder:
             await self.replay.time_out_again(step, path)
         await self.replay.take_turn(path, record)
         if record.outcome == "raised":
-            self._failures[path] = error = exceptions.recall(*record.result)
+            self._note_failure(step, path, error := exceptions.recall(*record.result))
             raise error
         is_in_line = not (step.is_beside or self.tasks.has_children(self.here.owner))
         took_changes = not (record.is_optional or record.note.get("refused"))

@@ -208,8 +208,7 @@ class Replay:
 
     def _by_key(self, step: Step) -> Place:
         base = f"{step.stem}={codec.to_text(codec.repair(str(step.key)))}"
-        mark = self._check_twins(step, base, was_begun=base in self._recorded_bases)
-        return attrs.evolve(self._at(self._numbered(base), {}), mark=mark)
+        return self._among_equals(step, base, {}, was_begun=base in self._recorded_bases)
 
     def _side_by_side(self, step: Step, plain: str) -> tuple[Place, bool]:
         """Also say whether an earlier attempt began the step."""
@@ -218,15 +217,16 @@ class Replay:
             note = {"plain": plain, "origin": self._tasks.origin()}
             return self._at(self._equal_sleeps.path_for(base, note["origin"]), note), False
         was_begun = self._marks[f"begun {base}"] > 0
-        mark = self._check_twins(step, base, was_begun or base in self._recorded_bases)
+        is_known = was_begun or base in self._recorded_bases
+        place = self._among_equals(step, base, {"plain": plain}, is_known)
         # Even a step that was cut off has used its idempotency key, which a twin must not get.
         # A wait does nothing before it has a record.
-        if not (mark or was_begun or step.is_wait):
-            mark = f"begun {base}"
-        return attrs.evolve(self._at(self._numbered(base), {"plain": plain}), mark=mark), was_begun
+        if not (place.mark or was_begun or step.is_wait):
+            place = attrs.evolve(place, mark=f"begun {base}")
+        return place, was_begun
 
-    def _check_twins(self, step: Step, base: str, was_begun: bool) -> str | None:
-        """The mark to store, if another task has made the same call."""
+    def _among_equals(self, step: Step, base: str, note: dict[str, Any], was_begun: bool) -> Place:
+        """The next place with this base. It has a mark if another task has made the same call."""
         kinship = self.twins.meet(base, step)
         is_twin, was_in_order = kinship == "twins", self._marks[f"in order {base}"] > 0
         if is_twin and step.is_wait:  # A replay is sure to come, so say it now.
@@ -237,7 +237,8 @@ class Replay:
         has_lost_its_order = is_in_disorder and (was_in_order or (kinship and was_begun))
         if self._marks[f"twins {base}"] or (is_twin and was_begun) or has_lost_its_order:
             self._diverge(step, "ran side by side with one that nothing tells it from", _GIVE_KEYS)
-        return f"{kinship} {base}" if is_twin or (kinship and not was_in_order) else None
+        mark = f"{kinship} {base}" if is_twin or (kinship and not was_in_order) else None
+        return attrs.evolve(self._at(self._numbered(base), note), mark=mark, is_twin=is_twin)
 
     async def _check_is_new(self, step: Step, plain: str) -> None:
         name, call, neighbour = likenesses(step.within, codec.to_text(step.name), plain)

@@ -100,6 +100,8 @@ def read(tx: Transaction, run: StoredRun) -> Journal:
 
 
 def _in_the_order_of_the_code(records: dict[str, Record]) -> dict[str, Record]:
+    if not any(record.comes_before for record in records.values()):
+        return records
     numbers = {path: number for number, path in enumerate(records)}
 
     def place(path: str) -> tuple[int, bool]:

@@ -37,6 +37,8 @@ class Job:
         if "waits" in self.cast.features:
             stages = stages * ("custom runs" in self.cast.features) + WaitingStages(attempt).all * 2
         chosen = list(enumerate(plan.choices(stages, k=plan.randint(1, 4))))
+        if any(isinstance(stage.__self__, WaitingStages) for _, stage in chosen):
+            attempt.checker.with_waits.add(attempt.turn)
         for number, stage in chosen[::-1] if self.is_changed else chosen:
             await stage(f"stage {number}")
         self.cast.checker.steps.attempt_returned(ctx.run_id, attempt.turn, attempt.noted)
@@ -48,10 +50,6 @@ class Attempt:
         self.cast, self.ctx, self.dice, self.checker = cast, ctx, cast.dice, cast.checker.steps
         self.turn, self.noted, self.is_changed = ctx.idempotency_key, [], is_changed
         self.checker.attempt_began(ctx.session_id, ctx.run_id, is_changed)
-        if "waits" in cast.features and not cast.checker.waits.is_orderly(
-            ctx.session_id, ctx.run_id
-        ):
-            self.checker.with_changed_waits.add(self.turn)
 
     async def step(self, name, function, label, argument=None):
         result = await self.ctx.step(name, function, argument or label)
@@ -60,6 +58,7 @@ class Attempt:
     def note(self, label):
         """An event and a change of state, outside any step."""
         self.noted.append(name := f"{self.turn} {label}")
+        self.checker.changers[name].add(self.is_changed)
         self.ctx.emit("noted", name)
         self.ctx.update_state(lambda state: {"calls": [*state.get("calls", []), name]})
 
@@ -98,6 +97,8 @@ class Attempt:
         async with trio.open_nursery() as nursery:
             for name in "xy":
                 nursery.start_soon(fetch, f"{stage} {name}")
+        labels = [document["label"] for document in done]
+        self.checker.results_came(self.ctx.session_id, self.ctx.run_id, self.turn, labels)
         for document in done:
             await self.step("save", save, document["label"], document)
 

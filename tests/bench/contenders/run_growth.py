@@ -1,13 +1,12 @@
 """The CPU time and the memory that one heavy turn takes: `run_growth.py FOLDER KIND COUNT`."""
 
 import json
-import re
 import sys
 import time
-from pathlib import Path
 
 import heavy_app
 import trio
+from workload import megabytes
 
 from cellkeep import Limits, open_runtime
 
@@ -33,18 +32,13 @@ async def work(runtime, kind, count):
         await turn(session, str(count), {"children": "parent", "steps": "looper"}[kind])
 
 
-def peak_kilobytes():
-    """`ru_maxrss` would start at the peak of the process that started this one."""
-    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 async def main(folder, kind, count):
     async with open_runtime(folder, AGENTS, limits=Limits(keep_messages=50), sync=False) as runtime:
         await work(runtime, kind, 2)
-        began, before = time.process_time(), peak_kilobytes()
+        began, before = time.process_time(), megabytes("VmHWM")
         await work(runtime, kind, int(count))
-        grown = peak_kilobytes() - before
-        print(json.dumps({"seconds": time.process_time() - began, "megabytes": grown / 1000}))
+        grown = megabytes("VmHWM") - before
+        print(json.dumps({"seconds": time.process_time() - began, "megabytes": grown}))
 
 
 trio.run(main, *sys.argv[1:])

@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 import sys
 import time
 from pathlib import Path
 
 import trio
+from workload import megabytes
 
 from cellkeep import Agent, open_runtime
 from cellkeep.actors.runtime.platform import Platform
@@ -38,8 +38,7 @@ async def long(ctx, input):
 
 
 def used():
-    kilobytes = re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]
-    return int(kilobytes) * 1024 / 1e6, len(os.listdir("/proc/self/fd"))
+    return megabytes("VmRSS"), len(os.listdir("/proc/self/fd"))
 
 
 async def all_asleep():

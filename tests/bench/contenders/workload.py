@@ -1,7 +1,9 @@
 """The turn that every contender performs, and the report that each prints."""
 
 import json
+import re
 import sys
+from pathlib import Path
 
 QUESTION = "q" * 100
 DELTA = "d" * 10
@@ -30,3 +32,9 @@ def report_steps(seconds, stored_steps):
     _, at_once, in_a_row, steps = arguments()
     assert stored_steps == at_once * in_a_row * steps, stored_steps
     print(json.dumps({"steps_per_second": stored_steps / seconds}))
+
+
+def megabytes(field):
+    """Pass "VmRSS" for now, or "VmHWM" for the peak. `ru_maxrss` would start at the parent's peak."""
+    kilobytes = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]
+    return int(kilobytes) * 1024 / 1e6

@@ -126,8 +126,7 @@ class SessionLog:
         self.states[len(self.transcript)].append(self.state)
         applied = self.state.get("calls", [])
         for name in {name for name in applied if applied.count(name) > 1}:
-            # Changed code may move a change past a wait that looks like the one before it.
-            is_excused = name.split()[0] in self.checker.steps.with_changed_waits
+            is_excused = applied.count(name) <= self.checker.steps.may_land(name)
             self.require(is_excused, "P8", "a state change landed twice")
 
     def on_rewound(self, event):

@@ -7,7 +7,9 @@ class Steps:
     def __init__(self, checker):
         self.checker, self.require = checker, checker.require
         self.recorded, self.keys, self.labels, self.noted = set(), {}, {}, {}
-        self.mixed_up, self.with_changed_waits = set(), set()
+        self.mixed_up, self.with_waits = set(), set()
+        # The versions of the code that asked for each change, and the orders that results came in.
+        self.changers, self.orders = collections.defaultdict(set), collections.defaultdict(set)
         # The versions of the code that each turn has met, and the turns with twin steps.
         self.versions, self.with_twins = collections.defaultdict(set), set()
 
@@ -23,11 +25,21 @@ class Steps:
     def may_diverge(self, session_id, run_id):
         self.with_twins.add(self.turn_of(session_id, run_id))
 
+    def may_land(self, change):
+        """How often. Other code may move a change past a wait that looks like the one before."""
+        return len(self.changers[change]) if change.split()[0] in self.with_waits else 1
+
+    def results_came(self, session_id, run_id, turn, labels):
+        for label in labels:
+            self.orders[turn, label].add(tuple(labels))
+        if len(self.versions[self.turn_of(session_id, run_id)]) == 1:
+            self.expect(len(self.orders[turn, label]) == 1, turn, label, "changed its place")
+
     def started(self, turn, label, key, is_changed):
         self.expect((turn, label) not in self.recorded, turn, label, "ran again")
         # Other code may put another step where one was cut off, with no record to show it.
         # So may the same code, once a deploy has mixed up the order of its nurseries' results.
-        if "saved" in label and turn in self.with_changed_waits:
+        if len(self.orders[turn, label]) > 1:
             return
         first_key = self.keys.setdefault((turn, label, is_changed), key)
         self.expect(first_key == key, turn, label, "changed its key")
