@@ -54,7 +54,7 @@ class Actor:
         self._deleters: list[Request] = []
         self._at_the_fence = trio.lowlevel.ParkingLot()
         self._task: RunTask | None = None
-        self._courier = Courier(around, neighbours, self)
+        self._courier = Courier(around, neighbours)
         self._method_thread = MethodThread(around, session_id)
         self._run_without_driver: str | None = None
 
@@ -238,7 +238,7 @@ class Actor:
             if on_closed := around.drivers[name].on_closed:
                 around.tasks.start_work(on_closed, around.kernel, result)
         if self.view.owes_letters and (self.view.head.deleting or not around.is_passive):
-            self._courier.start()
+            self._courier.start(self)
 
     def _match_task_to_run(self) -> None:
         """Cancel the task of a run that has lost the session, and start one for the winner."""

@@ -26,30 +26,28 @@ _PATIENCE_SECONDS = 1.0
 
 
 class Courier:
-    def __init__(self, around: Surroundings, neighbours: Neighbours, actor: OwnActor) -> None:
+    def __init__(self, around: Surroundings, neighbours: Neighbours) -> None:
         self._around = around
         self._neighbours = neighbours
-        self._actor = actor
         self._round: _Round | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._round is not None
 
-    def start(self) -> None:
+    def start(self, actor: OwnActor) -> None:
         if self._round is not None:
             self._round.look_for_new_letters()
-        elif not self._actor.mailbox.is_closed:
-            self._round = _Round(self._around, self._neighbours, self._actor)
-            self._around.tasks.start_work(self._go, self._round)
+        elif not actor.mailbox.is_closed:
+            self._round = _Round(self._around, self._neighbours, actor)
+            self._around.tasks.start_work(self._go, actor, self._round)
 
     def cancel(self) -> None:
         if self._round is not None:
             self._round.scope.cancel()
             self._round = None
 
-    async def _go(self, round: "_Round") -> None:
-        actor = self._actor
+    async def _go(self, actor: OwnActor, round: "_Round") -> None:
         with round.scope:
             await round.deliver_all()
             if actor.view.owes_letters:
@@ -104,7 +102,8 @@ class _Round:
         except CellkeepError as error:
             self._around.observer.letter_delayed(actor.session_id, error)
             return []
-        room, chosen = self._neighbours.room_for_children(actor.session_id), []
+        # A spawn makes a file and starts a run, which is too much to do two at a time.
+        room, chosen = min(1, self._neighbours.room_for_children(actor.session_id)), []
         for bundle in waiting:
             is_spawn = bundle[min(bundle)].kind == "spawn"
             room -= is_spawn

@@ -26,7 +26,9 @@ class RunTask:
         self._scope = trio.CancelScope()
         # Set once the run has completed a step, or ended, without crashing the process.
         self._survived = trio.Event()
-        self._port = Port(around.kernel, actor, run, self._note_commit)
+        # Not a method: a cycle would keep a sleeping session's memory until a full collection.
+        on_commit = functools.partial(_note_commit, actor, self._survived)
+        self._port = Port(around.kernel, actor, run, on_commit)
 
     def cancel(self) -> None:
         self._port.is_cancelled = True
@@ -87,10 +89,6 @@ class RunTask:
             await self._survived.wait()
         one_at_a_time.release_on_behalf_of(self)
 
-    def _note_commit(self) -> None:
-        if (run := self._actor.view.run) is not None and not run.recoveries:
-            self._survived.set()
-
     async def _fail(self, error: BaseException) -> None:
         if self._scope.cancel_called:
             return  # It lost the session, or its file; neither is a failure of the run.
@@ -104,3 +102,8 @@ class RunTask:
             if not (self._scope.cancel_called or self._actor.mailbox.is_closed):
                 self.is_stuck = True
                 self._actor.mailbox.put(lambda tx: None)  # So that the actor notices.
+
+
+def _note_commit(actor: OwnActor, survived: trio.Event) -> None:
+    if (run := actor.view.run) is not None and not run.recoveries:
+        survived.set()
