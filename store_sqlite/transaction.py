@@ -51,6 +51,8 @@ class Caller:
     run_session: str | None = None
     run_agent: str | None = None
     cell: str | None = None
+    # What the back end signed into the token.
+    claims: dict[str, Any] | None = None
 
     @property
     def has_session_token(self) -> bool:

@@ -2,16 +2,25 @@
 
 import hashlib
 import hmac
+import json
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import attrs
 
-from cellkeep.store_sqlite.values.errors import InvalidRequestError, UnauthorizedError
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import (
+    InvalidRequestError,
+    TooLargeError,
+    UnauthorizedError,
+)
+from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.session_ids import check_session_id
 
 SCOPES = ("read", "chat", "approve", "state", "invoke")
+_CLAIMS_BYTES = 4096
 
 
 class _UnlessGiven(tuple[str, ...]):
@@ -28,6 +37,7 @@ class Grant:
     cell: str | None = None
     scopes: frozenset[str] = frozenset((*SCOPES, "admin"))
     subject: str | None = None
+    claims: dict[str, Any] | None = None
     expires_at: float = math.inf
 
 
@@ -40,12 +50,15 @@ def create_token(
     scopes: Iterable[str] = _UnlessGiven(("read", "chat")),
     ttl: float = 3600,
     subject: str | None = None,
+    claims: Mapping[str, Any] | None = None,
 ) -> str:
     """Make a token for one session. Tools and methods see `subject` as `ctx.caller`.
 
     agent: the one agent that its bearer may run.
     cell: the cell whose public methods its bearer may call.
     scopes: by default "read", with "chat" if there is an agent, and "invoke" if there is a cell.
+    claims: JSON that tools, methods and middleware see as `ctx.claims`. The bearer can read it,
+        but cannot change it.
     """
     import jwt
 
@@ -62,17 +75,19 @@ def create_token(
         raise InvalidRequestError("A token takes the name of its agent or cell, as text.")
     if ("chat" in wanted and not agent) or ("invoke" in wanted and not cell):
         raise InvalidRequestError("The scope chat needs an agent, and the scope invoke a cell.")
-    claims = {
+    payload: dict[str, Any] = {
         "sid": check_session_id(session_id),
         "agent": agent or "",
         "scope": " ".join(wanted),
         "exp": math.ceil(time.time() + ttl),
     }
     if cell:
-        claims["cell"] = cell
+        payload["cell"] = cell
     if subject is not None:
-        claims["sub"] = str(subject)
-    return jwt.encode(claims, _signing_key(admin_token), "HS256")
+        payload["sub"] = str(subject)
+    if claims is not None:
+        payload["claims"] = _checked_claims(claims)
+    return jwt.encode(payload, _signing_key(admin_token), "HS256")
 
 
 def read_token(admin_token: str, token: str) -> Grant:
@@ -81,7 +96,7 @@ def read_token(admin_token: str, token: str) -> Grant:
     if hmac.compare_digest(token.encode(errors="replace"), admin_token.encode()):
         return Grant()
     try:
-        claims = jwt.decode(
+        payload = jwt.decode(
             token,
             _signing_key(admin_token),
             ["HS256"],
@@ -92,13 +107,27 @@ def read_token(admin_token: str, token: str) -> Grant:
     except (jwt.PyJWTError, UnicodeError):
         raise UnauthorizedError("The token is not valid for this server.") from None
     return Grant(
-        session_id=str(claims["sid"]),
-        agent=str(claims["agent"]),
-        cell=claims.get("cell"),
-        scopes=frozenset(str(claims["scope"]).split()) & frozenset(SCOPES),
-        subject=claims.get("sub"),
-        expires_at=float(claims["exp"]),
+        session_id=str(payload["sid"]),
+        agent=str(payload["agent"]),
+        cell=payload.get("cell"),
+        scopes=frozenset(str(payload["scope"]).split()) & frozenset(SCOPES),
+        subject=payload.get("sub"),
+        claims=payload["claims"] if isinstance(payload.get("claims"), dict) else None,
+        expires_at=float(payload["exp"]),
     )
+
+
+def _checked_claims(claims: object) -> Any:
+    if not isinstance(claims, Mapping):
+        raise InvalidRequestError(
+            f'claims takes a dict such as {{"role": "staff"}}, not {claims!r:.80}.'
+        )
+    checked = codec.checked(dict(claims), "The claims", Limits().json_depth)
+    if (size := len(json.dumps(checked))) > _CLAIMS_BYTES:
+        raise TooLargeError(
+            f"The claims are {size} bytes. A token travels in a header, so the limit is {_CLAIMS_BYTES}."
+        )
+    return checked
 
 
 def _signing_key(admin_token: str) -> bytes:

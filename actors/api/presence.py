@@ -27,7 +27,8 @@ async def present(call: Call, cell: str | None) -> AsyncIterator[Connection]:
         )
     has_hooks = any(each.on_connect or each.on_disconnect for each in kernel.cells.values())
     connection = Connection(kernel.platform.new_id(), call.caller.subject)
-    socket, stream = Socket(connection, is_admitted=not has_hooks), kernel.stream(call.session_id)
+    socket = Socket(connection, is_admitted=not has_hooks, claims=call.caller.claims)
+    stream = kernel.stream(call.session_id)
     stream.sockets += (socket,)
     was_refused = False
     try:

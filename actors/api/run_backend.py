@@ -21,7 +21,11 @@ class RunBackend:
         self._id_for = id_for
         run = port.run
         self._caller = Caller(
-            subject=run.caller, run_id=run.id, run_session=port.session_id, run_agent=run.agent
+            subject=run.caller,
+            claims=run.claims,
+            run_id=run.id,
+            run_session=port.session_id,
+            run_agent=run.agent,
         )
 
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:

@@ -39,6 +39,8 @@ class CellContext:
     session_id: the session that the method runs in.
     now: the Unix time, which stands still during the method.
     caller: the subject of the token that the request came with, or `None`.
+    claims: what the back end signed into that token, or an empty dict.
+    context: the turn's context if the method runs as a tool, and otherwise `None`.
     deps: what `open_runtime` was given.
     """
 
@@ -47,6 +49,8 @@ class CellContext:
         self.session_id: str = frame.tx.head.id
         self.now: float = frame.tx.now
         self.caller: str | None = frame.origin.subject
+        self.claims: dict[str, Any] = codec.copy(frame.origin.claims) if frame.origin.claims else {}
+        self.context: Any = codec.copy(frame.origin.context)
         self.deps: Any = deps
 
     def sql(self, query: str, /, *parameters: Any) -> list[Row]:
@@ -144,9 +148,12 @@ class CellContext:
         call = (check_session_id(session_id), *self._call_of(method, arguments))
         self._frame.apply(lambda tx: sends.post(tx, *call))
 
-    def execute(self, input: Input, *, agent: _Named | str | None = None) -> str:
+    def execute(
+        self, input: Input, *, agent: _Named | str | None = None, context: Any = None
+    ) -> str:
         """Queue a turn in this session, and return its id. It starts once no other is live."""
-        given = {"input": input, "agent": getattr(agent, "name", agent), "on_busy": "enqueue"}
+        name = getattr(agent, "name", agent)
+        given = {"input": input, "agent": name, "on_busy": "enqueue", "context": context}
         checked = _TURN_ARGUMENTS.check(self._checked(given, "The input"), "The input")
         return self._frame.apply(lambda tx: entries.execute(tx, **checked)).run.turn_id
 

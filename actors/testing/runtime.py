@@ -86,14 +86,20 @@ class TestRuntime(Sessions):
 
     @contextlib.asynccontextmanager
     async def connection(
-        self, session_id: str, *, cell: str | None = None, caller: str | None = None
+        self,
+        session_id: str,
+        *,
+        cell: str | None = None,
+        caller: str | None = None,
+        claims: dict[str, Any] | None = None,
     ) -> AsyncIterator[Connection]:
         """Stand in for a websocket while the block runs. A crash or a restart drops it.
 
         `cell` is the cell whose `on_connect` to run, if the session belongs to none yet.
         """
         host = (await self._survivor.backend()).host
-        async with present(Call(host, check_session_id(session_id), Caller(caller)), cell) as made:
+        call = Call(host, check_session_id(session_id), Caller(caller, claims=claims))
+        async with present(call, cell) as made:
             yield made
 
     async def _go_down(self, how: Callable[[], None], down_for: float) -> None:

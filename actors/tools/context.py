@@ -71,6 +71,8 @@ class ToolContext:
         self.run_id: str = port.run.id
         self.call_id = call_id
         self.caller: str | None = port.run.caller
+        self.claims: dict[str, Any] = codec.copy(port.run.claims) if port.run.claims else {}
+        self.context: Any = codec.copy(port.run.context)
         self.deps: Any = port.kernel.services.deps
 
     @property

@@ -17,6 +17,7 @@ from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import backups, exports, verification
 from cellkeep.store_sqlite.maintenance.copies import Progress
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.transport.tokens import SCOPES, create_token
 
@@ -166,15 +167,20 @@ async def _delete_if_idle(session: Session, listed: SessionInfo, seconds: float)
 )
 @click.option("--ttl", default="1h", type=_duration, metavar="TIME", help="How long it lasts.")
 @click.option("--subject", help="Who it is for. Tools and methods see this as ctx.caller.")
+@click.option("--claims", metavar="JSON", help="They see this as ctx.claims.")
 @options.option("--token", "admin_token", required=True, help="The server's admin token.")
 @options.as_json
 def token(
-    session_id: str, scopes: tuple[str, ...], admin_token: str, as_json: bool, **claims: Any
+    session_id: str, scopes: tuple[str, ...], admin_token: str, as_json: bool, **given: Any
 ) -> None:
     """Print a token that opens one session."""
     if scopes:
-        claims["scopes"] = " ".join(scopes).replace(",", " ").split()
-    made = create_token(admin_token, session_id, **claims)
+        given["scopes"] = " ".join(scopes).replace(",", " ").split()
+    if given["claims"] is not None:
+        given["claims"] = codec.parse(
+            given["claims"], """--claims, which should be like '{"a": 1}',"""
+        )
+    made = create_token(admin_token, session_id, **given)
     report({"token": made}, made, as_json)
 
 

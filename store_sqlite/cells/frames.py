@@ -31,6 +31,8 @@ class Origin:
     """Whom a method works for: a caller, a socket that is opening, or a run's tool call."""
 
     subject: str | None = None
+    claims: dict[str, Any] | None = None
+    context: Any = None
     socket: Socket | None = None
     run_id: str | None = None
     call_id: str | None = None

@@ -41,8 +41,9 @@ def invoke(
     receipt = request_id and Receipt.of(tx, "request_id", request_id, method, arguments or {})
     if receipt and (known := receipt.find(tx)):
         return Invoked(*known, replayed=True)
+    origin = Origin(subject=caller.subject, claims=caller.claims)
     with failures.as_seen_by(caller):
-        result, wrote = methods.call(tx, code, arguments or {}, Origin(subject=caller.subject))
+        result, wrote = methods.call(tx, code, arguments or {}, origin)
     if wrote and receipt:
         seconds = max(tx.env.limits.request_id_seconds, LONG_SECONDS * bool(caller.run_id))
         receipt.store(tx, result, seconds)

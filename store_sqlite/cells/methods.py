@@ -65,7 +65,7 @@ def call(
             tx, error, f"Checking the arguments of {method.name}"
         ) from error
     # A token confines its bearer, and not the app's own code.
-    tx.caller = Caller(origin.subject)
+    tx.caller = Caller(origin.subject, claims=origin.claims)
     try:
         return _migrate_and_run(tx, method, checked, origin)
     except CellkeepError as error:

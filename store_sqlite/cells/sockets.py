@@ -27,4 +27,4 @@ def disconnect(tx: Transaction, socket: Socket) -> None:
 
 
 def _origin(socket: Socket) -> Origin:
-    return Origin(subject=socket.connection.caller, socket=socket)
+    return Origin(subject=socket.connection.caller, claims=socket.claims, socket=socket)

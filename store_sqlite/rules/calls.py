@@ -83,6 +83,8 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
         "agent": call.plan.child,
         "input": call.arguments["input"],
         "caller": run.caller,
+        "claims": run.claims,
+        "context": run.context,
         "parent": Parent(session_id=tx.head.id, call_id=call.id, depth=depth, run_id=run.id),
     }
     outbox.post(tx, Letter(to=child, kind="spawn", body=body))

@@ -10,7 +10,7 @@ from cellkeep.store_sqlite.rules.inputs import messages_from, take_files
 from cellkeep.store_sqlite.rules.run_start import Started, start_run
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.arguments import ClientTools, Count, Expect, Input, Name
+from cellkeep.store_sqlite.values.arguments import ClientTools, Count, Expect, Input, Json, Name
 from cellkeep.store_sqlite.values.errors import ForbiddenError, InvalidRequestError
 from cellkeep.store_sqlite.values.events import InputWithdrawn
 from cellkeep.store_sqlite.values.records import EntryKind, Run
@@ -35,6 +35,7 @@ def execute(
     owner_token: Name | None = None,
     expect: Expect | None = None,
     client_tools: ClientTools | None = None,
+    context: Json = None,
 ) -> Started:
     """Add the input to the transcript and start a turn. This does not wait for the reply.
 
@@ -46,13 +47,14 @@ def execute(
     owner_token: a later `execute` with the same token supersedes this run without `on_busy`.
     expect: refuse the input unless the session's run and status are still as the caller saw them.
     client_tools: tools that the caller will run itself, if the agent allows that.
+    context: JSON for this turn's tools and middleware, as `ctx.context`. The model never sees it.
 
     Raises `RunStartConflictError` if another run has the session, and `RunStartRejectedError` if
     the input cannot start for another reason. A refused input writes nothing. Cancelling the call
     does not take the input back: pass a `run_id`, and give that to `abandon`.
     """
     owner = owner_token and codec.digest(owner_token)
-    options = {"agent": agent, "on_busy": on_busy, "owner": owner}
+    options = {"agent": agent, "on_busy": on_busy, "owner": owner, "context": context}
     return _enter(tx, "execute", run_id, input, expect, client_tools, **options)
 
 
@@ -65,12 +67,14 @@ def resume(
     run_id: Name | None = None,
     expect: Expect | None = None,
     client_tools: ClientTools | None = None,
+    context: Json = None,
 ) -> Started:
     """Continue an interrupted turn, or rewind to a checkpoint and start a turn from there.
 
     input: a message to add before the turn goes on.
     checkpoint_id: cut the messages and state back to this checkpoint. 0 is the empty transcript.
     mode: optional, since it follows from the other two arguments. If given, it must fit them.
+    context: a turn that goes on keeps its own unless you give another.
 
     The other arguments and the errors are those of `execute`. With no checkpoint, it raises
     `RunStartRejectedError` unless the session is interrupted.
@@ -83,7 +87,9 @@ def resume(
             f"The mode {mode!r} does not fit the other arguments: 'continue' takes none,"
             " 'with_message' needs an input, and 'from_checkpoint' needs a checkpoint_id."
         )
-    enter = functools.partial(_enter, tx, "resume", run_id, input, expect, client_tools)
+    enter = functools.partial(
+        _enter, tx, "resume", run_id, input, expect, client_tools, context=context
+    )
     if checkpoint_id is None:
         return enter(statuses=("interrupted",), continues_turn=True)
     statuses = ("active", "paused", "completed", "failed", "interrupted")
@@ -96,10 +102,11 @@ def retry(
     checkpoint_id: Count | None = None,
     run_id: Name | None = None,
     expect: Expect | None = None,
+    context: Json = None,
 ) -> Started:
     """Continue a failed turn. It keeps its recorded results, unless you name a checkpoint.
 
-    `run_id` and `expect` are as for `execute`. Raises `RunStartRejectedError` unless the session's
+    The other arguments are as for `resume`. Raises `RunStartRejectedError` unless the session's
     last turn failed.
     """
     return _enter(
@@ -111,6 +118,7 @@ def retry(
         statuses=("failed",),
         continues_turn=True,
         checkpoint_id=checkpoint_id,
+        context=context,
     )
 
 
@@ -146,6 +154,7 @@ def _enter(
     input, files = take_files(input)
     messages = messages_from(input)
     # Only what the caller sent, with defaults left out, so that a replay matches in any release.
+    # The context is not part of it, since it often holds a time or a request's id.
     sent = [options.get(name) for name in ("agent", "on_busy", "owner", "checkpoint_id")]
     sent += [client_tools] if client_tools else []
     # A front end's own notes on a message may differ from one attempt to the next.
@@ -161,6 +170,7 @@ def _enter(
         files=files,
         expect=dict(expect) if expect else None,
         caller=tx.caller.subject,
+        claims=tx.caller.claims,
         client_tools=tuple(map(dict, client_tools or ())),
         **options,
     )

@@ -56,7 +56,13 @@ def awaits(tx: Transaction, call_id: str) -> tuple[bool, Parent | None]:
 
 
 def _spawn(
-    tx: Transaction, run_id: str, agent: str, input: str, caller: str | None, parent: Any
+    tx: Transaction,
+    run_id: str,
+    agent: str,
+    input: str,
+    caller: str | None,
+    parent: Any,
+    **inherited: Any,
 ) -> None:
     link = msgspec.convert(parent, Parent)
     message = Message(id="", role="user", text=input)
@@ -69,6 +75,7 @@ def _spawn(
         caller=caller,
         parent=link,
         accepted=True,
+        **inherited,
     )
     if start_run(tx, entry).replayed:
         endings.report_to_parent(tx)

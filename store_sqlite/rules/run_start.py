@@ -211,6 +211,8 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
         digest=entry.digest,
         owner=entry.owner,
         caller=entry.caller,
+        claims=entry.claims,
+        context=entry.context,
         parent=entry.parent,
         started_at=tx.now,
         start_seq=tx.head.seq + 1,
@@ -248,7 +250,10 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
 
 def _carry_on(previous: StoredRun, run: StoredRun) -> StoredRun:
     offered = run.client_tools or previous.client_tools
-    run = attrs.evolve(run, turn_id=previous.turn_id, continues=previous.id, client_tools=offered)
+    context = previous.context if run.context is None else run.context
+    run = attrs.evolve(
+        run, turn_id=previous.turn_id, continues=previous.id, client_tools=offered, context=context
+    )
     if run.entry not in ("continue", "recover"):
         # A caller asked for this one, so it gets the step and recovery limits afresh.
         return run
@@ -256,6 +261,7 @@ def _carry_on(previous: StoredRun, run: StoredRun) -> StoredRun:
         run,
         owner=previous.owner,
         caller=previous.caller,
+        claims=previous.claims,
         parent=previous.parent,
         steps=previous.steps,
         cut_offs=previous.cut_offs,

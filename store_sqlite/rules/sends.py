@@ -38,6 +38,7 @@ def post(tx: Transaction, to: str, method: str, arguments: dict[str, Any]) -> No
         method=method,
         arguments=arguments,
         caller=tx.caller.subject,
+        claims=tx.caller.claims,
     )
     outbox.post(tx, Letter(to=to, kind="send", body=attrs.asdict(send, recurse=False)))
 
@@ -65,9 +66,7 @@ def note_refusal(tx: Transaction, letter: Letter, refusal: Failure) -> None:
     if cell is None or cell.on_send_refused is None or tx.head.deleting:
         return
     try:
-        methods.call(
-            tx, cell.on_send_refused, {"given": tx.events[-1]}, Origin(subject=send.caller)
-        )
+        methods.call(tx, cell.on_send_refused, {"given": tx.events[-1]}, _origin(send))
     except methods.REFUSALS as error:
         if error.retryable or failures.awaits_a_deploy(error):
             raise  # The send stays in the outbox, and is refused again later.
@@ -81,5 +80,9 @@ def _apply(tx: Transaction, send: Send) -> None:
         # To wait would deadlock two sessions that owe each other sends as they are deleted.
         raise NotFoundError(f"The session {tx.head.id!r} was being deleted.", cause="deleting")
     method = methods.find(tx, send.method)
-    methods.call(tx, method, send.arguments, Origin(subject=send.caller))
+    methods.call(tx, method, send.arguments, _origin(send))
     tx.write("REPLACE INTO _ck_senders VALUES (?, ?)", send.epoch, send.number)
+
+
+def _origin(send: Send) -> Origin:
+    return Origin(subject=send.caller, claims=send.claims)

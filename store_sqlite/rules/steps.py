@@ -110,7 +110,10 @@ def record_result(
 
 def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> None:
     """Run a tool that is a cell's method, and store its result in the same commit."""
-    origin = Origin(subject=fence(tx.run, run_id).caller, run_id=run_id, call_id=call.id)
+    run = fence(tx.run, run_id)
+    origin = Origin(
+        subject=run.caller, claims=run.claims, context=run.context, run_id=run_id, call_id=call.id
+    )
     if _was_withdrawn(tx, call):
         return
     outcome: Outcome
@@ -228,8 +231,9 @@ def complete(
     if written is not None:
         run = _with_reply(tx, run, written)
     transcript.checkpoint(tx, "step")
-    # No run can continue this turn, so the tools that its caller offered need not be kept.
-    _end(tx, attrs.evolve(run, output=output, client_tools=()), "completed", None)
+    # No run can continue this turn, so what its caller lent it need not be kept.
+    ended = attrs.evolve(run, output=output, client_tools=(), claims=None, context=None)
+    _end(tx, ended, "completed", None)
 
 
 def fail(tx: Transaction, run_id: str, error: Failure) -> None:

@@ -53,3 +53,4 @@ class Socket:
     connection: Connection
     is_admitted: bool = False
     cell: CellCode | None = None
+    claims: dict[str, Any] | None = None

@@ -102,6 +102,9 @@ class StoredRun(Run):
     child_usage: Usage = NO_USAGE
     omissions: Omissions | None = None
     client_tools: tuple[dict[str, Any], ...] = ()
+    # Neither is in `Run`, since a session token can read that.
+    claims: dict[str, Any] | None = None
+    context: Any = None
 
     def public(self) -> Run:
         return Run(**{name: getattr(self, name) for name in _RUN_FIELDS})
@@ -127,6 +130,8 @@ class Entry:
     continues_turn: bool = False
     checkpoint_id: int | None = None
     caller: str | None = None
+    claims: dict[str, Any] | None = None
+    context: Any = None
     parent: Parent | None = None
     alarm: str | None = None
     client_tools: tuple[dict[str, Any], ...] = ()
@@ -220,6 +225,7 @@ class Send:
     method: str
     arguments: dict[str, Any]
     caller: str | None = None
+    claims: dict[str, Any] | None = None
 
 
 @attrs.frozen

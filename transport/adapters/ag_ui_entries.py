@@ -32,7 +32,7 @@ async def enter(
     """Return the turn that new messages started, if there were any."""
     name, props = request.path_params["agent"], asked.get("forwardedProps") or {}
     agent = request.app.state.gate.agents.get(name)
-    offered = _client_tools(asked, agent)
+    offered = _client_tools(asked, agent) | {"context": asked.get("context") or None}
     # The answers have set the turn going again, and a message that came with them follows it.
     on_busy = props.get("onBusy", "enqueue" if answered else "reject")
     said = [m for m in asked["messages"] if m["role"] in ("user", "assistant", "tool")]

@@ -54,6 +54,7 @@ class RunInput(TypedDict):
     messages: list[ClientMessage]
     tools: NotRequired[list[_Tool] | None]
     state: NotRequired[Any]
+    context: NotRequired[Any]
     forwardedProps: NotRequired[dict[str, Any] | None]
     resume: NotRequired[list[Resume] | None]
 

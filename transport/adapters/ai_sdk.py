@@ -50,8 +50,9 @@ async def chat(request: Request, access: Access) -> Response:
             raise InvalidRequestError(
                 "The last message must be the user's, or a reply with answers."
             )
-        turn, message_id = await _enter(session, agent, asked), last["id"]
-        del asked, last
+        context = following.without(body, *_ChatRequest.__annotations__) or None
+        turn, message_id = await _enter(session, agent, asked, context), last["id"]
+        del asked, last, context
     await following.until_started(turn)
     return _stream(access, session, await session.snapshot(HISTORY_LIMIT), message_id)
 
@@ -77,16 +78,20 @@ async def stop(request: Request, access: Access) -> Response:
     return json_response(await access.session(request.path_params["id"]).interrupt())
 
 
-async def _enter(session: Session, agent: str, asked: _ChatRequest) -> Turn | None:
+async def _enter(
+    session: Session, agent: str, asked: _ChatRequest, context: Chunk | None
+) -> Turn | None:
     last, on_busy = asked["messages"][-1], asked.get("onBusy", "reject")
     regenerating = asked.get("trigger") == "regenerate-message"
     is_edit = asked.get("messageId") == last["id"]
     # If it never arrived, there is nothing to rewind.
     found = await following.find(session, last["id"]) if regenerating or is_edit else None
     if found is None:
-        return await following.send(session, agent, [ui.as_input(session.id, last)], on_busy)
+        return await following.send(
+            session, agent, [ui.as_input(session.id, last)], on_busy, context=context
+        )
     edit = None if regenerating else ui.as_input(session.id, last)
-    await following.start_again(session, found, edit, on_busy)
+    await following.start_again(session, found, edit, on_busy, context=context)
     return None
 
 

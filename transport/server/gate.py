@@ -28,6 +28,7 @@ from cellkeep.actors.runtime.listing import SessionPage
 from cellkeep.actors.runtime.mailbox import Answer
 from cellkeep.store_sqlite.rules.run_start import Started
 from cellkeep.store_sqlite.transaction import Caller
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     ForbiddenError,
     InvalidRequestError,
@@ -52,6 +53,7 @@ class AccessRequest:
     arguments: Mapping[str, Any]
     caller: str | None
     is_admin: bool
+    claims: Mapping[str, Any] = attrs.Factory(dict)
 
 
 Authorize = Callable[[AccessRequest], bool | Awaitable[bool]]
@@ -198,7 +200,9 @@ class Access:
         self.grant = grant
         self._gate = gate
         self._in_order = trio.Lock()
-        caller = Caller(grant.subject, grant.agent, remote=True, cell=grant.cell)
+        caller = Caller(
+            grant.subject, grant.agent, remote=True, cell=grant.cell, claims=grant.claims
+        )
         self._local = LocalBackend(gate.host, caller)
 
     def session(self, session_id: str) -> Session:
@@ -262,6 +266,7 @@ class Access:
             arguments=arguments or {},
             caller=grant.subject,
             is_admin=grant.session_id is None,
+            claims=codec.copy(grant.claims or {}),
         )
         # One at a time, so that a socket's writes reach the mailbox in the order sent.
         may_overtake = overtakes or scope == "read"
