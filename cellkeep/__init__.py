@@ -15,7 +15,11 @@ from cellkeep.actors.bridges.blocking import (
 )
 from cellkeep.actors.cells.cell import Cell
 from cellkeep.actors.cells.context import CellContext
+from cellkeep.actors.middleware.budget import Budget
+from cellkeep.actors.middleware.context import InputContext, MiddlewareContext
+from cellkeep.actors.middleware.summarize import Summarize
 from cellkeep.actors.models.anthropic import AnthropicModel
+from cellkeep.actors.models.fallback import Fallback
 from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
 from cellkeep.actors.models.openai import OpenAIModel
 from cellkeep.actors.opening import Runtime, open_runtime
@@ -68,6 +72,7 @@ from cellkeep.store_sqlite.values.events import (
     TextDelta,
 )
 from cellkeep.store_sqlite.values.limits import Limits
+from cellkeep.store_sqlite.values.model_calls import ModelAttempt, ModelCallRecord
 from cellkeep.store_sqlite.values.records import (
     Message,
     Part,
@@ -96,6 +101,7 @@ __all__ = [
     "BlockingTurn",
     "Board",
     "Broadcast",
+    "Budget",
     "CallPending",
     "Cell",
     "CellContext",
@@ -106,16 +112,21 @@ __all__ = [
     "CustomEvent",
     "Event",
     "EventStream",
+    "Fallback",
     "FencingTokenMismatchError",
     "ForbiddenError",
     "Hooks",
+    "InputContext",
     "InvalidRequestError",
     "Limits",
     "MCPServer",
     "Message",
     "MessageAdded",
     "MethodError",
+    "MiddlewareContext",
     "Model",
+    "ModelAttempt",
+    "ModelCallRecord",
     "ModelError",
     "ModelRequest",
     "NotFoundError",
@@ -147,6 +158,7 @@ __all__ = [
     "StaleStateError",
     "StepCommitConflictError",
     "StorageError",
+    "Summarize",
     "TextDelta",
     "TooLargeError",
     "Tool",

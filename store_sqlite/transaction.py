@@ -14,10 +14,11 @@ from cellkeep.store_sqlite.values.cell_code import CellCode, Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.store_sqlite.values.events import Broadcast, NumberedEvent, event_from_wire
 from cellkeep.store_sqlite.values.limits import Limits
-from cellkeep.store_sqlite.values.records import TurnResult
-from cellkeep.store_sqlite.values.stored import Draft, Head, StoredRun
+from cellkeep.store_sqlite.values.records import Message, TurnResult
+from cellkeep.store_sqlite.values.stored import Draft, Head, NewInput, StoredRun
 
 T = TypeVar("T")
+Screen = Callable[[NewInput], tuple[Message, ...]]
 
 HEAD_COLUMNS = [field.name for field in attrs.fields(Head)]
 head_row = operator.attrgetter(*HEAD_COLUMNS)
@@ -33,6 +34,9 @@ class Environment:
     new_id: Callable[[], str]
     replicated: bool = False
     cells: Mapping[str, CellCode] = attrs.Factory(dict)
+    # The agents whose middleware sees input first, and a way to wait for it in a thread.
+    screening_agents: frozenset[str] = frozenset()
+    screen: Screen = operator.attrgetter("messages")
 
 
 @attrs.frozen
@@ -88,6 +92,8 @@ class Transaction:
     run: StoredRun | None
     draft: Draft | None = None
     caller: Caller = ANYONE
+    # Set by a request that can be asked again, so that the session need not wait for middleware.
+    screen: Screen | None = None
     # Whether an earlier request of this batch changed anything.
     wrote: bool = False
     events: list[NumberedEvent] = attrs.Factory(list)

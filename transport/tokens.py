@@ -125,7 +125,8 @@ def _checked_claims(claims: object) -> Any:
     checked = codec.checked(dict(claims), "The claims", Limits().json_depth)
     if (size := len(json.dumps(checked))) > _CLAIMS_BYTES:
         raise TooLargeError(
-            f"The claims are {size} bytes. A token travels in a header, so the limit is {_CLAIMS_BYTES}."
+            f"The claims are {size} bytes. A token travels in a header,"
+            f" so the limit is {_CLAIMS_BYTES}."
         )
     return checked
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from cellkeep.actors.bridges.user_code import is_async
 from cellkeep.actors.cells.method import Method
+from cellkeep.actors.middleware.hooks import as_middleware
 from cellkeep.actors.models.model import Model
 from cellkeep.actors.models.names import check_model
 from cellkeep.actors.models.output import schema_of
@@ -55,6 +56,7 @@ class Agent:
     history_messages, history_chars: bounds on the earlier exchanges that the model sees.
     client_tools: which tools a caller may offer for its turn: `True` for any, or their names.
     run: an async function of a `RunContext` and the input, which may call `tools` itself.
+    middleware: objects with `on_input`, `around_model` or `around_tool`. The first is outermost.
     asyncio: `run` and its steps are written for asyncio rather than trio.
     """
 
@@ -68,6 +70,7 @@ class Agent:
     )
     output: Any = attrs.field(default=None, kw_only=True)
     hooks: Hooks | None = attrs.field(default=None, kw_only=True)
+    middleware: tuple[object, ...] = attrs.field(default=(), kw_only=True, converter=as_middleware)
     max_steps: int = attrs.field(default=50, kw_only=True)
     model_retries: int | None = attrs.field(default=5, kw_only=True)
     output_retries: int = attrs.field(default=2, kw_only=True)
@@ -106,6 +109,9 @@ class Agent:
             self.client_tools, bool | Collection
         ):
             return "needs client_tools to be True, False or a list of names"
+        for each in self.middleware if self.run is not None else ():
+            if not (hasattr(each, "on_input") or hasattr(each, "around_tool")):
+                return f"has no model, so its middleware {type(each).__name__} would never run"
         names = [each.name for each in self._own_tools]
         if len(set(names)) < len(names):
             return f"has two tools named {max(names, key=names.count)!r}"

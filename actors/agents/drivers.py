@@ -8,6 +8,8 @@ from cellkeep.actors.agents.agent import Agent, Hooks
 from cellkeep.actors.agents.loop import run_loop
 from cellkeep.actors.agents.toolbox import gather_tools
 from cellkeep.actors.bridges import user_code
+from cellkeep.actors.middleware.hooks import hooks_for
+from cellkeep.actors.middleware.inputs import screen
 from cellkeep.actors.models.names import resolve_model
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.port import Driver, Port
@@ -27,11 +29,13 @@ def driver_for(agent: Agent) -> Driver:
     work = _work_of(agent)
 
     async def drive(port: Port) -> None:
+        port.middleware = agent.middleware
         with user_code.contained():
             await work(port)
 
     on_closed = None if agent.hooks is None else functools.partial(_fire_hook, agent.hooks)
-    return Driver(drive, on_closed)
+    on_input = hooks_for("on_input", agent.middleware)
+    return Driver(drive, on_closed, functools.partial(screen, on_input) if on_input else None)
 
 
 def _work_of(agent: Agent) -> Callable[[Port], Awaitable[None]]:

@@ -2,8 +2,9 @@
 
 from cellkeep.actors.agents.agent import Agent
 from cellkeep.actors.agents.toolbox import gather_tools
+from cellkeep.actors.middleware.around_model import call_model
 from cellkeep.actors.models import output
-from cellkeep.actors.models.calls import ModelCall, call_model
+from cellkeep.actors.models.calls import ModelCall
 from cellkeep.actors.models.model import Model
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
@@ -28,7 +29,8 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
         retries=agent.model_retries,
     )
     while port.check_fence().steps < agent.max_steps:
-        written, unfinished = await call_model(port, model_call)
+        answer, offered = await call_model(port, model_call)
+        written, unfinished = answer.written, answer.unfinished
         message = written.message
         # Text that breaks off is still an answer, but half of a typed output is not.
         is_answer = message.text.strip() and not message.tool_calls and agent.output is None
@@ -37,7 +39,8 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
                 return
             continue
         if message.tool_calls:
-            if not await run_calls(port, tools, written):
+            allowed = tools if offered is None else {n: tools[n] for n in tools if n in offered}
+            if not await run_calls(port, allowed, written):
                 return
             continue
         try:

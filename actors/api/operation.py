@@ -44,7 +44,7 @@ class BaseOperation:
         self.function = function
         self.policy = policy
         self.scope = policy.scope
-        self.is_read = policy.scope == "read"
+        self.is_read = policy.scope == "read" or policy.only_reads
         self.repeatable = policy.repeatable or self.is_read or self.starts_a_turn
         first, *self._parameters = inspect.signature(function).parameters.values()
         self.arguments = arguments_of(function, hidden=[first.name])
@@ -64,6 +64,9 @@ class BaseOperation:
             return await self.function(call, **arguments)
         rule = functools.partial(self.function, **arguments)
         lane = self.policy.lane_for(arguments) or self.policy.lane
+        if self.policy.takes_input:
+            write = functools.partial(call.write, lane=lane)
+            return await call.kernel.screener.ask(call.session_id, rule, write)
         return await (call.read if self.is_read else call.write)(rule, lane)
 
     def _get(self, handle: Any, owner: type) -> Any:

@@ -16,6 +16,7 @@ from cellkeep.store_sqlite.rules import (
     answers,
     deletion,
     entries,
+    model_calls,
     reads,
     signals,
     state,
@@ -68,9 +69,12 @@ class Operations(BoardOperations):
     """The rest of the table: what only a whole session does."""
 
     execute = EntryOperation(
-        entries.execute, Policy("chat", is_small=True, token_check=only_as_the_user)
+        entries.execute,
+        Policy("chat", takes_input=True, is_small=True, token_check=only_as_the_user),
     )
-    resume = EntryOperation(entries.resume, Policy("chat", token_check=only_as_the_user))
+    resume = EntryOperation(
+        entries.resume, Policy("chat", takes_input=True, token_check=only_as_the_user)
+    )
     retry = EntryOperation(entries.retry, Policy("chat"))
     # It overtakes, because its purpose is to settle an entry that is stuck.
     abandon = Operation(entries.abandon, Policy("chat", Lane.STOP, repeatable=True, overtakes=True))
@@ -85,12 +89,13 @@ class Operations(BoardOperations):
     find_message = Operation(reads.find_message, Policy("read"))
     runs = Operation(reads.runs, Policy("read"))
     checkpoints = Operation(reads.checkpoints, Policy("read"))
+    model_calls = Operation(model_calls.model_calls, Policy("admin", only_reads=True))
     read_turn = Operation(reads.read_turn, Policy("read", Lane.UNBOUNDED, is_small=True))
     read_events = Operation(reads.read_events, Policy("read", Lane.UNBOUNDED))
 
     save_state = Operation(state.save_state, Policy("state", is_small=True))
     compare_and_set_status = Operation(state.compare_and_set_status, Policy("admin"))
-    set_alarm = Operation(alarms.set_alarm, Policy("state"))
+    set_alarm = Operation(alarms.set_alarm, Policy("state", takes_input=True))
     cancel_alarm = Operation(alarms.cancel_alarm, Policy("state"))
     fork = Operation(procedures.fork, Policy("admin"))
     delete = Operation(

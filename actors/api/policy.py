@@ -29,6 +29,10 @@ class Policy:
     repeatable: bool = attrs.field(default=False, kw_only=True)
     # The argument that makes it repeatable. A client makes up a value if its caller gave none.
     id_argument: str | None = attrs.field(default=None, kw_only=True)
+    # It changes nothing, though its scope is not "read".
+    only_reads: bool = attrs.field(default=False, kw_only=True)
+    # It stores input for an agent, whose middleware must see that first.
+    takes_input: bool = attrs.field(default=False, kw_only=True)
     # It touches only a few rows, so with small arguments it needs no thread.
     is_small: bool = attrs.field(default=False, kw_only=True)
     # It need not wait while the `authorize` hook considers the socket's earlier writes.

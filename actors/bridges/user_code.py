@@ -92,7 +92,7 @@ async def call(
             slot = _ThreadSlot(threads, before_start)
             # In a tuple, since trio refuses the coroutine that a plain decorator may pass on.
             (result,) = await kernel.platform.in_user_thread(lambda: (function(),), slot)
-        return await _watched(result, session_id, name) if inspect.iscoroutine(result) else result
+        return await watched(result, session_id, name) if inspect.iscoroutine(result) else result
 
 
 class _ThreadSlot:
@@ -117,9 +117,7 @@ class _ThreadSlot:
 
 
 @types.coroutine
-def _watched(
-    coroutine: Coroutine[Any, Any, Any], session_id: str, name: str
-) -> Generator[Any, Any, Any]:
+def watched(coroutine: Any, session_id: str, name: str) -> Generator[Any, Any, Any]:
     """Await a coroutine, and name it in the log if it keeps the loop to itself."""
     resume: Callable[[Any], Any] = coroutine.send
     value: Any = None

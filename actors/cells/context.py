@@ -10,7 +10,6 @@ import attrs
 
 from cellkeep.actors.api.signatures import arguments_of
 from cellkeep.actors.bridges import user_code
-from cellkeep.actors.tools.context import checked_for_storing
 from cellkeep.store_sqlite.cells import methods
 from cellkeep.store_sqlite.cells.frames import Frame
 from cellkeep.store_sqlite.rules import alarms, entries, schedules, sends, signals, state
@@ -21,6 +20,7 @@ from cellkeep.store_sqlite.values.arguments import Input
 from cellkeep.store_sqlite.values.cell_code import Connection
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, MethodError
 from cellkeep.store_sqlite.values.events import Broadcast, CustomEvent
+from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.session_ids import check_session_id
 
 _ALARM_ARGUMENTS = arguments_of(alarms.set_alarm, hidden=["tx", "input", "agent"])

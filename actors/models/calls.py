@@ -4,23 +4,23 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
-import trio
 
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.models import omissions, output
-from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec, new_reply
-from cellkeep.actors.models.repairs import Repairs, is_about_history, may_be_about_history
+from cellkeep.actors.models.attempts import ask_patiently, recorded
+from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
+from cellkeep.actors.models.names import resolve_model
+from cellkeep.actors.models.repairs import Repairs
+from cellkeep.actors.models.shown import Shown
 from cellkeep.actors.models.window import read_window
-from cellkeep.actors.runtime.history import Bounds
+from cellkeep.actors.runtime.history import Bounds, Window
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import ModelError, RunSupersededError, describe
-from cellkeep.store_sqlite.values.events import RequestRepaired
-from cellkeep.store_sqlite.values.records import failure_of
+from cellkeep.store_sqlite.values.errors import ModelError
+from cellkeep.store_sqlite.values.events import Preview, RequestRepaired
+from cellkeep.store_sqlite.values.records import Message, failure_of
 from cellkeep.store_sqlite.values.stored import Omissions, Written
 
-_LONGEST_BACKOFF = 30.0
-_LONGEST_RETRY_AFTER = 300.0
 _REPHRASE = "Rephrase the message and send it again."
 _UNFINISHED = {
     "length": "The model reached its token limit before its reply was complete."
@@ -47,82 +47,105 @@ class ModelCall:
     retries: int | None
 
 
-async def call_model(port: Port, call: ModelCall) -> tuple[Written, ModelError | None]:
+@attrs.frozen
+class Answer:
+    """A model's message. `unfinished` says why, if it was cut off, filtered or refused."""
+
+    written: Written
+    unfinished: ModelError | None
+
+
+class ModelStep:
     """Every driver calls a model through here. It streams the reply, and commits nothing.
 
-    Return the model's message and, if that was cut off, filtered or refused, what to tell the user.
+    `request` is what the agent would ask. `ask` takes that, or what middleware has made of it.
     """
-    window = await read_window(port, call.bounds)
-    identity = _identity(port.run.agent, call.model, window.bounds)
-    before = omissions.carried_over(port.check_fence().omissions, identity, window)
-    sent, repairs, refusals = before, None, []
-    request, reply = await _blank_request(port, call), new_reply(port)
-    while True:
-        messages = await omissions.apply(request, window, sent)
-        hidden = None if any(message.artifact_id for message in messages) else call.artifact_reader
-        specs = tuple(spec for spec in call.tools if spec is not hidden)
-        error = await _ask(port, call, attrs.evolve(request, messages=messages, tools=specs), reply)
-        message = reply._message()
-        unfinished = None if error else _unfinished(reply)
-        # A filter may stop a reply for something that an earlier message said.
-        refusal = unfinished if unfinished and unfinished.cause != "length" else error
-        if refusal is None:
-            break
-        repairs = repairs or Repairs(window, before, is_retry=port.run.entry == "retry")
-        if not repairs.after(refusal):
-            if error is None:
-                break
-            raise repairs.giving_up(error)
-        port.log.warning("The provider refused the request; asking again. %s", refusal)
-        refusals.append(failure_of(refusal))
-        reply._take_back()
-        sent = repairs.omissions
-    repair = None
-    if sent != before:
-        left_out = omissions.difference(window, before, sent)
-        repair = RequestRepaired(
-            run_id=port.run.id, message_id=message.id, refusals=tuple(refusals), left_out=left_out
+
+    def __init__(self, port: Port, call: ModelCall, window: Window, instructions: str) -> None:
+        self._port, self._call, self._window = port, call, window
+        identity = _identity(port.run.agent, call.model, window.bounds)
+        self._carried = omissions.carried_over(port.check_fence().omissions, identity, window)
+        self.all_tools = call.tools
+        self.message_id = port.kernel.platform.new_id()
+        messages = window.messages[max(0, self._carried.messages_before - window.start) :]
+        self.request = ModelRequest(
+            instructions=instructions,
+            messages=messages,
+            tools=self._needed(call.tools, messages),
+            session_id=port.session_id,
+            output_schema=None if call.output is None else output.schema_of(call.output),
+            model=call.model,
+            host=port.kernel,
         )
-    kept = sent if refusal is None else before  # What did not help is not left out again.
-    return Written(message, None if kept == Omissions(model=identity) else kept, repair), unfinished
+
+    @classmethod
+    async def prepare(cls, port: Port, call: ModelCall) -> "ModelStep":
+        window = await read_window(port, call.bounds)
+        text: Any = call.instructions
+        if callable(text):
+            text = await resolved(text(codec.decode(port.view.state_json)))
+        return cls(port, call, window, "" if text is None else str(text))
+
+    def written(self, message: Message) -> Written:
+        """For a message that came from no model."""
+        return Written(message, self._worth_storing(self._carried), has_record=True)
+
+    async def ask(self, request: ModelRequest, show: Callable[[Preview], None]) -> Answer:
+        port, call = self._port, self._call
+        model = call.model if request.model is call.model else resolve_model(request.model or "")
+        shown = Shown(self._window, self._carried, self.request.messages, request.messages)
+        window, before = shown.window, shown.omissions
+        sent, repairs, refusals = before, None, []
+        request, reply = _asking_for_output(request), Reply(port.run.id, self.message_id, show)
+        with recorded(port, reply) as notes:
+            while True:
+                messages = await omissions.apply(request, window, sent)
+                tools = self._needed(request.tools, messages)
+                notes.sent = shown.for_the_record(sent)
+                asked = attrs.evolve(request, messages=messages, tools=tools)
+                error = await ask_patiently(model, asked, reply, call.retries)
+                message = reply._message()
+                unfinished = None if error else why_unfinished(reply)
+                # A filter may stop a reply for something that an earlier message said.
+                refusal = unfinished if unfinished and unfinished.cause != "length" else error
+                if refusal is None:
+                    break
+                repairs = repairs or Repairs(window, before, is_retry=port.run.entry == "retry")
+                if not repairs.after(refusal):
+                    if error is None:
+                        break
+                    raise repairs.giving_up(error)
+                port.log.warning("The provider refused the request; asking again. %s", refusal)
+                refusals.append(failure_of(refusal))
+                notes.failed(refusal)
+                reply._take_back()
+                sent = repairs.omissions
+            notes.end(message.finish_reason)
+        repair = None
+        if sent != before:
+            left_out = omissions.difference(window, before, sent)
+            repair = RequestRepaired(
+                run_id=port.run.id,
+                message_id=message.id,
+                refusals=tuple(refusals),
+                left_out=left_out,
+            )
+        # What did not help is not left out again.
+        kept = shown.to_carry_over(sent if refusal is None else before)
+        return Answer(Written(message, self._worth_storing(kept), repair, True), unfinished)
+
+    def _needed(
+        self, tools: tuple[ToolSpec, ...], messages: tuple[Message, ...]
+    ) -> tuple[ToolSpec, ...]:
+        if any(message.artifact_id for message in messages):
+            return tools
+        return tuple(spec for spec in tools if spec is not self._call.artifact_reader)
+
+    def _worth_storing(self, kept: Omissions) -> Omissions | None:
+        return None if kept == Omissions(model=kept.model) else kept
 
 
-async def _ask(
-    port: Port, call: ModelCall, request: ModelRequest, reply: Reply
-) -> ModelError | None:
-    """Ask through passing failures. Return an error that the history may have caused."""
-    retries, failures = call.retries, 0
-    while True:
-        try:
-            await call.model.generate(request, reply)
-            return None
-        except Exception as raised:
-            error = _as_model_error(raised)
-        if is_about_history(error):
-            return error
-        if not error.retryable or (retries is not None and failures >= retries):
-            if may_be_about_history(error):
-                return error
-            raise error
-        reply._take_back()
-        backoff = min(_LONGEST_BACKOFF, 0.5 * 2 ** min(failures, 10))
-        asked = min(error.details.get("retry_after") or 0, _LONGEST_RETRY_AFTER)
-        delay = max(asked, backoff * (0.75 + port.kernel.platform.jitter() / 2))
-        port.log.warning("The model failed; asking again in %.1f s. %s", delay, error)
-        await trio.sleep(delay)
-        failures += 1
-
-
-def _as_model_error(error: Exception) -> ModelError:
-    if isinstance(error, RunSupersededError):
-        raise error
-    if isinstance(error, ModelError):
-        return error
-    passing = isinstance(error, ConnectionError | TimeoutError)
-    return ModelError(f"The model raised {describe(error)}", cause="exception", retryable=passing)
-
-
-def _unfinished(reply: Reply) -> ModelError | None:
+def why_unfinished(reply: Reply) -> ModelError | None:
     if (text := _UNFINISHED.get(reply._finish_reason)) is None:
         return None
     why = f" The provider says: {reply._explanation:.500}" if reply._explanation else ""
@@ -136,19 +159,10 @@ def _identity(agent_name: str, model: Any, bounds: tuple[int, int]) -> str:
     return codec.digest(ascii(facts), bounds)[:8]
 
 
-async def _blank_request(port: Port, call: ModelCall) -> ModelRequest:
-    text: Any = call.instructions
-    if callable(text):
-        text = await resolved(text(codec.decode(port.view.state_json)))
-    text = "" if text is None else str(text)
-    schema = None if call.output is None else output.schema_of(call.output)
-    if schema is not None:
-        text = f"{text}\n\n{output.instructions_for(schema)}".lstrip()
-    return ModelRequest(
-        instructions=codec.repair(text),
-        messages=(),
-        tools=(),
-        session_id=port.session_id,
-        output_schema=schema,
-        host=port.kernel,
-    )
+def _asking_for_output(request: ModelRequest) -> ModelRequest:
+    """After middleware, so that new instructions still ask for the agent's type."""
+    text = request.instructions
+    if request.output_schema is not None:
+        text = f"{text}\n\n{output.instructions_for(request.output_schema)}".lstrip()
+    text = codec.repair(text)
+    return request if text == request.instructions else attrs.evolve(request, instructions=text)

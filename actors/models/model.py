@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, get_args
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar, get_args
 
 import attrs
 import trio
 
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.procedures import read_artifact
+from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.transaction import ANYONE
@@ -29,6 +30,7 @@ from cellkeep.store_sqlite.values.stored import Written
 # Yielding on every delta costs a quarter of the throughput; never yielding starves the others.
 _DELTAS_PER_YIELD = 32
 _ARGUMENT_DEPTH = 32
+T = TypeVar("T")
 
 
 @attrs.frozen
@@ -45,7 +47,7 @@ class ModelRequest:
     """The instructions, the window of messages and the tools for one step.
 
     `output_schema` is the JSON schema of the agent's `output` type. The instructions already ask
-    for it, so a model needs it only to have its provider enforce it.
+    for it, so a model needs it only to have its provider enforce it. `model` is the model to ask.
     """
 
     instructions: str
@@ -53,12 +55,43 @@ class ModelRequest:
     tools: tuple[ToolSpec, ...]
     session_id: str
     output_schema: dict[str, Any] | None = None
+    model: Model | str | None = attrs.field(default=None, repr=False)
     _kernel: Kernel = attrs.field(repr=False, alias="host")
+
+    def replace(
+        self,
+        *,
+        instructions: str | None = None,
+        messages: Iterable[Message] | None = None,
+        tools: Iterable[ToolSpec] | None = None,
+        model: Model | str | None = None,
+    ) -> ModelRequest:
+        """A copy with these changes, for middleware. The transcript stays as it is."""
+        if not isinstance(instructions, str | None):
+            raise InvalidRequestError(
+                f"instructions takes text, not {type(instructions).__name__}."
+            )
+        if tools is not None:
+            tools = _all_of(ToolSpec, [getattr(tool, "spec", tool) for tool in tools], "tools")
+        if messages is not None and not (messages := _all_of(Message, messages, "messages")):
+            raise InvalidRequestError("A request needs at least one message.")
+        given = {"instructions": instructions, "messages": messages, "tools": tools, "model": model}
+        changes: dict[str, Any] = {
+            name: value for name, value in given.items() if value is not None
+        }
+        return attrs.evolve(self, **changes)
 
     async def read_file(self, part: Part, limit: int | None = None) -> bytes:
         """The bytes of a file part, or the first `limit` of them."""
         call = Call(self._kernel, self.session_id, ANYONE)
         return (await read_artifact(call, part.artifact_id or "", length=limit)).data
+
+
+def _all_of(kind: type[T], given: Iterable[Any], name: str) -> tuple[T, ...]:
+    for item in (items := tuple(given)):
+        if not isinstance(item, kind):
+            raise InvalidRequestError(f"{name} takes {kind.__name__}s, not {type(item).__name__}.")
+    return items
 
 
 class Model(Protocol):
@@ -91,6 +124,7 @@ class Reply:
         self._explanation = ""
         self._source_data: dict[str, Any] | None = None
         self._deltas = 0
+        self._notes: CallNotes | None = None
 
     async def text(self, text: str) -> None:
         """Append text, and show it to subscribers."""
@@ -107,6 +141,7 @@ class Reply:
 
     async def tool_call(self, name: str, arguments: Any = None, *, id: str | None = None) -> None:
         """Add a whole call. `arguments` is an object, or JSON text as the model wrote it."""
+        self._note_output()
         self._calls.append(
             ToolCall(
                 id=codec.repair(id or ""),
@@ -127,6 +162,8 @@ class Reply:
         self._usage += Usage(
             *map(int, (input_tokens, output_tokens, cached_tokens, reasoning_tokens))
         )
+        if self._notes is not None:
+            self._notes.usage = self._usage
 
     async def finish(self, reason: FinishReason) -> None:
         """Say how the reply ended. After "length", "filtered" or "refusal", no call of it runs."""
@@ -151,7 +188,12 @@ class Reply:
         last = self._parts[-1] if self._parts else None
         if last is None or last.is_reasoning != is_reasoning or last.signature is not None:
             self._parts.append(last := _OpenPart(is_reasoning))
+            self._note_output()
         return last
+
+    def _note_output(self) -> None:
+        if self._notes is not None:
+            self._notes.note_output()
 
     def _take_back(self) -> None:
         if self._parts:

@@ -37,6 +37,6 @@ def resolve_model(model: Model | str, **settings: Any) -> Model:
     if isinstance(model, str):
         provider, _, name = model.partition(":")
         model = _PROVIDERS[provider](name, **settings)
-    if isinstance(model, OpenAIModel | AnthropicModel):
-        model._check_ready()
+    if check_ready := getattr(type(model), "_check_ready", None):
+        check_ready(model)
     return model

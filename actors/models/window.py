@@ -13,7 +13,7 @@ from cellkeep.store_sqlite.values.records import Message
 
 async def read_window(port: Port, bounds: Bounds) -> Window:
     """`bounds.size` is in characters."""
-    return _with_results_behind_their_calls(await port.window(bounds, _size_with_files))
+    return _with_results_behind_their_calls(await port.window(bounds, size_with_files))
 
 
 def _with_results_behind_their_calls(window: Window) -> Window:
@@ -54,7 +54,7 @@ def text_size(message: Message) -> int:
     return size
 
 
-def _size_with_files(message: Message, file_sizes: Mapping[str, int]) -> int:
+def size_with_files(message: Message, file_sizes: Mapping[str, int]) -> int:
     files = [part for part in message.parts if part.type == "file"]
     weights = [attachments.weight(f, file_sizes.get(f.artifact_id or "", 0)) for f in files]
     return text_size(message) + sum(weights)

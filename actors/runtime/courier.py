@@ -141,8 +141,12 @@ class _Round:
             return await kernel.deliver(letter.to, sends.sends_in(bundle))
         receive = functools.partial(letters.receive, letter=letter)
         lane = Lane.DELETE if letter.kind == "delete" else Lane.UNBOUNDED
+        ask = functools.partial(kernel.ask, letter.to, lane=lane, is_urgent=letter.kind == "stop")
         try:
-            await kernel.ask(letter.to, receive, lane, is_urgent=letter.kind == "stop")
+            if letter.kind == "spawn":
+                await kernel.screener.ask(letter.to, receive, ask)
+            else:
+                await ask(receive)
         except Exception as error:
             if getattr(error, "retryable", False):
                 raise

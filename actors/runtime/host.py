@@ -1,6 +1,7 @@
 """The host puts the kernel together, holds the data folder, and starts and stops the rest."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from cellkeep.actors.runtime.pool import Pool
 from cellkeep.actors.runtime.port import Driver
 from cellkeep.actors.runtime.pruning import delete_old_sessions
 from cellkeep.actors.runtime.scheduler import Scheduler
+from cellkeep.actors.runtime.screener import Screener
 from cellkeep.actors.runtime.services import Services
 from cellkeep.actors.runtime.surroundings import Surroundings
 from cellkeep.actors.runtime.tasks import Tasks
@@ -65,7 +67,18 @@ class Host:
         self.streams = weakref.WeakValueDictionary[str, FencedStream]()
         hooked = frozenset(name for name, driver in drivers.items() if driver.on_closed)
         replicated = os.path.exists(folder.replicated_mark)
-        env = Environment(limits, tuple(drivers), hooked, platform.new_id, replicated, cells)
+        screens = {n: functools.partial(d.screen, self) for n, d in drivers.items() if d.screen}
+        self.screener = Screener(screens, platform, self.services, limits.mailbox)
+        env = Environment(
+            limits,
+            tuple(drivers),
+            hooked,
+            platform.new_id,
+            replicated,
+            cells,
+            self.screener.agents,
+            self.screener.from_thread,
+        )
         self._around = Surroundings(
             kernel=self,
             drivers=drivers,

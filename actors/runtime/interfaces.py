@@ -7,6 +7,7 @@ from cellkeep.actors.runtime.fenced_stream import FencedStream
 from cellkeep.actors.runtime.history import History
 from cellkeep.actors.runtime.mailbox import Lane, Mailbox
 from cellkeep.actors.runtime.platform import Platform
+from cellkeep.actors.runtime.screener import Screener
 from cellkeep.actors.runtime.services import Services
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.session_file import View
@@ -26,6 +27,7 @@ class Kernel(Protocol):
     limits: Limits
     platform: Platform
     services: Services
+    screener: Screener
     cells: Mapping[str, CellCode]
 
     @property

@@ -6,7 +6,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import trio
@@ -100,6 +100,12 @@ class Platform:
     async def in_user_thread(self, function: Callable[[], T], limiter: Any) -> T:
         with self.working_elsewhere():
             return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
+
+    def wait_from_thread(
+        self, function: Callable[[], Awaitable[T]], token: trio.lowlevel.TrioToken
+    ) -> T:
+        """For a storage thread or a method's, which needs the result of an async function."""
+        return trio.from_thread.run(function, trio_token=token)
 
     def working_elsewhere(self) -> contextlib.AbstractContextManager[None]:
         """Users' code runs in another thread meanwhile, which a virtual clock must allow for."""

@@ -10,22 +10,24 @@ find its place from what it has committed.
 """
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import attrs
 
 from cellkeep.actors import logs
+from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.history import Bounds, SizeOf, Window
 from cellkeep.actors.runtime.interfaces import Kernel, OwnActor
 from cellkeep.store_sqlite.disk.session_file import View
-from cellkeep.store_sqlite.rules import transcript
+from cellkeep.store_sqlite.rules import model_calls, transcript
 from cellkeep.store_sqlite.rules.fence import fence
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import OverloadedError, RunSupersededError
 from cellkeep.store_sqlite.values.events import Preview
-from cellkeep.store_sqlite.values.records import Message, TurnResult
-from cellkeep.store_sqlite.values.stored import StoredRun
+from cellkeep.store_sqlite.values.model_calls import NewModelCall
+from cellkeep.store_sqlite.values.records import Message, TurnResult, Usage
+from cellkeep.store_sqlite.values.stored import NewInput, StoredRun
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,6 +56,14 @@ class Port:
         # Called after each commit that changes the session, whoever asked for it.
         self.on_change: Callable[[], None] = lambda: None
         self.is_cancelled = False
+        # The agent's middleware, outermost first.
+        self.middleware: Sequence[object] = ()
+        # The model calls that no commit has stored yet.
+        self.model_calls: list[CallNotes] = []
+        # What the turn's or the session's other runs spent, once middleware has asked.
+        self.earlier_usage: dict[str, Usage] = {}
+        # Set once a commit may have to wait for middleware, which it cannot do on the loop.
+        self.needs_threads = False
         self._on_commit = on_commit
 
     @property
@@ -104,6 +114,12 @@ class Port:
         """`commit`, for a rule with so much to do that it should run in a thread."""
         return await self._commit(lambda tx: rule(tx, self.run.id, *arguments, **named), False)
 
+    async def read(self, rule: Callable[[Transaction], R]) -> R:
+        """Apply a rule that changes nothing."""
+        self.check_fence()
+        answer: R = await self._actor.mailbox.put(self._fenced(rule)).outcome()
+        return answer
+
     def commit_soon(self, rule: Callable[[Transaction, str], object]) -> None:
         """`commit`, without waiting for the outcome."""
         self.check_fence()
@@ -120,7 +136,7 @@ class Port:
         """The newest messages. They come from memory where it has them, and else from the file."""
         history = self._actor.history
         while not history.covers(bounds):
-            start, messages, file_sizes = await self.commit_large(_read_recent, bounds.messages)
+            start, messages, file_sizes = await self.read(lambda tx: _recent(tx, bounds.messages))
             # Unless a message landed while the answer was on its way.
             if start + len(messages) == self.view.head.message_count:
                 history.load(start, messages, file_sizes)
@@ -129,13 +145,25 @@ class Port:
 
     async def _commit(self, rule: Callable[[Transaction], R], is_small: bool) -> R:
         self.check_fence()
-        answer: R = await self._actor.mailbox.put(self._fenced(rule), is_small=is_small).outcome()
+        ended = [notes for notes in self.model_calls if notes.is_over]
+        self.model_calls = [notes for notes in self.model_calls if not notes.is_over]
+        fenced = self._fenced(rule, [notes.record() for notes in ended])
+        request = self._actor.mailbox.put(fenced, is_small=is_small and not self.needs_threads)
+        try:
+            answer: R = await request.outcome()
+        except Exception:
+            self.model_calls[:0] = ended
+            raise
         self._on_commit()
         return answer
 
-    def _fenced(self, rule: Callable[[Transaction], R]) -> Callable[[Transaction], R]:
+    def _fenced(
+        self, rule: Callable[[Transaction], R], calls: Sequence[NewModelCall] = ()
+    ) -> Callable[[Transaction], R]:
         def fenced(tx: Transaction) -> R:
-            fence(tx.run, self.run.id)
+            run = fence(tx.run, self.run.id)
+            if calls:
+                model_calls.store(tx, run, calls)
             return rule(tx)
 
         return fenced
@@ -146,14 +174,14 @@ class Driver:
     """`drive` does one run's work.
 
     `on_closed` gets a task of its own after each commit that ends or suspends such a run.
+    `screen` sees each input for it, and gives the messages to store.
     """
 
     drive: Callable[[Port], Awaitable[None]]
     on_closed: Callable[[Kernel, TurnResult], Awaitable[None]] | None = None
+    screen: Callable[[Kernel, NewInput], Awaitable[tuple[Message, ...]]] | None = None
 
 
-def _read_recent(
-    tx: Transaction, run_id: str, count: int
-) -> tuple[int, list[Message], dict[str, int]]:
+def _recent(tx: Transaction, count: int) -> tuple[int, list[Message], dict[str, int]]:
     start, messages = transcript.recent(tx, count)
     return start, messages, transcript.file_sizes(tx, messages)

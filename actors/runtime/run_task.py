@@ -2,6 +2,7 @@
 
 import functools
 
+import attrs
 import trio
 
 from cellkeep.actors.runtime.interfaces import OwnActor
@@ -11,7 +12,7 @@ from cellkeep.actors.runtime.surroundings import Surroundings
 from cellkeep.store_sqlite.rules import letters, recovery, steps, stops
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, describe, first_in
 from cellkeep.store_sqlite.values.records import failure_of
-from cellkeep.store_sqlite.values.stored import Parent, StoredRun
+from cellkeep.store_sqlite.values.stored import Draft, Parent, StoredRun
 
 _LAST_ATTEMPT_SECONDS = 60
 
@@ -36,6 +37,13 @@ class RunTask:
 
     def note_change(self) -> None:
         self._port.on_change()
+
+    def with_model_calls(self, draft: Draft | None) -> Draft | None:
+        """For a commit that may stop the run, and must then store them in its place."""
+        if not self._port.model_calls:
+            return draft
+        records = tuple(notes.record() for notes in self._port.model_calls)
+        return attrs.evolve(draft or Draft(self.run.id), model_calls=records)
 
     async def drive(self, driver: Driver) -> None:
         with self._scope:

@@ -1,8 +1,9 @@
 """A platform with no storage threads, a clock that follows trio's, and crashes on demand."""
 
+import concurrent.futures
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import trio
@@ -53,6 +54,14 @@ class VirtualPlatform(Platform):
         answer = Answer()
         answer.give(result_or_error(function))
         return answer
+
+    def wait_from_thread(
+        self, function: Callable[[], Awaitable[T]], token: trio.lowlevel.TrioToken
+    ) -> T:
+        # What would be a thread is the loop itself here, so the function gets another loop.
+        clock = trio.testing.MockClock(autojump_threshold=0)
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(lambda: trio.run(function, clock=clock)).result()
 
     @contextlib.contextmanager
     def working_elsewhere(self) -> Iterator[None]:

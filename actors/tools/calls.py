@@ -1,119 +1,60 @@
 """Running one tool call, and committing whatever comes of it."""
 
-import contextlib
-import functools
-from typing import Any
-
-import trio
-
-from cellkeep.actors.bridges import user_code
+from cellkeep.actors.middleware.around_tool import wraps_tools
 from cellkeep.actors.runtime.port import Port
-from cellkeep.actors.tools.context import Invocation, ToolContext
-from cellkeep.actors.tools.tool import CutOffError, Tool, bind_call, is_safe_to_rerun, method_of
+from cellkeep.actors.tools.context import Invocation
+from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED, invoke
+from cellkeep.actors.tools.tool import Tool, is_safe_to_rerun, method_of
+from cellkeep.actors.tools.wrapped import WrappedCall
 from cellkeep.store_sqlite.board.artifacts import EncodedResult
 from cellkeep.store_sqlite.rules import steps
-from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import describe
-from cellkeep.store_sqlite.values.records import Outcome
-from cellkeep.store_sqlite.values.stored import OpenCall
+from cellkeep.store_sqlite.values.errors import CellkeepError
+from cellkeep.store_sqlite.values.stored import CallEnding, OpenCall
 
 _LARGE = 64 * 1024
-_MAY_HAVE_HAPPENED = "It may or may not have had its effect. Check before calling it again."
 
 
-async def call_tool(port: Port, tool: Tool | None, call: OpenCall) -> None:
-    """Every driver runs a tool through here. `call` is stored already; this stores its result."""
-    method, was_cut_off = tool and method_of(tool), call.started_by != port.run.id
-    if method and (call.plan.is_method or not was_cut_off):
+async def call_tool(port: Port, tool: Tool | None, call: OpenCall) -> CellkeepError | None:
+    """Every driver runs a tool through here. `call` is stored already; this stores its result.
+
+    If middleware failed, give its error, with which the driver must fail the run.
+    """
+    effects, failure = steps.Effects(), None
+    if (ending := _ending_without_running(port, tool, call)) is not None:
+        pass
+    elif call.plan.is_wrapped or wraps_tools(port):
+        wrapped = WrappedCall(port, tool, call)
+        if (ending := await wrapped.run()) is None:
+            return None
+        effects, failure = wrapped.effects, wrapped.failure
+    elif tool is not None and (method := method_of(tool)):
         await port.commit_large(steps.call_method, call, method.name)
-        return
-    invocation = Invocation.begin(port, call.key)
-    outcome: Outcome
-    if call.plan.is_method:
-        outcome, result = "not_executed", f"The tool {call.name!r} has changed or gone."
-    elif was_cut_off and not (tool and is_safe_to_rerun(tool)):
-        outcome, result = "unknown", f"The call was cut off by a restart. {_MAY_HAVE_HAPPENED}"
-    elif tool is None:
-        outcome, result = "error", f"The tool {call.name!r} no longer exists."
+        return None
     else:
-        outcome, result = await _invoke(port, tool, call, invocation)
-    effects = invocation.effects if outcome == "ok" else steps.Effects()
-    is_large = isinstance(result, EncodedResult) or (
-        isinstance(result, str) and len(result) > _LARGE
+        assert tool is not None
+        invocation = Invocation.begin(port, call.key)
+        ending = CallEnding(*await invoke(port, tool, call, invocation))
+        effects = invocation.effects if ending.outcome == "ok" else effects
+    is_large = isinstance(ending.result, EncodedResult) or (
+        isinstance(ending.result, str) and len(ending.result) > _LARGE
     )
     await (port.commit_large if is_large else port.commit)(
-        steps.record_result, call, outcome, result, effects
+        steps.record_result, call, ending.outcome, ending.result, effects
     )
+    return failure
 
 
-async def _invoke(
-    port: Port, tool: Tool, call: OpenCall, invocation: Invocation
-) -> tuple[Outcome, Any]:
-    timer, bound = trio.CancelScope(), None
-
-    async def before_start() -> None:
-        await port.pass_fence()
-        if bound is not None and bound.timeout is not None:
-            timer.relative_deadline = bound.timeout
-
-    try:
-        bound = bind_call(tool, call.arguments, lambda: ToolContext(port, invocation, call.id))
-        function = bound.function
-        if bound.is_for_asyncio:
-            function = functools.partial(user_code.on_asyncio, port.kernel, function)
-        with timer:
-            name = f"The tool {tool.name}"
-            result = await user_code.call(
-                port.kernel, port.session_id, name, function, before_start
-            )
-        if not timer.cancelled_caught:
-            return "ok", await _as_json(port, result)
-    except Exception as error:
-        port.check_fence()
-        if isinstance(error, CutOffError):
-            return "unknown", f"{error} {_MAY_HAVE_HAPPENED}"
-        if not timer.cancel_called:
-            is_async = bound is not None and user_code.is_async(bound.function)
-            return "error", _complaint(port, tool.name, error, is_async)
-    finally:
-        invocation.is_open = False
-    assert bound is not None
-    return "unknown", f"The call timed out after {bound.timeout:g} s. {_MAY_HAVE_HAPPENED}"
-
-
-def _complaint(port: Port, name: str, error: Exception, is_async: bool) -> str:
-    port.log.debug("The tool %s raised.", name, exc_info=error)
-    complaint: str = codec.repair(describe(error))[:10_000]
-    if is_async and user_code.needs_asyncio(error):
-        complaint = f"The tool {name} uses asyncio. Mark it with @tool(asyncio=True)."
-        port.log.error("%s", complaint)
-    return complaint
-
-
-async def _as_json(port: Port, result: Any) -> Any:
-    """The tool did its work, so a result that JSON cannot hold is still not an error."""
-    limits, pieces = port.kernel.limits, list[bytes]()
-    try:
-        for piece in codec.encode_in_pieces(result):
-            if pieces:
-                await trio.lowlevel.checkpoint()
-            pieces.append(piece)
-    except Exception:
-        return await port.kernel.platform.in_storage_thread(
-            _by_any_means, result, limits.json_depth
-        )
-    if sum(map(len, pieces)) <= limits.inline_result_bytes:
-        return _by_any_means(result, limits.json_depth)
-    # Walking a large value in Python would hold up every session, and an artifact needs no check.
-    if isinstance(result, str):
-        return str.__str__(result)
-    return EncodedResult(await port.kernel.platform.in_storage_thread(b"".join, pieces))
-
-
-def _by_any_means(result: Any, depth: int) -> Any:
-    with contextlib.suppress(Exception):
-        # Twice, since only the JSON shows how deep a record's fields go.
-        return codec.checked(codec.checked(codec.repair(result), "", depth), "", depth)
-    with contextlib.suppress(Exception):
-        return codec.repair(repr(result))
-    return f"A value of the type {type(result).__name__}, which cannot be shown."
+def _ending_without_running(port: Port, tool: Tool | None, call: OpenCall) -> CallEnding | None:
+    """For a call that a restart cut off, or whose tool is no longer what it was."""
+    if call.ending is not None or call.plan.child or call.plan.client:
+        return None
+    is_method, was_cut_off = bool(tool and method_of(tool)), call.started_by != port.run.id
+    if is_method and (call.plan.is_method or not was_cut_off):
+        return None
+    if call.plan.is_method:
+        return CallEnding("not_executed", f"The tool {call.name!r} has changed or gone.")
+    if was_cut_off and not (tool and is_safe_to_rerun(tool)):
+        return CallEnding("unknown", f"The call was cut off by a restart. {MAY_HAVE_HAPPENED}")
+    if tool is None:
+        return CallEnding("error", f"The tool {call.name!r} no longer exists.")
+    return None

@@ -23,9 +23,8 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     InvalidRequestError,
     RunSupersededError,
-    TooLargeError,
 )
-from cellkeep.store_sqlite.values.limits import Limits
+from cellkeep.store_sqlite.values.limits import checked_for_storing
 
 _ALARM_ARGUMENTS = arguments_of(alarms.set_alarm, hidden=["tx", "agent"])
 
@@ -136,6 +135,7 @@ class ToolContext:
         )
         given = self._checked({"name": name, "input": input, **when}, "The alarm")
         alarm = alarms.plan(self._port.kernel.platform.now(), **_ALARM_ARGUMENTS.check(given, name))
+        self._port.needs_threads = self._port.run.agent in self._port.kernel.screener.agents
         self._changes(name).alarms[name] = alarm
         return OptionalAwait()
 
@@ -191,10 +191,3 @@ class ToolContext:
 
     def _checked(self, value: Any, what: str) -> Any:
         return checked_for_storing(value, what, self._port.kernel.limits)
-
-
-def checked_for_storing(value: Any, what: str, limits: Limits) -> Any:
-    checked = codec.checked(codec.repair(value), what, limits.json_depth)
-    if len(codec.encode(checked)) > limits.request_bytes:
-        raise TooLargeError(f"{what} is over the limit of {limits.request_bytes} bytes.")
-    return checked

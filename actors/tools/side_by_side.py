@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+import attrs
 import trio
 
+from cellkeep.actors.middleware.around_tool import wraps_tools
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
 from cellkeep.actors.tools.calls import call_tool
@@ -27,7 +29,8 @@ async def run_calls(port: Port, tools: Mapping[str, Tool], written: Written) -> 
     calls = await commit(steps.record_calls, written, plans)
     started = [call for call in calls if call.stage == "started"]
     await _run_side_by_side(port, tools, started)
-    return len(started) == len(calls) or await finish_calls(port, tools)
+    is_done = len(started) == len(calls) and not any(call.plan.is_wrapped for call in calls)
+    return is_done or await finish_calls(port, tools)
 
 
 async def finish_calls(port: Port, tools: Mapping[str, Tool]) -> bool:
@@ -38,14 +41,23 @@ async def finish_calls(port: Port, tools: Mapping[str, Tool]) -> bool:
 
 
 async def _run_side_by_side(port: Port, tools: Mapping[str, Tool], calls: list[OpenCall]) -> None:
+    failures: list[Exception] = []
+
+    async def run(call: OpenCall) -> None:
+        # It fails the run only when the other calls have ended, so that none is cut off.
+        if (failure := await call_tool(port, tools.get(call.name), call)) is not None:
+            failures.append(failure)
+
     if len(calls) == 1:
-        await call_tool(port, tools.get(calls[0].name), calls[0])
-        return
-    async with trio.open_nursery() as nursery:
-        for call in calls:
-            nursery.start_soon(call_tool, port, tools.get(call.name), call)
-            if len(calls) > _FEW_CALLS:
-                await trio.lowlevel.checkpoint()
+        await run(calls[0])
+    else:
+        async with trio.open_nursery() as nursery:
+            for call in calls:
+                nursery.start_soon(run, call)
+                if len(calls) > _FEW_CALLS:
+                    await trio.lowlevel.checkpoint()
+    if failures:
+        raise failures[0]
 
 
 async def plan_for(port: Port, tools: Mapping[str, Tool], call: ToolCall) -> Plan:
@@ -56,4 +68,5 @@ async def plan_for(port: Port, tools: Mapping[str, Tool], call: ToolCall) -> Pla
     deepest = port.kernel.limits.child_depth
     if plan.child and port.run.parent and port.run.parent.depth >= deepest:
         return Plan(refusal=f"Sub-agents can be nested only {deepest} deep. Do this yourself.")
-    return plan
+    is_run_elsewhere = plan.child or plan.client or plan.is_method
+    return attrs.evolve(plan, is_wrapped=True) if is_run_elsewhere and wraps_tools(port) else plan

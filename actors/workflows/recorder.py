@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import trio
 
-from cellkeep.actors.tools.context import Invocation, checked_for_storing
+from cellkeep.actors.tools.context import Invocation
 from cellkeep.actors.workflows import exceptions
 from cellkeep.actors.workflows.places import Place, Step
 from cellkeep.actors.workflows.position import Position, position
@@ -20,6 +20,7 @@ from cellkeep.actors.workflows.waiters import Waiters
 from cellkeep.store_sqlite.rules import steps, waiting
 from cellkeep.store_sqlite.rules.journal import Journal, Record
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.limits import checked_for_storing
 
 # What a step does when it has no record of having ended.
 Work = Callable[[Place], Awaitable[Any]]

@@ -10,18 +10,18 @@ import msgspec
 from cellkeep.actors.api.local import perform
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.calls import call_tool
-from cellkeep.actors.tools.context import checked_for_storing
 from cellkeep.actors.tools.side_by_side import plan_for
 from cellkeep.actors.tools.tool import Tool
 from cellkeep.actors.workflows import fingerprints
 from cellkeep.actors.workflows.durable_waits import step_for
 from cellkeep.actors.workflows.places import Place
 from cellkeep.actors.workflows.recorder import Recorder
-from cellkeep.store_sqlite.rules import waiting
+from cellkeep.store_sqlite.rules import steps, waiting
 from cellkeep.store_sqlite.transaction import ANYONE
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ToolCallError
-from cellkeep.store_sqlite.values.records import ToolCall
+from cellkeep.store_sqlite.values.limits import checked_for_storing
+from cellkeep.store_sqlite.values.records import ToolCall, failure_of
 from cellkeep.store_sqlite.values.stored import CallEnding, OpenCall, OpenWait
 
 GatherTools = Callable[[Port], Awaitable[Mapping[str, Tool]]]
@@ -87,7 +87,9 @@ class ToolCalls:
                 await waiters.until_ready(wait, is_for_a_caller=found.stage == "asking")
 
     async def _run(self, call: OpenCall) -> None:
-        await call_tool(self._port, (await self._tools()).get(call.name), call)
+        failure = await call_tool(self._port, (await self._tools()).get(call.name), call)
+        if failure is not None:
+            await self._port.commit(steps.fail, failure_of(failure))
 
     async def _tools(self) -> Mapping[str, Tool]:
         if self._gathered is None:

@@ -81,7 +81,15 @@ CREATE TABLE _ck_waits (
     body TEXT NOT NULL);
 CREATE INDEX _ck_waits_in_order ON _ck_waits (ready_at, due);
 CREATE TABLE _ck_signals (
-    number INTEGER PRIMARY KEY, name TEXT NOT NULL, time REAL NOT NULL, data TEXT NOT NULL)
+    number INTEGER PRIMARY KEY, name TEXT NOT NULL, time REAL NOT NULL, data TEXT NOT NULL);
+CREATE TABLE _ck_notes (
+    key TEXT, position INTEGER, body TEXT NOT NULL, PRIMARY KEY (key, position)) WITHOUT ROWID;
+CREATE TABLE _ck_model_calls (
+    number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, seq INTEGER NOT NULL, setup INTEGER NOT NULL,
+    instructions INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE TABLE _ck_texts (digest INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE _ck_rewound (
+    seq INTEGER PRIMARY KEY, position INTEGER NOT NULL, id TEXT NOT NULL, until INTEGER NOT NULL)
 """
 
 

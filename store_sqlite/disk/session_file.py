@@ -209,7 +209,7 @@ class SessionFile:
         return batches
 
     def _attempt(self, tx: Transaction, rule: Rule) -> Any:
-        tx.caller = ANYONE
+        tx.caller, tx.screen = ANYONE, None
         before = tx.changes, head_row(tx.head)
         try:
             with tx.savepoint():

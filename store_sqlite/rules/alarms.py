@@ -9,7 +9,7 @@ import attrs
 
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
-from cellkeep.store_sqlite.rules import queue, runs, schedules
+from cellkeep.store_sqlite.rules import queue, runs, schedules, screening
 from cellkeep.store_sqlite.rules.inputs import messages_from
 from cellkeep.store_sqlite.rules.run_start import check_agent, start_run
 from cellkeep.store_sqlite.transaction import Transaction
@@ -61,8 +61,8 @@ def set_alarm(
         check_agent(tx, agent)
     _check_may_change(tx, name)
     alarm = plan(tx.now, name, input, at=at, delay=delay, every=every, cron=cron, timezone=timezone)
-    alarm = attrs.evolve(alarm, agent=agent)
     check_room(tx, {alarm.name})
+    alarm = screening.screened_alarm(tx, attrs.evolve(alarm, agent=agent), None)
     store(tx, alarm, None)
     return AlarmSet(alarm)
 

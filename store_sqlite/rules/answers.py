@@ -82,7 +82,7 @@ def expire_due(tx: Transaction) -> None:
             calls.close(tx, call, "denied", "Nobody approved this call before its deadline.")
         else:
             unknown = "The client did not answer in time. It may or may not have happened."
-            calls.close(tx, call, "unknown", unknown)
+            calls.settle(tx, call, "unknown", unknown)
     if overdue:
         continue_if_ready(tx)
 
@@ -139,4 +139,4 @@ def _take_answer(tx: Transaction, call_id: str, kind: AnswerKind, answer: dict[s
     elif kind == "denied":
         calls.close(tx, call, "denied", answer.get("reason") or "The call was denied.")
     else:
-        calls.close(tx, call, "ok" if kind == "result" else "error", answer[kind])
+        calls.settle(tx, call, "ok" if kind == "result" else "error", answer[kind])

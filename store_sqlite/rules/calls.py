@@ -1,6 +1,6 @@
 """Tool calls, from the message that makes them to their one result."""
 
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -51,29 +51,49 @@ def open_call(
         plan=plan,
         stage="asking",
     )
-    if not (plan.approval or plan.client):
-        return start(tx, run, call)
-    pending = PendingCall(
-        call_id=call.id,
-        kind="approval" if plan.approval else "client_tool",
-        name=call.name,
-        arguments=call.arguments,
-        deadline=None if plan.answer_timeout is None else tx.now + plan.answer_timeout,
-    )
-    questions.ask(tx, pending)
-    return save(tx, call)
+    return _ask(tx, call, "approval") if plan.approval else start(tx, run, call)
 
 
 def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     """Make a call runnable. From this commit on it may have had its effect."""
+    if (call.plan.child or call.plan.client) and not call.plan.is_wrapped:
+        return hand_over(tx, run, call)
+    return save(tx, attrs.evolve(call, stage="started", started_by=run.id))
+
+
+def hand_over(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
+    """Leave a call to its sub-agent, or to the client. `settle` takes what they give."""
     if call.plan.child is None:
-        return save(tx, attrs.evolve(call, stage="started", started_by=run.id))
+        return _ask(tx, call, "client_tool")
     # Both ids derive from the call, so a repeated spawn is a replay.
     child = child_id(tx.head.id, call.key)
     post_spawn(tx, run, call, child)
     tx.write("INSERT OR IGNORE INTO _ck_children VALUES (?)", child)
     tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=call.plan.child))
     return save(tx, attrs.evolve(call, stage="delegated", child=child))
+
+
+def _ask(tx: Transaction, call: OpenCall, kind: Literal["approval", "client_tool"]) -> OpenCall:
+    timeout = call.plan.answer_timeout
+    pending = PendingCall(
+        call_id=call.id,
+        kind=kind,
+        name=call.name,
+        arguments=call.arguments,
+        deadline=None if timeout is None else tx.now + timeout,
+    )
+    questions.ask(tx, pending)
+    return save(tx, attrs.evolve(call, stage="asking"))
+
+
+def settle(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> None:
+    """Take a sub-agent's or a client's result. If middleware must see it, the run closes it."""
+    if not call.plan.is_wrapped:
+        close(tx, call, outcome, result)
+        return
+    save(tx, attrs.evolve(call, stage="started", child=None, ending=CallEnding(outcome, result)))
+    if call.plan.path is not None:
+        open_waits.set_ready(tx, call.plan.path)
 
 
 def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> None:
@@ -129,7 +149,7 @@ def give_up(tx: Transaction, why: str, only: list[OpenCall] | None = None) -> No
         if call.child is not None:
             outbox.post(tx, Letter(to=call.child, kind="stop", body={"turn_id": call.key}))
             announce_child_finished(tx, call, "interrupted")
-        if call.stage in ("started", "delegated") and not call.plan.is_method:
+        if call.may_have_happened:
             close(tx, call, "unknown", f"Cut off because {why}. It may or may not have happened.")
         else:
             close(tx, call, "not_executed", f"Not executed, because {why}.")

@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from cellkeep.store_sqlite.rules import calls, outbox, questions, runs, transcript
+from cellkeep.store_sqlite.rules import calls, model_calls, outbox, questions, runs, transcript
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.events import RunFinished, RunTerminated, StatusChanged
 from cellkeep.store_sqlite.values.records import Failure, Message
@@ -33,7 +33,7 @@ def stop(
     tx: Transaction, run: StoredRun, status: Ending, error: Failure | None = None
 ) -> StoredRun:
     """End a run from outside, keeping the text that subscribers have seen."""
-    draft = tx.draft
+    draft, run = tx.draft, _with_model_calls(tx, run)
     if draft is not None and draft.run_id == run.id and draft.text:
         message = Message(
             id=draft.message_id, role="assistant", run_id=run.id, text=draft.text, interrupted=True
@@ -53,6 +53,7 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
     """Close the live run that `winner` replaces or continues."""
     if not goes_on:
         calls.give_up(tx, "a newer run took the session")
+        run = _with_model_calls(tx, run)
     if run.status == "suspended":
         runs.save(tx, runs.with_status(run, "continued" if goes_on else "superseded"))
     else:
@@ -69,6 +70,12 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
             _note_for_hook(tx, ended)
     if not goes_on:
         report_to_parent(tx)
+
+
+def _with_model_calls(tx: Transaction, run: StoredRun) -> StoredRun:
+    if tx.draft is None or tx.draft.run_id != run.id:
+        return run
+    return model_calls.store(tx, run, tx.draft.model_calls)
 
 
 def _close(tx: Transaction, run: StoredRun) -> StoredRun:

@@ -9,7 +9,7 @@ from msgspec import UNSET
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.cells import tables
-from cellkeep.store_sqlite.rules import runs, state, transcript
+from cellkeep.store_sqlite.rules import notes, runs, state, transcript
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.board_records import Artifact
@@ -41,6 +41,7 @@ class SessionCopy:
     agent: str | None
     artifacts: tuple[Artifact, ...]
     tables: tables.TablesCopy | None
+    notes: tuple[notes.Note, ...]
 
 
 def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
@@ -53,13 +54,15 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
     if checkpoint_id is not None:
         count, state_seq = transcript.locate(tx, checkpoint_id)
     messages = tx.values(transcript.MESSAGES_BETWEEN, 0, count)
+    dropped = count - len(messages)
     return SessionCopy(
         tuple(messages),
-        _checkpoints_before(tx, count, dropped=count - len(messages)),
+        _checkpoints_before(tx, count, dropped),
         transcript.state_at(tx, state_seq),
         tx.head.agent,
         artifacts.list_artifacts(tx).artifacts,
         tables.read_copy(tx),
+        tuple((key, max(0, at - dropped), body) for key, at, body in notes.up_to(tx, count)),
     )
 
 
@@ -90,6 +93,8 @@ def write_copy(tx: Transaction, copy: SessionCopy, source_blobs: Path) -> Forked
         tables.write_copy(tx, copy.tables)
     for artifact in copy.artifacts:
         artifacts.attach(tx, artifact, source_blobs / artifact.hash)
+    for note in copy.notes:
+        notes.store(tx, note)
     messages = copy.messages
     held: Any = UNSET
     for count, then in (*copy.checkpoints, (len(messages), copy.state)):

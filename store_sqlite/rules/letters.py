@@ -33,9 +33,13 @@ def bounce(tx: Transaction, letter: Letter, refusal: Failure) -> None:
     """A letter was refused for good. A spawn leaves a call that would wait for ever."""
     if letter.kind == "send":
         sends.note_refusal(tx, letter, refusal)
-    elif letter.kind == "spawn" and (call := calls.find(tx, letter.body["parent"]["call_id"])):
+    elif (
+        letter.kind == "spawn"
+        and (call := calls.find(tx, letter.body["parent"]["call_id"]))
+        and call.child
+    ):
         calls.announce_child_finished(tx, call, "failed")
-        calls.close(
+        calls.settle(
             tx, call, "error", f"The sub-agent could not start: {refusal.type}: {refusal.message}"
         )
         continue_if_ready(tx)
@@ -52,7 +56,8 @@ def resynchronise_children(tx: Transaction) -> None:
 
 def awaits(tx: Transaction, call_id: str) -> tuple[bool, Parent | None]:
     """Whether this session still waits for the call, and whose call its own turn answers."""
-    return calls.find(tx, call_id) is not None, tx.run.parent if tx.run else None
+    call = calls.find(tx, call_id)
+    return call is not None and call.ending is None, tx.run.parent if tx.run else None
 
 
 def _spawn(
@@ -134,13 +139,13 @@ def _take_result(tx: Transaction, call: OpenCall, result: TurnResult) -> None:
     outbox.recall_spawns(tx, [result.session_id])
     if result.status == "completed" and result.finish_reason in ("length", "filtered", "refusal"):
         warning = f"[The sub-agent's answer is incomplete ({result.finish_reason}).]"
-        calls.close(tx, call, "ok", f"{result.text}\n\n{warning}")
+        calls.settle(tx, call, "ok", f"{result.text}\n\n{warning}")
     elif result.status == "completed":
-        calls.close(tx, call, "ok", result.text if result.output is None else result.output)
+        calls.settle(tx, call, "ok", result.text if result.output is None else result.output)
     elif result.error is not None and result.error.cause != "aborted":
-        calls.close(tx, call, "error", f"The sub-agent failed: {result.error.message}")
+        calls.settle(tx, call, "error", f"The sub-agent failed: {result.error.message}")
     else:
-        calls.close(tx, call, "unknown", "The sub-agent was stopped before it finished.")
+        calls.settle(tx, call, "unknown", "The sub-agent was stopped before it finished.")
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {

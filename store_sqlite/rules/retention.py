@@ -1,7 +1,7 @@
 """Dropping a session's old events and messages, so that its file stops growing."""
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.rules import journal, queue, transcript
+from cellkeep.store_sqlite.rules import journal, model_calls, notes, queue, transcript
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, RunFinished
 from cellkeep.store_sqlite.values.limits import Limits
@@ -36,6 +36,7 @@ def trim(tx: Transaction) -> None:
     elif not dropped_messages:
         return
     transcript.keep_beginning(tx)
+    model_calls.trim(tx)
     # An old checkpoint would keep an old state alive, and a state can be large.
     tx.write(
         "DELETE FROM _ck_checkpoints WHERE state_seq BETWEEN 1 AND ? AND state_seq != ?"
@@ -76,6 +77,7 @@ def _trim_messages(tx: Transaction, keep: int) -> bool:
     tx.head.trimmed_seq = max(tx.head.trimmed_seq, last_seq)
     unused = _artifacts_between(tx, first, cut)
     tx.write("DELETE FROM _ck_messages WHERE position < ?", cut)
+    notes.trim(tx, cut)
     transcript.keep_beginning(tx)
     tx.write("DELETE FROM _ck_checkpoints WHERE id != 0 AND message_count <= ?", cut)
     if unused:

@@ -14,6 +14,7 @@ from cellkeep.store_sqlite.rules import (
     open_waits,
     queue,
     runs,
+    screening,
     transcript,
     waits,
 )
@@ -53,7 +54,7 @@ def start_run(tx: Transaction, entry: Entry) -> Started:
 
     # 4. Status. The session must be in a status that this kind of entry may start from.
     _check_session_status(tx, entry)
-    entry = _with_files(tx, entry)
+    entry = _with_files(tx, screening.screened_entry(tx, entry, agent))
     if entry.on_busy == "enqueue" and tx.live_run:
         return Started(queue.push(tx, attrs.evolve(entry, agent=agent)), replayed=False)
 
@@ -86,7 +87,7 @@ def _replay(tx: Transaction, entry: Entry) -> Run | None:
     if known is None:
         check_not_abandoned(tx, entry.run_id)
         return None
-    if known.digest != entry.digest:
+    if not screening.is_same_request(known.digest, entry.digest):
         raise RunStartRejectedError(
             f"The run id {entry.run_id!r} was used for a different request. Use a new one.",
             cause="idempotency_mismatch",

@@ -1,12 +1,20 @@
 """The table of runs, and a turn as the chain that they form."""
 
+from collections.abc import Iterator
+
 import attrs
 
 from cellkeep.store_sqlite.rules import questions
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import RunSupersededError
-from cellkeep.store_sqlite.values.records import NO_USAGE, RunStatus, SessionStatus, TurnResult
+from cellkeep.store_sqlite.values.records import (
+    NO_USAGE,
+    RunStatus,
+    SessionStatus,
+    TurnResult,
+    Usage,
+)
 from cellkeep.store_sqlite.values.stored import StoredRun
 
 
@@ -40,15 +48,32 @@ def set_session_status(tx: Transaction, status: SessionStatus) -> None:
     tx.head.version += 1
 
 
+def chain(tx: Transaction, first: StoredRun) -> Iterator[StoredRun]:
+    """`first`, and each run that continued it."""
+    run: StoredRun | None = first
+    while run is not None:
+        yield run
+        run = None if run.continued_by is None else find(tx, run.continued_by)
+
+
+def usage_of_other_runs(tx: Transaction, run: StoredRun, *, of_its_turn: bool) -> Usage:
+    """What the other runs of the turn or of the session spent, with their sub-agents."""
+    sums = ", ".join(
+        f"total(json_extract(body, '$.usage.{name}'))"
+        f" + total(json_extract(body, '$.child_usage.{name}'))"
+        for name in attrs.fields_dict(Usage)
+    )
+    first = tx.value("SELECT number FROM _ck_runs WHERE id = ?", run.turn_id) if of_its_turn else 0
+    query = f"SELECT {sums} FROM _ck_runs WHERE number >= ? AND id != ?"
+    return Usage(*map(int, tx.db.execute(query, (first, run.id)).fetchone()))
+
+
 def result_from(tx: Transaction, first: StoredRun) -> TurnResult:
     """Where the turn that began with `first` stands."""
-    run, usage, child_usage, reply_seq, finish_reason = first, NO_USAGE, NO_USAGE, None, None
-    while True:
+    usage, child_usage, reply_seq, finish_reason = NO_USAGE, NO_USAGE, None, None
+    for run in chain(tx, first):
         usage, child_usage = usage + run.usage, child_usage + run.child_usage
         reply_seq, finish_reason = run.reply_seq or reply_seq, run.finish_reason or finish_reason
-        if run.continued_by is None or (following := find(tx, run.continued_by)) is None:
-            break
-        run = following
     # Retention may have dropped it.
     reply = tx.value("SELECT body FROM _ck_events WHERE seq = ?", reply_seq)
     asked = questions.open_questions(tx) if run.status == "suspended" else []

@@ -13,6 +13,7 @@ from cellkeep.store_sqlite.rules import (
     journal,
     open_waits,
     runs,
+    screening,
     state,
     transcript,
     waits,
@@ -36,7 +37,14 @@ from cellkeep.store_sqlite.values.records import (
     Outcome,
     failure_of,
 )
-from cellkeep.store_sqlite.values.stored import RUN_AT_ONCE, OpenCall, Plan, StoredRun, Written
+from cellkeep.store_sqlite.values.stored import (
+    RUN_AT_ONCE,
+    CallEnding,
+    OpenCall,
+    Plan,
+    StoredRun,
+    Written,
+)
 
 _MOST_CUT_OFFS = 2
 _CUT_OFF = (
@@ -88,7 +96,7 @@ def record_unfinished(tx: Transaction, run_id: str, written: Written, error: Fai
         if not opened:
             transcript.checkpoint(tx, "step")
     else:
-        run = _with_ending(run, message)
+        run = _with_ending(run, written)
     if is_cut_off and run.cut_offs <= _MOST_CUT_OFFS:
         return True
     _end(tx, run, "failed", error)
@@ -108,21 +116,35 @@ def record_result(
         _end(tx, run, "failed", refusal)
 
 
-def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> None:
+def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> CallEnding:
     """Run a tool that is a cell's method, and store its result in the same commit."""
     run = fence(tx.run, run_id)
+    if _was_withdrawn(tx, call):
+        return CallEnding("not_executed", "The run cancelled the call.")
     origin = Origin(
         subject=run.caller, claims=run.claims, context=run.context, run_id=run_id, call_id=call.id
     )
-    if _was_withdrawn(tx, call):
-        return
-    outcome: Outcome
     try:
         result, _ = methods.call(tx, methods.find(tx, method), call.arguments, origin)
-        outcome = "ok"
+        ending = CallEnding("ok", result)
     except methods.REFUSALS as error:
-        outcome, result = "error", failures.for_session_tokens(error).message
-    record_result(tx, run_id, call, outcome, result, Effects())
+        ending = CallEnding("error", failures.for_session_tokens(error).message)
+    if call.plan.is_wrapped:
+        calls.save(tx, attrs.evolve(call, ending=ending))
+    else:
+        record_result(tx, run_id, call, ending.outcome, ending.result, Effects())
+    return ending
+
+
+def hand_over(tx: Transaction, run_id: str, call: OpenCall) -> None:
+    """Pass a call that middleware has let through to its sub-agent, or to the client."""
+    run = fence(tx.run, run_id)
+    if not _was_withdrawn(tx, call):
+        calls.hand_over(tx, run, call)
+        if call.plan.path is not None:
+            open_waits.set_ready(tx, call.plan.path, False)
+        if call.plan.client:
+            endings.report_to_parent(tx)
 
 
 def advance(tx: Transaction, run_id: str) -> list[OpenCall] | None:
@@ -263,7 +285,7 @@ def _with_reply(tx: Transaction, run: StoredRun, written: Written) -> StoredRun:
         tx.emit(written.repair)
     return _with_ending(
         run,
-        written.message,
+        written,
         reply_seq=transcript.append(tx, written.message),
         omissions=written.omissions,
         steps=run.steps + 1,
@@ -271,10 +293,11 @@ def _with_reply(tx: Transaction, run: StoredRun, written: Written) -> StoredRun:
     )
 
 
-def _with_ending(run: StoredRun, message: Message, **changes: Any) -> StoredRun:
+def _with_ending(run: StoredRun, written: Written, **changes: Any) -> StoredRun:
+    message = written.message
     return attrs.evolve(
         run,
-        usage=run.usage + (message.usage or NO_USAGE),
+        usage=run.usage if written.has_record else run.usage + (message.usage or NO_USAGE),
         finish_reason=message.finish_reason,
         cut_offs=run.cut_offs + 1 if message.finish_reason == "length" else 0,
         **changes,
@@ -294,14 +317,18 @@ def _apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
     try:
         if effects.alarms:
             alarms.check_room(tx, {name for name, alarm in effects.alarms.items() if alarm})
+        changed = {
+            name: alarm and screening.screened_alarm(tx, attrs.evolve(alarm, agent=run.agent), run)
+            for name, alarm in effects.alarms.items()
+        }
         state.apply_changes(tx, effects.state_changes, run.id)
     except StaleStateError as error:
         return failure_of(StepCommitConflictError(f"save_state was stale. {error.message}"))
     except CellkeepError as error:
         return failure_of(error)
-    for name, alarm in effects.alarms.items():
+    for name, alarm in changed.items():
         if alarm is None:
             alarms.remove(tx, name, run.id)
         else:
-            alarms.store(tx, attrs.evolve(alarm, agent=run.agent), run.id)
+            alarms.store(tx, alarm, run.id)
     return None

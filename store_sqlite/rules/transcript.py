@@ -6,6 +6,7 @@ from typing import Any, Literal
 import attrs
 
 from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.rules import notes
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values.errors import NotFoundError
 from cellkeep.store_sqlite.values.events import MessageAdded, Rewound
@@ -185,7 +186,14 @@ def state_at(tx: Transaction, state_seq: int) -> Any:
 def rewind(tx: Transaction, checkpoint_id: int) -> None:
     head = tx.head
     head.message_count, head.state_seq = locate(tx, checkpoint_id)
+    # The records of model calls name messages by position, and new ones will take these.
+    tx.write(
+        "INSERT INTO _ck_rewound SELECT seq, position, id, ? FROM _ck_messages WHERE position >= ?",
+        head.seq + 1,
+        head.message_count,
+    )
     tx.write("DELETE FROM _ck_messages WHERE position >= ?", head.message_count)
+    notes.drop_after(tx, head.message_count)
     tx.write("DELETE FROM _ck_checkpoints WHERE id > ?", checkpoint_id)
     tx.emit(
         Rewound(

@@ -1,10 +1,12 @@
 """The bounds that keep one session or client from using up the process."""
 
 import math
+from typing import Any
 
 import attrs
 
-from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, TooLargeError
 
 _KIB = 1024
 _MIB = 1024 * _KIB
@@ -41,6 +43,7 @@ class Limits:
     shutdown_grace_seconds: float = 5.0
     stall_seconds: float = 30.0
     method_seconds: float = 10.0
+    middleware_seconds: float = 60.0
     request_id_seconds: float = 3600.0
 
     def __attrs_post_init__(self) -> None:
@@ -59,3 +62,10 @@ class Limits:
                 if value < math.inf and not value.is_integer():
                     raise InvalidRequestError(f"The limit {name} must be whole, not {value!r}.")
                 object.__setattr__(self, name, int(min(value, 2**53)))
+
+
+def checked_for_storing(value: Any, what: str, limits: Limits) -> Any:
+    checked = codec.checked(codec.repair(value), what, limits.json_depth)
+    if len(codec.encode(checked)) > limits.request_bytes:
+        raise TooLargeError(f"{what} is over the limit of {limits.request_bytes} bytes.")
+    return checked

@@ -95,6 +95,10 @@ class ToolCall:
     name: str
     arguments: Any
 
+    def replace(self, *, arguments: dict[str, Any]) -> "ToolCall":
+        """A copy with other arguments, for middleware."""
+        return attrs.evolve(self, arguments=arguments)
+
 
 class _OwnParts(tuple[Part, ...]):
     """The parts of a message, as `attrs.evolve` passes them on when only its text is changed."""
@@ -142,6 +146,22 @@ class Message:
             )
         object.__setattr__(self, "text", text)
         object.__setattr__(self, "parts", _OwnParts(parts) if parts else ())
+
+    def replace(self, **changes: Any) -> "Message":
+        """A copy with these fields changed. New `text` replaces all text parts, and keeps files."""
+        if "text" in changes:
+            if not isinstance(text := changes.pop("text"), str):
+                raise InvalidRequestError(f"text takes a str, not {type(text).__name__}.")
+            if text != self.text or "parts" in changes:
+                changes["parts"] = _with_text(tuple(changes.get("parts", self.parts)), text)
+        changes["parts"] = tuple(changes.get("parts", self.parts))
+        return attrs.evolve(self, text="", **changes)
+
+
+def _with_text(parts: tuple[Part, ...], text: str) -> tuple[Part, ...]:
+    place = next((at for at, part in enumerate(parts) if part.type != "reasoning"), len(parts))
+    new = [Part(type="text", text=text)] if text else []
+    return (*parts[:place], *new, *(part for part in parts[place:] if part.type != "text"))
 
 
 @attrs.frozen(kw_only=True)

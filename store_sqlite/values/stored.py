@@ -6,6 +6,7 @@ import attrs
 
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.events import RequestRepaired
+from cellkeep.store_sqlite.values.model_calls import NewModelCall
 from cellkeep.store_sqlite.values.records import (
     NO_USAGE,
     AnswerKind,
@@ -81,6 +82,8 @@ class Written:
     message: Message
     omissions: Omissions | None = None
     repair: RequestRepaired | None = None
+    # Whether the record of its model call adds its usage to the run.
+    has_record: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -150,12 +153,21 @@ class Plan:
     answer_timeout: float | None = None
     # Its effect commits with its result, so until it has a result it has done nothing.
     is_method: bool = False
+    # Middleware must see the call before a sub-agent or a client does, and then its result.
+    is_wrapped: bool = False
     # For a custom run's call: the path of its wait, and its idempotency key if that is not new.
     path: str | None = None
     key: str | None = None
 
 
 RUN_AT_ONCE = Plan()
+
+
+@attrs.frozen
+class CallEnding:
+    outcome: Outcome
+    result: Any
+    artifact_id: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -170,13 +182,15 @@ class OpenCall:
     stage: Literal["asking", "approved", "started", "delegated"]
     started_by: str | None = None
     child: str | None = None
+    # What a method, a sub-agent or a client gave, which middleware has yet to see.
+    ending: CallEnding | None = None
 
-
-@attrs.frozen
-class CallEnding:
-    outcome: Outcome
-    result: Any
-    artifact_id: str | None = None
+    @property
+    def may_have_happened(self) -> bool:
+        if self.ending is not None or self.stage == "delegated":
+            return True
+        is_run_elsewhere = self.plan.is_method or self.plan.child or self.plan.client
+        return self.stage == "started" and not is_run_elsewhere
 
 
 @attrs.frozen(kw_only=True)
@@ -230,8 +244,22 @@ class Send:
 
 @attrs.frozen
 class Draft:
-    """The text of a message in progress that subscribers have seen."""
+    """What a run has only in memory: the text that subscribers have seen, and its model calls."""
 
     run_id: str
-    message_id: str
-    text: str
+    message_id: str = ""
+    text: str = ""
+    model_calls: tuple[NewModelCall, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class NewInput:
+    """Input that its agent's middleware must see before any of it is stored."""
+
+    session_id: str
+    agent: str
+    messages: tuple[Message, ...]
+    files: tuple[tuple[Artifact, bytes], ...] = ()
+    caller: str | None = None
+    claims: dict[str, Any] | None = None
+    context: Any = None

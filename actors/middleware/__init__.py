@@ -1,0 +1,1 @@
+"""Users' code around an agent's input, model calls and tool calls."""

@@ -1,0 +1,138 @@
+"""`around_model`: the request on its way in, and the message on its way out."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from cellkeep.actors.middleware.context import MiddlewareContext
+from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook, hooks_for
+from cellkeep.actors.models.calls import Answer, ModelCall, ModelStep, why_unfinished
+from cellkeep.actors.models.model import ModelRequest, Reply
+from cellkeep.actors.models.names import check_model
+from cellkeep.actors.runtime.port import Port
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.values.events import Partial, Preview
+from cellkeep.store_sqlite.values.records import Message
+
+
+async def call_model(port: Port, call: ModelCall) -> tuple[Answer, frozenset[str] | None]:
+    """Give the answer and, if middleware had a say in them, the names of the tools on offer."""
+    step = await ModelStep.prepare(port, call)
+    if not (hooks := hooks_for("around_model", port.middleware)):
+        return await step.ask(step.request, port.preview), None
+    return await _Chain(port, step, hooks).run()
+
+
+@attrs.frozen
+class _Exchange:
+    request: ModelRequest
+    answer: Answer
+
+
+class _Chain:
+    def __init__(self, port: Port, step: ModelStep, hooks: Sequence[Hook]) -> None:
+        self._port, self._step, self._hooks = port, step, hooks
+        self._exchanges: list[_Exchange] = []
+        self._innermost_request = step.request
+        # Only the newest streaming call may write, or two replies would be joined.
+        self._streaming: object = None
+
+    async def run(self) -> tuple[Answer, frozenset[str]]:
+        message = await self._pass_on(0, self._step.request, True)
+        own = [each for each in self._exchanges if each.answer.written.message == message]
+        # A changed message most likely came from the last call that made the same tool calls.
+        like = [
+            e for e in self._exchanges if e.answer.written.message.tool_calls == message.tool_calls
+        ]
+        source = next(reversed(own or like or self._exchanges), None)
+        if own and self._streaming is own[-1].request:
+            answer = own[-1].answer
+        else:
+            answer = await self._written_anew(message, source, is_unchanged=bool(own))
+        request = source.request if source else self._innermost_request
+        return answer, frozenset(spec.name for spec in request.tools)
+
+    async def _pass_on(self, index: int, request: ModelRequest, may_stream: bool) -> Message:
+        self._innermost_request = request
+        if index == len(self._hooks):
+            return await self._ask(request, may_stream)
+        port, hook = self._port, self._hooks[index]
+        timer = Timer(port.kernel.limits.middleware_seconds)
+
+        async def call_next(changed: ModelRequest, *, stream: bool = True) -> Message:
+            self._check(changed)
+            with timer.paused():
+                return await self._pass_on(index + 1, changed, may_stream and stream)
+
+        ctx = MiddlewareContext(port, hook, timer)
+        message = await call_hook(hook, timer, port.session_id, ctx, request, call_next)
+        if not (isinstance(message, Message) and message.role == "assistant"):
+            kind = (
+                f"{message.role}'s Message"
+                if isinstance(message, Message)
+                else type(message).__name__
+            )
+            raise hook.failure(f"must return the assistant's Message, but gave a {kind}.")
+        try:
+            codec.checked(codec.repair(message), "Its message", port.kernel.limits.json_depth)
+        except InvalidRequestError as error:
+            raise hook.failure(f"returned what cannot be stored. {error}") from None
+        return message
+
+    def _check(self, request: Any) -> None:
+        if not isinstance(request, ModelRequest):
+            raise InvalidRequestError(f"call_next takes the request, not {type(request).__name__}.")
+        check_model(request.model or "")
+        known = {spec.name for spec in self._step.all_tools}
+        if foreign := [spec.name for spec in request.tools if spec.name not in known]:
+            raise InvalidRequestError(
+                f"The tool {foreign[0]} is not the agent's. Add it to tools=."
+            )
+
+    async def _ask(self, request: ModelRequest, may_stream: bool) -> Message:
+        request = attrs.evolve(request)  # An object of its own, to know this call by.
+        if may_stream:
+            self._take_back()
+            self._streaming = request
+        answer = await self._step.ask(request, functools.partial(self._show, request))
+        self._exchanges.append(_Exchange(request, answer))
+        return answer.written.message
+
+    def _show(self, request: ModelRequest, event: Preview) -> None:
+        self._port.check_fence()
+        if self._streaming is request:
+            self._port.preview(event)
+
+    def _take_back(self) -> None:
+        if self._streaming is not None:
+            run_id, message_id = self._port.run.id, self._step.message_id
+            self._port.preview(Partial(run_id=run_id, message_id=message_id, text="", reasoning=""))
+            self._streaming = None
+
+    async def _written_anew(
+        self, message: Message, source: _Exchange | None, *, is_unchanged: bool
+    ) -> Answer:
+        """Subscribers have not seen this message, and middleware may have made it."""
+        self._take_back()
+        reply = Reply(self._port.run.id, self._step.message_id, self._port.preview)
+        for part in message.parts:
+            if part.type == "text":
+                await reply.text(part.text)
+            elif part.type == "reasoning":
+                await reply.reasoning(part.text, signature=part.signature, redacted=part.redacted)
+        if source is not None and is_unchanged:
+            return source.answer
+        for call in message.tool_calls:
+            await reply.tool_call(call.name, call.arguments, id=call.id)
+        await reply.finish(message.finish_reason or "stop")
+        # It keeps no `source_data`, which may repeat the very text that was replaced.
+        written = source.answer.written if source else self._step.written(reply._message())
+        made = attrs.evolve(
+            reply._message(),
+            usage=written.message.usage,
+            metadata=codec.copy(codec.repair(message.metadata)),
+        )
+        return Answer(attrs.evolve(written, message=made), why_unfinished(reply))

@@ -1,0 +1,138 @@
+"""What middleware can reach."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from cellkeep.actors.middleware.hooks import Hook, Timer
+from cellkeep.actors.models.attempts import ask_patiently, recorded
+from cellkeep.actors.models.model import Model, ModelRequest, Reply
+from cellkeep.actors.models.names import check_model, resolve_model
+from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.actors.runtime.port import Port
+from cellkeep.store_sqlite.rules import notes, runs, transcript
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError
+from cellkeep.store_sqlite.values.limits import checked_for_storing
+from cellkeep.store_sqlite.values.model_calls import Sent
+from cellkeep.store_sqlite.values.records import Message, Part, Usage
+from cellkeep.store_sqlite.values.stored import NewInput, StoredRun
+
+_RETRIES = 5
+
+
+class _Context:
+    def __init__(self, kernel: Kernel, session_id: str, asker: NewInput | StoredRun) -> None:
+        self._request = ModelRequest(
+            instructions="", messages=(), tools=(), session_id=session_id, host=kernel
+        )
+        self.session_id: str = session_id
+        self.agent: str = asker.agent
+        self.caller: str | None = asker.caller
+        self.claims: dict[str, Any] = codec.copy(asker.claims) if asker.claims else {}
+        self.context: Any = codec.copy(asker.context)
+        self.deps: Any = kernel.services.deps
+
+    async def read_file(self, part: Part) -> bytes:
+        """The bytes of a message's file part."""
+        return await self._request.read_file(part)
+
+    async def ask(
+        self, model: Model | str, input: str | Iterable[Message], *, instructions: str = ""
+    ) -> Message:
+        """Ask a model something aside. The reply is neither streamed nor stored."""
+        check_model(model)
+        if isinstance(input, str):
+            input = [Message(id="", role="user", text=codec.repair(input))]
+        request = self._request.replace(
+            instructions=codec.repair(instructions), messages=input, model=model
+        )
+        return await self._ask(resolve_model(model), request, Reply("", "", lambda event: None))
+
+    async def _ask(self, model: Model, request: ModelRequest, reply: Reply) -> Message:
+        if (error := await ask_patiently(model, request, reply, _RETRIES)) is not None:
+            raise error
+        return reply._message()
+
+
+class InputContext(_Context):
+    """The first argument of `on_input`. There is no run yet.
+
+    It has `session_id` and `agent`, and `caller`, `claims`, `context` and `deps` as a tool has.
+    """
+
+    def __init__(self, kernel: Kernel, given: NewInput) -> None:
+        super().__init__(kernel, given.session_id, given)
+        self._unstored = {artifact.id: data for artifact, data in given.files}
+
+    async def read_file(self, part: Part) -> bytes:
+        """The bytes of a message's file part, even if they came with this input."""
+        if part.artifact_id in self._unstored:
+            return self._unstored[part.artifact_id]
+        return await super().read_file(part)
+
+
+class MiddlewareContext(_Context):
+    """The first argument of `around_model` and `around_tool`.
+
+    It has `session_id`, `run_id` and `agent`, and `caller`, `claims`, `context` and `deps` as a
+    tool has. What `ask` spends counts as the turn's.
+    """
+
+    def __init__(self, port: Port, hook: Hook, timer: Timer) -> None:
+        super().__init__(port.kernel, port.session_id, port.run)
+        self._port, self._hook, self._timer = port, hook, timer
+        self.run_id: str = port.run.id
+
+    @property
+    def state(self) -> Any:
+        """A copy of the session's state."""
+        return codec.decode(self._port.view.state_json)
+
+    async def usage(self, per: Literal["turn", "session"] = "turn") -> Usage:
+        """The tokens spent so far, with those of sub-agents that have finished."""
+        if per not in ("turn", "session"):
+            raise InvalidRequestError(f"per is 'turn' or 'session', not {per!r}.")
+        port = self._port
+        if per not in port.earlier_usage:
+            port.earlier_usage[per] = await port.read(
+                lambda tx: runs.usage_of_other_runs(tx, port.run, of_its_turn=per == "turn")
+            )
+        run = port.check_fence()
+        stored = port.earlier_usage[per] + run.usage + run.child_usage
+        return sum((call.usage for call in port.model_calls), stored)
+
+    async def remember(self, key: str, value: Any) -> None:
+        """Store JSON under `key` now. A rewind past this point brings the old value back."""
+        key, value = checked_for_storing([str(key), value], "The note", self._port.kernel.limits)
+        await self._port.commit(notes.remember, key, value)
+
+    async def recall(self, key: str) -> Any:
+        """What `remember` last stored under `key` in this session, or `None`."""
+        return await self._port.read(lambda tx: notes.recall(tx, codec.repair(str(key))))
+
+    async def messages(
+        self, *, after: str | None = None, before: str | None = None, limit: int = 100
+    ) -> list[Message]:
+        """The oldest `limit` stored messages between two ids, which are not themselves included.
+
+        If retention has dropped `after`, they start with the oldest that remains.
+        """
+        return await self._port.read(functools.partial(_between, after, before, limit))
+
+    async def _ask(self, model: Model, request: ModelRequest, reply: Reply) -> Message:
+        with self._timer.paused(), recorded(self._port, reply, self._hook.owner) as record:
+            record.sent = Sent((), 0, added=len(request.messages))
+            message = await super()._ask(model, request, reply)
+            record.end(message.finish_reason)
+        return message
+
+
+def _between(after: str | None, before: str | None, limit: int, tx: Transaction) -> list[Message]:
+    start = transcript.first_position(tx)
+    with contextlib.suppress(NotFoundError):
+        start = start if after is None else transcript.position_of(tx, after) + 1
+    end = tx.head.message_count if before is None else transcript.position_of(tx, before)
+    return transcript.between(tx, start, min(end, start + limit))

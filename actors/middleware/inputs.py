@@ -1,0 +1,49 @@
+"""`on_input`: each middleware in turn sees the input, before any of it is stored."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from cellkeep.actors import logs
+from cellkeep.actors.middleware.context import InputContext
+from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook
+from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.store_sqlite.rules.inputs import messages_from
+from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, RunStartRejectedError
+from cellkeep.store_sqlite.values.limits import checked_for_storing
+from cellkeep.store_sqlite.values.records import Message
+from cellkeep.store_sqlite.values.stored import NewInput
+
+
+async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> tuple[Message, ...]:
+    messages, ctx = given.messages, InputContext(kernel, given)
+    for hook in hooks:
+        timer = Timer(kernel.limits.middleware_seconds)
+        try:
+            returned = await call_hook(hook, timer, given.session_id, ctx, list(messages))
+            messages = _checked(hook, kernel, returned)
+        except RunFailedError as error:
+            _log_without_its_text(hook, given.session_id, error)
+            raise RunStartRejectedError(error.message, cause=error.cause) from None
+    return messages
+
+
+def _checked(hook: Hook, kernel: Kernel, returned: Any) -> tuple[Message, ...]:
+    if not (isinstance(returned, list | tuple) and all(isinstance(m, Message) for m in returned)):
+        raise hook.failure(f"must return a list of Messages, but gave a {type(returned).__name__}.")
+    if not returned:
+        raise hook.failure("returned no message. To refuse input, raise ForbiddenError.")
+    try:
+        fields = checked_for_storing(list(returned), "The input", kernel.limits)
+        return messages_from(fields)
+    except (CellkeepError, ValueError) as error:
+        raise hook.failure(f"returned input that is not valid. {error}") from None
+
+
+def _log_without_its_text(hook: Hook, session_id: str, error: RunFailedError) -> None:
+    """An exception's text may quote the input that was to be redacted."""
+    what = "failed"
+    if (raised := error.__cause__) is not None:
+        *_, (frame, line) = traceback.walk_tb(raised.__traceback__)
+        what = f"raised {type(raised).__name__} at {frame.f_code.co_filename}:{line}"
+    logs.about(session_id).warning("%s.on_input %s, so an input was refused.", hook.owner, what)

@@ -1,0 +1,100 @@
+"""Sending one request to a model, again after each passing failure."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import trio
+
+from cellkeep.actors import logs
+from cellkeep.actors.models.model import Model, ModelRequest, Reply
+from cellkeep.actors.models.repairs import is_about_history, may_be_about_history
+from cellkeep.actors.runtime.call_notes import CallNotes
+from cellkeep.actors.runtime.port import Port
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import ModelError, RunSupersededError, describe
+
+_LONGEST_BACKOFF = 30.0
+_LONGEST_RETRY_AFTER = 300.0
+_SECRET_SETTING = re.compile("api.?key|secret|password|authoriz|token$|headers", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def recorded(port: Port, reply: Reply, asked_by: str | None = None) -> Iterator[CallNotes]:
+    """Keep a record of all the attempts at `reply`, for the run's next commit to store."""
+    message_id = None if asked_by else reply._message_id
+    notes = reply._notes = CallNotes(port.kernel.platform.now, message_id, asked_by)
+    port.model_calls.append(notes)
+    try:
+        yield notes
+    finally:
+        if not notes.is_over:
+            notes.end(None)
+
+
+async def ask_patiently(
+    model: Model, request: ModelRequest, reply: Reply, retries: int | None
+) -> ModelError | None:
+    """Return an error that the history may have caused. `None` for `retries` never gives up."""
+    failures = 0
+    while (error := await attempt(model, request, reply)) is not None:
+        if is_about_history(error):
+            return error
+        if not error.retryable or (retries is not None and failures >= retries):
+            if may_be_about_history(error):
+                return error
+            raise error
+        reply._take_back()
+        backoff = min(_LONGEST_BACKOFF, 0.5 * 2 ** min(failures, 10))
+        asked = min(error.details.get("retry_after") or 0, _LONGEST_RETRY_AFTER)
+        delay = max(asked, backoff * (0.75 + request._kernel.platform.jitter() / 2))
+        log = logs.about(request.session_id, reply._run_id)
+        log.warning("The model failed; asking again in %.1f s. %s", delay, error)
+        await trio.sleep(delay)
+        failures += 1
+    return None
+
+
+async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelError | None:
+    if (notes := reply._notes) is not None:
+        notes.instructions, notes.tools = request.instructions, request.tools
+        notes.trying(name_of(model), _settings_of(model))
+    try:
+        await model.generate(request, reply)
+    except Exception as raised:
+        error = _as_model_error(raised)
+        if notes is not None:
+            notes.failed(error)
+        return error
+    return None
+
+
+def name_of(model: Model) -> str:
+    name = getattr(model, "name", None)
+    return str(codec.repair(name)) if isinstance(name, str) else type(model).__name__
+
+
+def _settings_of(model: Model) -> dict[str, Any]:
+    settings = getattr(model, "_recorded_settings", None)
+    return _without_secrets(settings) if isinstance(settings, dict) else {}
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            str(name): "[hidden]" if _SECRET_SETTING.search(str(name)) else _without_secrets(inner)
+            for name, inner in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_without_secrets(inner) for inner in value]
+    return codec.repair(value if isinstance(value, str | int | float | None) else repr(value))
+
+
+def _as_model_error(error: Exception) -> ModelError:
+    if isinstance(error, RunSupersededError):
+        raise error
+    if isinstance(error, ModelError):
+        return error
+    passing = isinstance(error, ConnectionError | TimeoutError)
+    return ModelError(f"The model raised {describe(error)}", cause="exception", retryable=passing)

@@ -1,0 +1,82 @@
+"""A run's notes on its model calls, which it keeps until its next commit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import CellkeepError
+from cellkeep.store_sqlite.values.model_calls import CallFacts, ModelAttempt, NewModelCall, Sent
+from cellkeep.store_sqlite.values.records import NO_USAGE, FinishReason, failure_of
+
+_NEWEST_ATTEMPTS = 50
+_ERROR_CHARS = 1000
+
+
+class CallNotes:
+    """One call, from its first attempt until it `is_over`."""
+
+    def __init__(
+        self, now: Callable[[], float], message_id: str | None, asked_by: str | None
+    ) -> None:
+        self._now, self._message_id, self._asked_by = now, message_id, asked_by
+        self.instructions = ""
+        self.tools: Sequence[Any] = ()
+        self.sent = Sent((), 0)
+        self.usage = NO_USAGE
+        self._model, self._settings = "", dict[str, Any]()
+        self._started_at = now()
+        self._ended_at: float | None = None
+        self._attempt_began: float | None = None
+        self._first_token: float | None = None
+        self._failures: list[ModelAttempt] = []
+        self._finish_reason: FinishReason | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._ended_at is not None
+
+    def trying(self, model: str, settings: dict[str, Any]) -> None:
+        self._model, self._settings = model, settings
+        self._attempt_began, self._first_token = self._now(), None
+
+    def note_output(self) -> None:
+        if self._first_token is None and self._attempt_began is not None:
+            self._first_token = round(self._now() - self._attempt_began, 3)
+
+    def failed(self, error: CellkeepError) -> None:
+        """It does nothing if the failure is noted already, as a `Fallback`'s are."""
+        if (attempt := self._open_attempt(self._now())) is not None:
+            failure = failure_of(error)
+            failure = attrs.evolve(failure, message=failure.message[:_ERROR_CHARS])
+            self._failures.append(attrs.evolve(attempt, error=failure))
+            del self._failures[:-_NEWEST_ATTEMPTS]
+            self._attempt_began = None
+
+    def end(self, finish_reason: FinishReason | None) -> None:
+        self._ended_at, self._finish_reason = self._now(), finish_reason
+
+    def record(self) -> NewModelCall:
+        now = self._now() if self._ended_at is None else self._ended_at
+        last = self._open_attempt(now) if self._failures else None
+        facts = CallFacts(
+            self._message_id,
+            round(self._started_at, 3),
+            round(now - self._started_at, 3),
+            self._first_token,
+            attrs.astuple(self.usage, recurse=False),
+            self._finish_reason,
+            self.sent,
+            (*self._failures, last) if last else tuple(self._failures),
+            self._asked_by,
+        )
+        setup = codec.encode([self._model, self._settings, self.tools]).decode()
+        return NewModelCall(setup, self.instructions, facts)
+
+    def _open_attempt(self, now: float) -> ModelAttempt | None:
+        if (began := self._attempt_began) is None:
+            return None
+        return ModelAttempt(
+            model=self._model, started_at=round(began, 3), seconds=round(now - began, 3)
+        )

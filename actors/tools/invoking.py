@@ -1,0 +1,92 @@
+"""Calling a tool's function, and turning whatever comes of it into an outcome and JSON."""
+
+import contextlib
+import functools
+from typing import Any
+
+import trio
+
+from cellkeep.actors.bridges import user_code
+from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.tools.context import Invocation, ToolContext
+from cellkeep.actors.tools.tool import CutOffError, Tool, bind_call
+from cellkeep.store_sqlite.board.artifacts import EncodedResult
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import describe
+from cellkeep.store_sqlite.values.records import Outcome
+from cellkeep.store_sqlite.values.stored import OpenCall
+
+MAY_HAVE_HAPPENED = "It may or may not have had its effect. Check before calling it again."
+
+
+async def invoke(
+    port: Port, tool: Tool, call: OpenCall, invocation: Invocation
+) -> tuple[Outcome, Any]:
+    timer, bound = trio.CancelScope(), None
+
+    async def before_start() -> None:
+        await port.pass_fence()
+        if bound is not None and bound.timeout is not None:
+            timer.relative_deadline = bound.timeout
+
+    try:
+        bound = bind_call(tool, call.arguments, lambda: ToolContext(port, invocation, call.id))
+        function = bound.function
+        if bound.is_for_asyncio:
+            function = functools.partial(user_code.on_asyncio, port.kernel, function)
+        with timer:
+            name = f"The tool {tool.name}"
+            result = await user_code.call(
+                port.kernel, port.session_id, name, function, before_start
+            )
+        if not timer.cancelled_caught:
+            return "ok", await as_json(port, result)
+    except Exception as error:
+        port.check_fence()
+        if isinstance(error, CutOffError):
+            return "unknown", f"{error} {MAY_HAVE_HAPPENED}"
+        if not timer.cancel_called:
+            is_async = bound is not None and user_code.is_async(bound.function)
+            return "error", _complaint(port, tool.name, error, is_async)
+    finally:
+        invocation.is_open = False
+    assert bound is not None
+    return "unknown", f"The call timed out after {bound.timeout:g} s. {MAY_HAVE_HAPPENED}"
+
+
+def _complaint(port: Port, name: str, error: Exception, is_async: bool) -> str:
+    port.log.debug("The tool %s raised.", name, exc_info=error)
+    complaint: str = codec.repair(describe(error))[:10_000]
+    if is_async and user_code.needs_asyncio(error):
+        complaint = f"The tool {name} uses asyncio. Mark it with @tool(asyncio=True)."
+        port.log.error("%s", complaint)
+    return complaint
+
+
+async def as_json(port: Port, result: Any) -> Any:
+    """The tool did its work, so a result that JSON cannot hold is still not an error."""
+    limits, pieces = port.kernel.limits, list[bytes]()
+    try:
+        for piece in codec.encode_in_pieces(result):
+            if pieces:
+                await trio.lowlevel.checkpoint()
+            pieces.append(piece)
+    except Exception:
+        return await port.kernel.platform.in_storage_thread(
+            _by_any_means, result, limits.json_depth
+        )
+    if sum(map(len, pieces)) <= limits.inline_result_bytes:
+        return _by_any_means(result, limits.json_depth)
+    # Walking a large value in Python would hold up every session, and an artifact needs no check.
+    if isinstance(result, str):
+        return str.__str__(result)
+    return EncodedResult(await port.kernel.platform.in_storage_thread(b"".join, pieces))
+
+
+def _by_any_means(result: Any, depth: int) -> Any:
+    with contextlib.suppress(Exception):
+        # Twice, since only the JSON shows how deep a record's fields go.
+        return codec.checked(codec.checked(codec.repair(result), "", depth), "", depth)
+    with contextlib.suppress(Exception):
+        return codec.repair(repr(result))
+    return f"A value of the type {type(result).__name__}, which cannot be shown."

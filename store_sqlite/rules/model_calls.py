@@ -1,0 +1,130 @@
+"""The records of model calls. They ride in a commit that the run makes anyway."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Annotated
+
+import attrs
+from msgspec import Meta
+
+from cellkeep.store_sqlite.rules import runs
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.arguments import Count, Name
+from cellkeep.store_sqlite.values.errors import NotFoundError
+from cellkeep.store_sqlite.values.model_calls import (
+    CallFacts,
+    ModelAttempt,
+    ModelCallRecord,
+    NewModelCall,
+)
+from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
+from cellkeep.store_sqlite.values.stored import StoredRun
+
+_PAGE = """SELECT number, run_id, seq, (SELECT body FROM _ck_texts WHERE digest = setup),
+    (SELECT body FROM _ck_texts WHERE digest = instructions), body FROM _ck_model_calls
+    WHERE number > ?1 AND (?2 IS NULL OR run_id IN (SELECT value FROM json_each(?2)))
+    ORDER BY number LIMIT ?3"""
+_IDS_AS_THEY_WERE = """SELECT id FROM (SELECT position, id, seq FROM _ck_messages
+    UNION ALL SELECT position, id, seq FROM _ck_rewound WHERE until > ?1)
+    WHERE seq <= ?1 AND position >= ?2 AND position < ?3 ORDER BY position"""
+
+
+@attrs.frozen
+class ModelCallPage:
+    """`next` is the `after` for the next page, or `None` on the last."""
+
+    calls: tuple[ModelCallRecord, ...]
+    next: int | None
+
+
+def model_calls(
+    tx: Transaction,
+    turn_id: Name | None = None,
+    *,
+    after: Count = 0,
+    limit: Annotated[int, Meta(ge=1, le=200)] = 50,
+) -> ModelCallPage:
+    """What each call sent to a model, and what came of it, oldest first.
+
+    turn_id: only the calls of this turn.
+    after: the `number` of the last record that you have.
+    """
+    run_ids = None if turn_id is None else codec.to_text(_runs_of(tx, turn_id))
+    found: list[ModelCallRecord] = []
+    room = tx.env.limits.request_bytes // 2
+    for row in tx.db.execute(_PAGE, (after, run_ids, limit + 1)).fetchall():
+        if len(found) == limit or room < 0:
+            return ModelCallPage(tuple(found), found[-1].number)
+        found.append(_record(tx, *row))
+        room -= len(codec.encode(found[-1]))
+    return ModelCallPage(tuple(found), None)
+
+
+def store(tx: Transaction, run: StoredRun, calls: Iterable[NewModelCall]) -> StoredRun:
+    """Add their usage to the run too, since a call costs tokens even if its reply is not kept."""
+    spent = NO_USAGE
+    for call in calls:
+        tx.write(
+            "INSERT INTO _ck_model_calls VALUES (NULL, ?, ?, ?, ?, ?)",
+            run.id,
+            tx.head.seq,
+            _store_once(tx, call.setup),
+            _store_once(tx, call.instructions),
+            codec.encode(call.facts).decode(),
+        )
+        spent += call.usage
+    return run if spent == NO_USAGE else runs.save(tx, attrs.evolve(run, usage=run.usage + spent))
+
+
+def trim(tx: Transaction) -> None:
+    """A record goes when the events of its time do. The newest stays, so that numbers only rise."""
+    newest = "SELECT max(number) FROM _ck_model_calls"
+    old = f"DELETE FROM _ck_model_calls WHERE seq < ? AND number < ({newest})"
+    if tx.write(old, tx.head.trimmed_seq):
+        used = "SELECT setup FROM _ck_model_calls UNION SELECT instructions FROM _ck_model_calls"
+        tx.write(f"DELETE FROM _ck_texts WHERE digest NOT IN ({used})")
+    tx.write("DELETE FROM _ck_rewound WHERE until <= ?", tx.head.trimmed_seq)
+
+
+def _store_once(tx: Transaction, text: str) -> int:
+    digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
+    tx.write("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?)", digest, text)
+    return digest
+
+
+def _runs_of(tx: Transaction, turn_id: str) -> list[str]:
+    if (run := runs.find(tx, turn_id)) is None:
+        raise NotFoundError(f"This session has started no turn {turn_id!r}.")
+    return [each.id for each in runs.chain(tx, runs.find(tx, run.turn_id) or run)]
+
+
+def _record(
+    tx: Transaction, number: int, run_id: str, seq: int, setup: str, instructions: str, body: str
+) -> ModelCallRecord:
+    facts, (model, settings, tools) = codec.unpack(body, CallFacts), codec.decode(setup)
+    sent = facts.sent
+    only = ModelAttempt(model=model, started_at=facts.started_at, seconds=facts.seconds)
+    return ModelCallRecord(
+        number=number,
+        run_id=run_id,
+        asked_by=facts.asked_by,
+        message_id=facts.message_id,
+        model=model,
+        settings=settings,
+        instructions=instructions,
+        tools=tuple(tools),
+        message_ids=tuple(
+            id for span in sent.spans for id in tx.values(_IDS_AS_THEY_WERE, seq, *span)
+        ),
+        changed_ids=sent.changed_ids,
+        messages_added=sent.added,
+        messages_left_out=sent.transcript_length - sum(end - start for start, end in sent.spans),
+        left_out=sent.left_out,
+        attempts=facts.attempts or (only,),
+        started_at=facts.started_at,
+        seconds=facts.seconds,
+        first_token_seconds=facts.first_token_seconds,
+        usage=Usage(*facts.usage),
+        finish_reason=facts.finish_reason,
+    )

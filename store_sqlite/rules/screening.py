@@ -1,0 +1,62 @@
+"""Showing input to its agent's `on_input` middleware, before any of it is stored."""
+
+import attrs
+
+from cellkeep.store_sqlite.rules import transcript
+from cellkeep.store_sqlite.rules.inputs import messages_from
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values.records import Alarm, Message
+from cellkeep.store_sqlite.values.stored import Entry, NewInput, StoredRun
+
+# Someone who has the file could find a redacted number by trying each against a whole digest.
+_DIGEST_OF_CHANGED_INPUT = 4
+
+
+def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
+    was_screened = entry.accepted and entry.kind != "spawn"
+    if agent not in tx.env.screening_agents or was_screened or not entry.messages:
+        return entry
+    context = entry.context
+    if context is None and entry.continues_turn and tx.run is not None:
+        context = tx.run.context
+    given = NewInput(
+        session_id=tx.head.id,
+        agent=agent,
+        messages=entry.messages,
+        files=entry.files,
+        caller=entry.caller,
+        claims=entry.claims,
+        context=context,
+    )
+    if (messages := (tx.screen or tx.env.screen)(given)) == entry.messages:
+        return entry
+    kept = {id for message in messages for id in transcript.artifact_ids(message)}
+    return attrs.evolve(
+        entry,
+        messages=messages,
+        files=tuple(file for file in entry.files if file[0].id in kept),
+        digest=entry.digest[:_DIGEST_OF_CHANGED_INPUT],
+    )
+
+
+def is_same_request(stored_digest: str, digest: str) -> bool:
+    return stored_digest in (digest, digest[:_DIGEST_OF_CHANGED_INPUT])
+
+
+def screened_alarm(tx: Transaction, alarm: Alarm, run: StoredRun | None) -> Alarm:
+    """An alarm stores its input when it is set. `run` is the run that sets it, if one does."""
+    agent = alarm.agent or tx.head.agent or next(iter(tx.env.agents), "")
+    if agent not in tx.env.screening_agents:
+        return alarm
+    given = NewInput(
+        session_id=tx.head.id,
+        agent=agent,
+        messages=(Message(id="", role="user", text=alarm.input),),
+        caller=run.caller if run else tx.caller.subject,
+        claims=run.claims if run else tx.caller.claims,
+        context=run.context if run else None,
+    )
+    messages = (tx.screen or tx.env.screen)(given)
+    text = "\n\n".join(message.text for message in messages)
+    messages_from(text)
+    return attrs.evolve(alarm, input=text)
