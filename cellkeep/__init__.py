@@ -23,12 +23,14 @@ from cellkeep.actors.models.fallback import Fallback
 from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
 from cellkeep.actors.models.openai import OpenAIModel
 from cellkeep.actors.opening import Runtime, open_runtime
-from cellkeep.actors.runtime.listing import SessionInfo, SessionPage
+from cellkeep.actors.runtime.listing import PendingPage, SessionInfo, SessionPage
 from cellkeep.actors.tools.board_tools import board_tools
 from cellkeep.actors.tools.context import ToolContext
 from cellkeep.actors.tools.mcp import MCPServer
+from cellkeep.actors.tools.results import ToolResult
 from cellkeep.actors.tools.tool import Tool, tool
 from cellkeep.actors.workflows.context import RunContext
+from cellkeep.store_sqlite.disk.index_entries import PendingInfo
 from cellkeep.store_sqlite.values.cell_code import Connection
 from cellkeep.store_sqlite.values.errors import (
     AgentAlreadyRunningError,
@@ -135,6 +137,8 @@ __all__ = [
     "Part",
     "Partial",
     "PendingCall",
+    "PendingInfo",
+    "PendingPage",
     "ReasoningDelta",
     "Reply",
     "Reset",
@@ -165,6 +169,7 @@ __all__ = [
     "ToolCall",
     "ToolCallError",
     "ToolContext",
+    "ToolResult",
     "ToolSpec",
     "TransportError",
     "Turn",

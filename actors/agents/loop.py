@@ -9,7 +9,7 @@ from cellkeep.actors.models.model import Model
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
 from cellkeep.actors.tools.side_by_side import finish_calls, run_calls
-from cellkeep.store_sqlite.rules import steps
+from cellkeep.store_sqlite.rules import steering, steps
 from cellkeep.store_sqlite.values.errors import RunFailedError
 from cellkeep.store_sqlite.values.records import Message, failure_of
 
@@ -28,7 +28,13 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
         bounds=agent._history_bounds,
         retries=agent.model_retries,
     )
-    while port.check_fence().steps < agent.max_steps:
+    while not (port.view.has_queued_input and await port.commit(steering.land)):
+        if port.check_fence().steps >= agent.max_steps:
+            raise RunFailedError(
+                f"The turn reached its limit of {agent.max_steps} steps. Retry it, or raise"
+                " max_steps.",
+                cause="step_limit",
+            )
         answer, offered = await call_model(port, model_call)
         written, unfinished = answer.written, answer.unfinished
         message = written.message
@@ -54,9 +60,5 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
             if (corrections_left := corrections_left - 1) < 0:
                 raise
         else:
-            await port.commit(steps.complete, written, value)
+            await port.commit(steering.complete_or_land, written, value)
             return
-    raise RunFailedError(
-        f"The turn reached its limit of {agent.max_steps} steps. Retry it, or raise max_steps.",
-        cause="step_limit",
-    )

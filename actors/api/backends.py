@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.listing import Query
 from cellkeep.actors.runtime.stream import Item
 from cellkeep.store_sqlite.rules.run_start import Started
 
@@ -29,4 +29,4 @@ class Backend(Calls, Protocol):
         self, session_id: str, name: str, arguments: dict[str, Any]
     ) -> tuple[Started, Feed]: ...
     async def subscribe(self, session_id: str, after: str | int | None) -> Feed: ...
-    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage: ...
+    async def listing(self, query: Query) -> Any: ...

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, cast
 
 from cellkeep.actors.api.backends import Backend, Feed
 from cellkeep.actors.api.board import Board
 from cellkeep.actors.api.operation import BaseOperation
 from cellkeep.actors.api.operations import Operations
-from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.listing import PendingPage, Query, SessionPage
 from cellkeep.actors.runtime.stream import Item, position_after
 from cellkeep.store_sqlite.rules.reads import TurnState
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
@@ -25,7 +25,7 @@ from cellkeep.store_sqlite.values.events import (
     RunStarted,
     StatusChanged,
 )
-from cellkeep.store_sqlite.values.records import Run, TurnResult
+from cellkeep.store_sqlite.values.records import Run, SessionStatus, TurnResult
 
 # A turn can only come to rest with one of these.
 _SETTLING = (RunFinished, RunStarted, CallPending, StatusChanged, InputWithdrawn, Reset)
@@ -42,10 +42,48 @@ class Sessions:
         return Session(self._backend, id)
 
     async def sessions(
-        self, *, search: str = "", after: str | None = None, limit: int = 100
+        self,
+        *,
+        search: str = "",
+        labels: Mapping[str, str] | None = None,
+        status: SessionStatus | None = None,
+        agent: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
     ) -> SessionPage:
-        """A page of the sessions whose id contains `search`. This wakes none of them."""
-        return await self._backend.list_sessions(search, after, limit)
+        """A page of the sessions that pass every filter. This wakes none of them.
+
+        search: a part of the id, in any case. The other filters must match exactly.
+        """
+        query = Query(
+            of="sessions",
+            search=search,
+            labels=labels or {},
+            status=status,
+            agent=agent,
+            after=after,
+            limit=limit,
+        )
+        return cast("SessionPage", await self._backend.listing(query))
+
+    async def pending(
+        self,
+        *,
+        search: str = "",
+        labels: Mapping[str, str] | None = None,
+        agent: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> PendingPage:
+        """A page of the calls that wait for `submit`, in all sessions. This wakes none of them.
+
+        The filters choose sessions, as for `sessions`. A sub-agent's call is listed once, under
+        the session at the top of its family.
+        """
+        query = Query(
+            of="pending", search=search, labels=labels or {}, agent=agent, after=after, limit=limit
+        )
+        return cast("PendingPage", await self._backend.listing(query))
 
 
 class Session(Operations, Board):
@@ -164,7 +202,9 @@ class Turn:
             while True:
                 for item in await feed.receive():
                     event = item.event
-                    if isinstance(event, RunStarted) and event.turn_id == self.id:
+                    if isinstance(event, RunStarted) and (
+                        event.turn_id == self.id or event.continues in own_runs
+                    ):
                         own_runs.add(event.run_id or "")
                     # Ask before yielding: the caller may answer the very event that ends the wait.
                     is_last = await self._ends_with(event)

@@ -8,9 +8,10 @@ from typing import Any
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.operations import find_operation
+from cellkeep.actors.runtime import listing
 from cellkeep.actors.runtime.host import Host
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.actors.runtime.listing import SessionPage, list_sessions
+from cellkeep.actors.runtime.listing import Query
 from cellkeep.actors.runtime.stream import Subscription
 from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.rules.run_start import Started
@@ -69,8 +70,8 @@ class LocalBackend:
         read = functools.partial(self._read_events, session_id)
         return Subscription(self.host.stream(session_id), read, after)
 
-    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
-        return await list_sessions(self.host, search, after, limit)
+    async def listing(self, query: Query) -> Any:
+        return await listing.answer(self.host, query)
 
     async def _read_events(self, session_id: str, cursor: str) -> EventPage:
         page: EventPage = await self.call(session_id, "read_events", {"after": cursor})

@@ -16,6 +16,7 @@ from cellkeep.store_sqlite.rules import (
     answers,
     deletion,
     entries,
+    labels,
     model_calls,
     reads,
     signals,
@@ -97,6 +98,7 @@ class Operations(BoardOperations):
     compare_and_set_status = Operation(state.compare_and_set_status, Policy("admin"))
     set_alarm = Operation(alarms.set_alarm, Policy("state", takes_input=True))
     cancel_alarm = Operation(alarms.cancel_alarm, Policy("state"))
+    set_labels = Operation(labels.set_labels, Policy("admin", repeatable=True))
     fork = Operation(procedures.fork, Policy("admin"))
     delete = Operation(
         deletion.delete, Policy("admin", Lane.DELETE, lane_for=a_condition_needs_its_lane)

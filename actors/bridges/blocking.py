@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from cellkeep.actors.api.board import Board, LoserPath, Updated
 from cellkeep.actors.api.handles import Session, Sessions, Turn
 from cellkeep.actors.api.operation import BaseOperation, Blocking
 from cellkeep.actors.api.operations import BoardOperations, Operations
-from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.listing import PendingPage, SessionPage
 from cellkeep.store_sqlite.values.board_records import WorkItem
 from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError
 from cellkeep.store_sqlite.values.events import AnyEvent
-from cellkeep.store_sqlite.values.records import TurnResult
+from cellkeep.store_sqlite.values.records import SessionStatus, TurnResult
 
 T = TypeVar("T")
 
@@ -130,7 +130,34 @@ class BlockingSessions:
         return BlockingSession(self._sessions.session(id))
 
     def sessions(
-        self, *, search: str = "", after: str | None = None, limit: int = 100
+        self,
+        *,
+        search: str = "",
+        labels: Mapping[str, str] | None = None,
+        status: SessionStatus | None = None,
+        agent: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
     ) -> SessionPage:
-        """A page of the sessions whose id contains `search`."""
-        return _finish(self._sessions.sessions(search=search, after=after, limit=limit))
+        """A page of the sessions that pass every filter."""
+        return _finish(
+            self._sessions.sessions(
+                search=search, labels=labels, status=status, agent=agent, after=after, limit=limit
+            )
+        )
+
+    def pending(
+        self,
+        *,
+        search: str = "",
+        labels: Mapping[str, str] | None = None,
+        agent: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> PendingPage:
+        """A page of the calls that wait for `submit`, in all sessions."""
+        return _finish(
+            self._sessions.pending(
+                search=search, labels=labels, agent=agent, after=after, limit=limit
+            )
+        )

@@ -8,7 +8,7 @@ import trio
 
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.bridges.portal import Portal
-from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.listing import Query
 from cellkeep.actors.runtime.stream import Item
 from cellkeep.store_sqlite.rules.run_start import Started
 
@@ -31,9 +31,8 @@ class BridgedBackend:
         feed = await self._across(self._backend.subscribe, session_id, after)
         return _BridgedFeed(feed, self._portal)
 
-    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
-        page: SessionPage = await self._across(self._backend.list_sessions, search, after, limit)
-        return page
+    async def listing(self, query: Query) -> Any:
+        return await self._across(self._backend.listing, query)
 
     async def _across(self, function: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         return await self._portal.run(functools.partial(function, *arguments))

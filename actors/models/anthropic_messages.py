@@ -92,11 +92,14 @@ async def _blocks(request: ModelRequest, target: Target, message: Message) -> li
         return sendable(_reply(request, target, message))
     if message.role != "tool":
         return sendable([await _content(request, part) for part in message.parts])
+    content: Any = conversation.result_text(message)
+    if files := [await _content(request, part) for part in conversation.result_parts(message)]:
+        content = [{"type": "text", "text": content}, *files]
     return [
         {
             "type": "tool_result",
             "tool_use_id": _id(message.call_id),
-            "content": conversation.result_text(message),
+            "content": content,
             "is_error": message.outcome != "ok",
         }
     ]

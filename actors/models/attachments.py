@@ -43,6 +43,10 @@ class Attachment:
         return f"data:{self.media_type};base64,{self.base64}"
 
 
+def type_by_signature(data: bytes) -> str | None:
+    return next((name for name, start in _SIGNATURES.items() if re.match(start, data)), None)
+
+
 def label(part: Part) -> str:
     return f"The file {part.name or part.artifact_id} ({_kind(part)})"
 
@@ -62,7 +66,7 @@ def weight(part: Part, size: int) -> int:
 
 
 async def show(request: ModelRequest, part: Part) -> Attachment | str:
-    """Any part of a user's message. Only a file needs work."""
+    """Any part of a user's message or of a result. Only a file needs work."""
     if part.type != "file":
         return part.text
     try:
@@ -77,7 +81,7 @@ async def _show_file(request: ModelRequest, part: Part) -> Attachment | str:
     kind, data = _kind(part), await request.read_file(part, _LARGEST_FILE + 1)
     if not data:
         return f"[{label(part)} is empty.]"
-    found = next((name for name, start in _SIGNATURES.items() if re.match(start, data)), kind)
+    found = type_by_signature(data) or kind
     if found in _SIGNATURES:
         if len(data) > _LARGEST_FILE:
             return f"[{label(part)} is too large to show.]"

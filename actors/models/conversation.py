@@ -10,7 +10,7 @@ import attrs
 
 from cellkeep.actors.models.model import seal
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.records import Message, ToolCall
+from cellkeep.store_sqlite.values.records import Message, Part, ToolCall
 
 # Several providers refuse a history in which their own words come last or twice in a row, as they
 # do in a resumed turn.
@@ -99,3 +99,8 @@ def call_name(call: ToolCall) -> str:
 def call_arguments(call: ToolCall) -> dict[str, Any]:
     """Strict servers refuse a history that holds the model's own broken JSON."""
     return call.arguments if isinstance(call.arguments, dict) else {}
+
+
+def result_parts(message: Message) -> list[Part]:
+    """The files of a result, and the notes that stand for any that were left out."""
+    return [part for part in message.parts if part.type == "file" or part.text.strip()]

@@ -115,7 +115,12 @@ async def _with_pieces_cut(
     if message.role == "tool":
         whole = message.result if isinstance(message.result, str) else codec.to_text(message.result)
         note = f"[This result {_REFUSED}.]"
-        return attrs.evolve(message, result=note if is_withheld else _shortened(whole, limit))
+        for index, part in enumerate(message.parts):
+            is_file, piece = part.type == "file", piece_name(position, index)
+            parts.append(await _file(request, part, piece, omissions) if is_file else part)
+        return message.replace(
+            result=note if is_withheld else _shortened(whole, limit), parts=parts
+        )
     if is_withheld:
         parts.append(Part(type="text", text=f"[This message {_REFUSED}.]"))
     elif limit is not None and message.text:

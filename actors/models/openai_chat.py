@@ -1,8 +1,9 @@
 """Chat Completions: the protocol of local servers, and of most hosted providers."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -47,7 +48,7 @@ _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validat
 
 async def body(request: ModelRequest, target: Target, *, at_openai: bool) -> Fields:
     messages = [{"role": "system", "content": request.instructions}] * bool(request.instructions)
-    for message in conversation.in_order(request.messages):
+    for message in _with_files_after_results(conversation.in_order(request.messages)):
         opening = all(sent["role"] == "system" for sent in messages[-1:])
         _append(messages, await _translate(request, target, message, opening), target)
     tools = [
@@ -69,6 +70,18 @@ async def body(request: ModelRequest, target: Target, *, at_openai: bool) -> Fie
         stream_options=None if "no stream_options" in target.quirks else {"include_usage": True},
         response_format=shape and {"type": "json_schema", "json_schema": shape},
     )
+
+
+def _with_files_after_results(messages: list[Message]) -> Iterator[Message]:
+    """In this protocol a result holds only text, so its files follow in a message of the user's."""
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        parts: list[Part] = []
+        for message in group:
+            yield message
+            if are_results and (files := conversation.result_parts(message)):
+                parts += [Part(type="text", text=f"[From the tool {message.name}:]"), *files]
+        if parts:
+            yield Message(id="", role="user", parts=tuple(parts))
 
 
 def output_format(request: ModelRequest, target: Target) -> Fields | None:

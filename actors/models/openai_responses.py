@@ -86,7 +86,9 @@ async def body(request: ModelRequest, target: Target) -> Item:
 
 async def _items(request: ModelRequest, target: Target, message: Message) -> list[Item]:
     if message.role == "tool":
-        output = conversation.result_text(message)
+        output: Any = conversation.result_text(message)
+        if files := [await _content(request, part) for part in conversation.result_parts(message)]:
+            output = [{"type": "input_text", "text": output}, *files]
         return [{"type": "function_call_output", "call_id": _id(message.call_id), "output": output}]
     if message.role != "assistant":
         parts = [part for part in message.parts if part.type == "file" or part.text.strip()]

@@ -63,6 +63,7 @@ class Host:
         self.platform = platform
         self.services = Services(deps, tasks, observer)
         self.index = Index(folder, sync=sync)
+        self.wake_index = WakeIndex(self.index, folder)
         # A stream lasts while its session is awake, or has a subscriber.
         self.streams = weakref.WeakValueDictionary[str, FencedStream]()
         hooked = frozenset(name for name, driver in drivers.items() if driver.on_closed)
@@ -84,7 +85,7 @@ class Host:
             drivers=drivers,
             tasks=tasks,
             scheduler=Scheduler(platform, self._wake, observer),
-            wake_index=WakeIndex(self.index),
+            wake_index=self.wake_index,
             observer=observer,
             file_of=lambda id: SessionFile(folder.session_path(id), id, env, sync=sync),
             is_passive=is_passive,

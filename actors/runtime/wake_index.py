@@ -4,40 +4,63 @@ The index cannot commit together with a session. So a session is *marked*, which
 be woken at once, before its first write, and the mark is cleared when it sleeps.
 """
 
-from cellkeep.store_sqlite.disk.index import Index, IndexEntry
+import contextlib
+from collections.abc import Container
+
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.index import Index
+from cellkeep.store_sqlite.disk.index_entries import scan
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
+from cellkeep.store_sqlite.values.errors import CellkeepError
 
 
 class WakeIndex:
     """Call its methods in a storage thread."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, folder: Folder) -> None:
+        self._folder = folder
         self._index = index
         self._marked: set[str] = set()
+        # The sessions whose files may be ahead of the index, with their views once those are read.
+        self._ahead: dict[str, View | None] = {}
 
     def open(self) -> list[tuple[str, float]]:
         """Each session that has work, and when to wake it."""
         waking = self._index.open()
         self._marked = {session_id for session_id, due in waking if due == AT_ONCE}
+        self._ahead = dict.fromkeys(self._marked)
         return waking
+
+    def views_ahead_of_index(self, awake: Container[str]) -> list[View]:
+        """After a crash, and until they wake, only their files say how these sessions stand."""
+        views = []
+        for session_id, view in self._ahead.copy().items():
+            if session_id not in awake:
+                with contextlib.suppress(CellkeepError):
+                    views.append(view or scan(self._folder.session_path(session_id)))
+                    if session_id in self._ahead:
+                        self._ahead[session_id] = views[-1]
+        return views
 
     def is_marked(self, session_id: str) -> bool:
         return session_id in self._marked
 
     def mark(self, view: View) -> None:
         if not self.is_marked(view.head.id):
-            self._store(view.head.id, IndexEntry.of(view, AT_ONCE))
+            self._store(view.head.id, view, AT_ONCE)
+        self._ahead[view.head.id] = None
 
     def note_asleep(self, view: View) -> None:
         """Replace the mark with the time at which the session really needs waking."""
         exists = view.head.epoch is not None
-        self._store(view.head.id, IndexEntry.of(view, view.wake_at) if exists else None)
+        self._store(view.head.id, view if exists else None, view.wake_at)
 
     def forget(self, session_id: str) -> None:
-        self._store(session_id, None)
+        self._store(session_id, None, None)
 
-    def _store(self, session_id: str, entry: IndexEntry | None) -> None:
+    def _store(self, session_id: str, view: View | None, wake_at: float | None) -> None:
         self._marked.discard(session_id)
-        self._index.store(session_id, entry)
-        if entry is not None and entry.wake_at == AT_ONCE:
+        self._index.store(session_id, view, wake_at)
+        self._ahead.pop(session_id, None)
+        if view is not None and wake_at == AT_ONCE:
             self._marked.add(session_id)

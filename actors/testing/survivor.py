@@ -12,7 +12,7 @@ from cellkeep.actors.api.local import LocalBackend
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
 from cellkeep.actors.opening import Runtime
-from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.listing import Query
 from cellkeep.actors.runtime.stream import Item
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.store_sqlite.rules.run_start import Started
@@ -86,8 +86,8 @@ class Survivor:
     async def subscribe(self, session_id: str, after: str | int | None) -> Feed:
         return _SurvivingFeed(self, session_id, format_cursor(*parse_cursor(after)), None)
 
-    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
-        return await (await self.backend()).list_sessions(search, after, limit)
+    async def listing(self, query: Query) -> Any:
+        return await (await self.backend()).listing(query)
 
 
 class _SurvivingFeed:

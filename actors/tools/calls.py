@@ -6,7 +6,7 @@ from cellkeep.actors.tools.context import Invocation
 from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED, invoke
 from cellkeep.actors.tools.tool import Tool, is_safe_to_rerun, method_of
 from cellkeep.actors.tools.wrapped import WrappedCall
-from cellkeep.store_sqlite.board.artifacts import EncodedResult
+from cellkeep.store_sqlite.board.artifacts import EncodedResult, ResultWithFiles
 from cellkeep.store_sqlite.rules import steps
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.store_sqlite.values.stored import CallEnding, OpenCall
@@ -35,7 +35,7 @@ async def call_tool(port: Port, tool: Tool | None, call: OpenCall) -> CellkeepEr
         invocation = Invocation.begin(port, call.key)
         ending = CallEnding(*await invoke(port, tool, call, invocation))
         effects = invocation.effects if ending.outcome == "ok" else effects
-    is_large = isinstance(ending.result, EncodedResult) or (
+    is_large = isinstance(ending.result, EncodedResult | ResultWithFiles) or (
         isinstance(ending.result, str) and len(ending.result) > _LARGE
     )
     await (port.commit_large if is_large else port.commit)(

@@ -9,9 +9,12 @@ import trio
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.context import Invocation, ToolContext
+from cellkeep.actors.tools.results import ToolResult
 from cellkeep.actors.tools.tool import CutOffError, Tool, bind_call
-from cellkeep.store_sqlite.board.artifacts import EncodedResult
+from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.board.artifacts import EncodedResult, check_size
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import describe
 from cellkeep.store_sqlite.values.records import Outcome
 from cellkeep.store_sqlite.values.stored import OpenCall
@@ -65,6 +68,9 @@ def _complaint(port: Port, name: str, error: Exception, is_async: bool) -> str:
 
 async def as_json(port: Port, result: Any) -> Any:
     """The tool did its work, so a result that JSON cannot hold is still not an error."""
+    if isinstance(result, ToolResult):
+        described = await port.kernel.platform.in_storage_thread(_describe, port, result)
+        return artifacts.ResultWithFiles(await as_json(port, result.value), described)
     limits, pieces = port.kernel.limits, list[bytes]()
     try:
         for piece in codec.encode_in_pieces(result):
@@ -81,6 +87,14 @@ async def as_json(port: Port, result: Any) -> Any:
     if isinstance(result, str):
         return str.__str__(result)
     return EncodedResult(await port.kernel.platform.in_storage_thread(b"".join, pieces))
+
+
+def _describe(port: Port, result: ToolResult) -> tuple[tuple[Artifact, bytes], ...]:
+    files = []
+    for file in result.files:
+        check_size(len(data := file["data"]), port.kernel.limits.artifact_bytes)
+        files.append((artifacts.describe_bytes(data, file["media_type"], None, file["name"]), data))
+    return tuple(files)
 
 
 def _by_any_means(result: Any, depth: int) -> Any:

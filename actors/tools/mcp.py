@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
 import json
@@ -16,6 +17,7 @@ from cellkeep.actors import extras
 from cellkeep.actors.logs import log
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.actors.tools.results import ToolResult
 from cellkeep.actors.tools.tool import Approval, CutOffError, Tool
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError, describe
@@ -108,7 +110,12 @@ class MCPServer:
         value = _value_of(result)
         if result.is_error:
             raise MCPToolError(value if isinstance(value, str) else codec.to_text(value))
-        return value
+        images = [
+            {"data": base64.b64decode(block.data), "media_type": block.mime_type}
+            for block in result.content
+            if block.type == "image"
+        ]
+        return ToolResult(value, images) if images else value
 
     @contextlib.asynccontextmanager
     async def _client(self, kernel: Kernel) -> AsyncIterator[Any]:
@@ -189,6 +196,8 @@ def _parsed(text: str) -> Any:
 def _as_text(block: Any) -> str:
     if block.type == "text":
         return str(block.text)
+    if block.type == "image":
+        return f"[An image, {block.mime_type}]"
     resource = getattr(block, "resource", block)
     fields = ("uri", "name", "title", "description", "mime_type")
     known = ", ".join(f"{f}: {value}" for f in fields if (value := getattr(resource, f, None)))

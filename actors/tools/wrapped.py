@@ -13,8 +13,9 @@ from cellkeep.actors.middleware.around_tool import around_tool
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.context import Invocation
 from cellkeep.actors.tools.invoking import as_json, invoke
+from cellkeep.actors.tools.results import ToolResult
 from cellkeep.actors.tools.tool import Tool, method_of, plan_call
-from cellkeep.store_sqlite.board.artifacts import EncodedResult
+from cellkeep.store_sqlite.board.artifacts import EncodedResult, ResultWithFiles
 from cellkeep.store_sqlite.rules import steps
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
@@ -70,9 +71,17 @@ class WrappedCall:
             ending = self._ending or await self._perform(await self._with_arguments(made.arguments))
         if ending.outcome != "ok":
             raise ToolCallError(str(ending.result), cause=ending.outcome)
-        if isinstance(large := ending.result, EncodedResult):
-            return await self._port.kernel.platform.in_storage_thread(codec.decode, large.json)
-        return codec.copy(ending.result)
+        return await self._for_middleware(ending.result)
+
+    async def _for_middleware(self, result: Any) -> Any:
+        if isinstance(result, ResultWithFiles):
+            files = [
+                {"data": d, "media_type": a.media_type, "name": a.name} for a, d in result.files
+            ]
+            return ToolResult(await self._for_middleware(result.value), files)
+        if isinstance(result, EncodedResult):
+            return await self._port.kernel.platform.in_storage_thread(codec.decode, result.json)
+        return codec.copy(result)
 
     async def _with_arguments(self, given: Any) -> OpenCall:
         call = self._call

@@ -1,6 +1,7 @@
 """The commands that look at sessions, call and signal them, fork them and delete them."""
 
 import datetime
+from typing import Any
 
 import click
 
@@ -21,16 +22,24 @@ def _when(time: float) -> str:
 
 @click.command()
 @click.option("--search", default="", help="Only ids that contain this.")
+@click.option(
+    "--label", "labels", multiple=True, metavar="NAME=VALUE", help="Only with this label."
+)
+@click.option("--status", help="Only in this status, such as paused.")
+@click.option("--agent", help="Only those of this agent.")
 @click.option("--limit", default=100, type=_COUNT, help="0 lists them all.")
 @on_target
-async def sessions(target: Target, search: str, limit: int) -> None:
+async def sessions(target: Target, labels: tuple[str, ...], limit: int, **filters: Any) -> None:
     """List sessions, the most recently written first."""
+    if not all("=" in label for label in labels):
+        raise click.BadParameter("write it as NAME=VALUE", param_hint="--label")
+    filters["labels"] = dict(label.split("=", 1) for label in labels)
     found: list[SessionInfo] = []
     async with target.open() as source:
         after = None
         while True:
             size = min(1000, limit - len(found)) if limit else 1000
-            page = await source.sessions(search=search, after=after, limit=size)
+            page = await source.sessions(after=after, limit=size, **filters)
             found += page.sessions
             if (after := page.next) is None or len(found) == limit:
                 break

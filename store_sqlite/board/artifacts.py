@@ -41,6 +41,12 @@ class EncodedResult:
     json: bytes
 
 
+@attrs.frozen
+class ResultWithFiles:
+    value: Any
+    files: tuple[tuple[Artifact, bytes], ...]
+
+
 def add_artifact(
     tx: Transaction,
     data: bytes,
@@ -70,6 +76,12 @@ def remove_artifact(tx: Transaction, artifact_id: str) -> ArtifactRemoved:
     return ArtifactRemoved(removed)
 
 
+def checked_media_type(media_type: str) -> str:
+    if not _MEDIA_TYPE.fullmatch(media_type := media_type.strip()):
+        raise InvalidRequestError(f"{media_type!r:.100} is not a media type, such as image/png.")
+    return media_type
+
+
 def describe_bytes(
     data: bytes, media_type: str, description: str | None, name: str | None
 ) -> Artifact:
@@ -79,8 +91,7 @@ def describe_bytes(
 def describe(
     hash: str, size: int, media_type: str, description: str | None, name: str | None
 ) -> Artifact:
-    if not _MEDIA_TYPE.fullmatch(media_type := media_type.strip()):
-        raise InvalidRequestError(f"{media_type!r:.100} is not a media type, such as image/png.")
+    media_type = checked_media_type(media_type)
     description = description or f"{size} bytes of {media_type}. Nothing here says what they hold."
     return Artifact(
         id=codec.digest(hash, media_type, description, name)[:24],

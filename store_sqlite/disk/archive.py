@@ -16,6 +16,7 @@ import aiosqlite
 from cellkeep.store_sqlite.disk import durable, index, schema
 from cellkeep.store_sqlite.disk.connections import LOAD_HEAD, uri_of
 from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, entry_from
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
 from cellkeep.store_sqlite.rules.reads import EVENTS_AFTER
 from cellkeep.store_sqlite.rules.transcript import MESSAGES_BETWEEN
@@ -37,18 +38,18 @@ class Archive:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 
-    async def sessions(self, search: str = "") -> list[index.IndexEntry]:
+    async def sessions(self, search: str = "") -> list[IndexEntry]:
         """The sessions whose id contains `search`, the most recently written first."""
         async with _reading(self._folder.index_path) as db:
             found = await db.execute_fetchall(
-                index.PAGE, (math.inf, "", index.containing(search), -1)
+                *index.page_query((math.inf, ""), Filters(search=search), -1)
             )
         rows = []
-        for row in (index.IndexEntry(*fields) for fields in found):
+        for row in map(entry_from, found):
             with contextlib.suppress(NotFoundError):
                 if row.wake_at == AT_ONCE:  # It is awake, so its row is out of date.
                     async with self._session(row.id) as (_, head):
-                        row = index.IndexEntry.of(View(head), None)
+                        row = IndexEntry.of(View(head), None)
                 rows.append(row)
         return sorted(rows, key=lambda row: row.updated_at, reverse=True)
 

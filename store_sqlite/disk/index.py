@@ -9,71 +9,60 @@ import json
 import logging
 import sqlite3
 import threading
-from pathlib import Path
+from typing import Any
 
 import attrs
 
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.connections import (
     EmptiedError,
-    begin_reading,
-    connect,
     connect_as_owner,
 )
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.session_file import OUTLOOK, View
+from cellkeep.store_sqlite.disk.index_entries import (
+    Filters,
+    IndexEntry,
+    PendingInfo,
+    entry_from,
+    pending_in,
+    scan,
+)
+from cellkeep.store_sqlite.disk.session_file import View
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
-from cellkeep.store_sqlite.values.records import SessionStatus
 
 _log = logging.getLogger("cellkeep")
 
-_VERSION = 1
+_VERSION = 2
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS sessions (
+CREATE TABLE sessions (
     id TEXT PRIMARY KEY, status TEXT NOT NULL DEFAULT 'new', agent TEXT, parent TEXT,
-    message_count INTEGER NOT NULL DEFAULT 0, updated_at REAL NOT NULL DEFAULT 0, wake_at REAL
+    message_count INTEGER NOT NULL DEFAULT 0, updated_at REAL NOT NULL DEFAULT 0, wake_at REAL,
+    labels TEXT NOT NULL DEFAULT '{}'
 ) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS waking ON sessions (wake_at) WHERE wake_at NOT NULL;
-CREATE INDEX IF NOT EXISTS recent ON sessions (updated_at);
+CREATE INDEX waking ON sessions (wake_at) WHERE wake_at NOT NULL;
+CREATE INDEX recent ON sessions (updated_at);
+CREATE TABLE labels (id TEXT, name TEXT, value TEXT NOT NULL, PRIMARY KEY (id, name)) WITHOUT ROWID;
+CREATE INDEX labelled ON labels (name, value);
+CREATE TABLE pending (id TEXT NOT NULL, seq INTEGER, asked_at REAL NOT NULL, body TEXT NOT NULL);
+CREATE INDEX pending_by_session ON pending (id);
+CREATE INDEX pending_in_order ON pending (asked_at, id, seq);
 """
-_COLUMNS = "id, status, agent, parent, message_count, updated_at, wake_at"
-_STORE = f"REPLACE INTO sessions ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
-PAGE = f"""SELECT {_COLUMNS} FROM sessions
-    WHERE (updated_at, id) < (?, ?) AND id GLOB ?
-    ORDER BY updated_at DESC, id DESC LIMIT ?"""
 
 
-@attrs.frozen
-class IndexEntry:
-    """What the index knows of one session."""
-
-    id: str
-    status: SessionStatus
-    agent: str | None
-    parent: str | None
-    message_count: int
-    updated_at: float
-    wake_at: float | None
-
-    @classmethod
-    def of(cls, view: View, wake_at: float | None) -> "IndexEntry":
-        """The entry for a session as `view` shows it."""
-        head = view.head
-        return cls(
-            head.id,
-            head.status,
-            head.agent,
-            head.parent,
-            head.message_count,
-            head.updated_at,
-            wake_at,
-        )
+def page_query(before: tuple[float, str], filters: Filters, limit: int) -> tuple[str, list[Any]]:
+    """The sessions that pass the filters, the most recently written first."""
+    passes, values = filters.as_sql()
+    order = "ORDER BY updated_at DESC, id DESC LIMIT ?"
+    query = f"SELECT * FROM sessions WHERE (updated_at, id) < (?, ?) AND {passes} {order}"
+    return query, [*before, *values, limit]
 
 
 @attrs.define
 class _Write:
     session_id: str
-    row: IndexEntry | None
+    view: View | None
+    wake_at: float | None
     done: bool = False
     error: StorageError | None = None
 
@@ -127,7 +116,8 @@ class Index:
         self._db.execute("BEGIN")
         for path in self._folder.session_paths():
             try:
-                self._db.execute(_STORE, attrs.astuple(scan(path)))
+                view = scan(path)
+                self._write(_Write(view.head.id, view, view.wake_at))
             except EmptiedError:
                 pass
             except StorageError as error:
@@ -139,9 +129,9 @@ class Index:
         self._db.execute("COMMIT")
         durable.sync_path(self._folder.root)
 
-    def store(self, session_id: str, row: IndexEntry | None) -> None:
-        """Durably replace a session's row; `None` forgets the session."""
-        write = _Write(session_id, row)
+    def store(self, session_id: str, view: View | None, wake_at: float | None) -> None:
+        """Durably replace what is known of a session. With no `view`, forget the session."""
+        write = _Write(session_id, view, wake_at)
         self._waiting.append(write)
         with self._lock:
             if not write.done:
@@ -156,10 +146,7 @@ class Index:
         try:
             self._db.execute("BEGIN IMMEDIATE")
             for write in writes:
-                if write.row is None:
-                    self._db.execute("DELETE FROM sessions WHERE id = ?", (write.session_id,))
-                else:
-                    self._db.execute(_STORE, attrs.astuple(write.row))
+                self._write(write)
             self._db.execute("COMMIT")
             if self._is_exclusive:  # There is room again, so let backups and readers back in.
                 self.close()
@@ -168,6 +155,22 @@ class Index:
             failure = self._failure(error)
         for write in writes:
             write.done, write.error = True, failure
+
+    def _write(self, write: _Write) -> None:
+        db, id = self._db, write.session_id
+        db.execute("DELETE FROM labels WHERE id = ?", (id,))
+        db.execute("DELETE FROM pending WHERE id = ?", (id,))
+        if write.view is None:
+            db.execute("DELETE FROM sessions WHERE id = ?", (id,))
+            return
+        entry = IndexEntry.of(write.view, write.wake_at)
+        row = *attrs.astuple(entry, recurse=False)[:-1], write.view.head.labels
+        db.execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        for label in entry.labels.items():
+            db.execute("INSERT INTO labels VALUES (?, ?, ?)", (id, *label))
+        for call in pending_in(write.view):
+            values = id, call.seq, call.asked_at, codec.pack(call)
+            db.execute("INSERT INTO pending VALUES (?, ?, ?, ?)", values)
 
     def _failure(self, error: sqlite3.Error) -> StorageError:
         with contextlib.suppress(sqlite3.Error):
@@ -181,14 +184,25 @@ class Index:
             cause="damaged_index",
         )
 
-    def page(self, before: tuple[float, str], search: str, limit: int) -> list[IndexEntry]:
-        """Sessions whose id contains `search`, the most recently written first."""
+    def page(self, before: tuple[float, str], filters: Filters, limit: int) -> list[IndexEntry]:
+        return [entry_from(row) for row in self._read(*page_query(before, filters, limit))]
+
+    def pending(
+        self, after: tuple[float, str, int], filters: Filters, without: list[str], limit: int
+    ) -> list[PendingInfo]:
+        """The oldest calls that wait, apart from those of the sessions in `without`."""
+        passes, values = filters.as_sql()
+        query = f"""SELECT body FROM pending JOIN sessions USING (id)
+            WHERE (asked_at, pending.id, seq) > (?, ?, ?) AND {passes}
+            AND pending.id NOT IN (SELECT value FROM json_each(?))
+            ORDER BY asked_at, pending.id, seq LIMIT ?"""
+        rows = self._read(query, [*after, *values, json.dumps(without), limit])
+        return [codec.unpack(body, PendingInfo) for (body,) in rows]
+
+    def _read(self, query: str, values: list[Any]) -> list[Any]:
         with self._lock:
             try:
-                return [
-                    IndexEntry(*row)
-                    for row in self._db.execute(PAGE, (*before, containing(search), limit))
-                ]
+                return self._db.execute(query, values).fetchall()
             except sqlite3.Error as error:
                 raise self._failure(error) from error
 
@@ -212,22 +226,3 @@ class Index:
     def close(self) -> None:
         with contextlib.suppress(sqlite3.Error, AttributeError):
             self._db.close()
-
-
-def containing(search: str) -> str:
-    """A GLOB pattern that ignores case. SQLite's own `lower` knows only ASCII."""
-    cases = [{c, c.lower()[0], c.upper()[0] if len(c.upper()) == 1 else c} for c in search]
-    sets = ["".join(sorted(each)) for each in cases]
-    return (
-        "*"
-        + "".join(f"[{each}]" if len(each) > 1 or each in "*?[" else each for each in sets)
-        + "*"
-    )
-
-
-def scan(path: Path) -> IndexEntry:
-    with durable.storage_errors(path), contextlib.closing(connect(path, read_only=True)) as db:
-        head = begin_reading(db, path)
-        due, owes_letters, *_ = db.execute(OUTLOOK).fetchone()
-    view = View(head, due=due, owes_letters=owes_letters)
-    return IndexEntry.of(view, view.wake_at)

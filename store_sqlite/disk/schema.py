@@ -64,6 +64,7 @@ CREATE INDEX _ck_open_questions ON _ck_questions (due) WHERE is_open;
 CREATE INDEX _ck_work_by_status ON _ck_work (status);
 ALTER TABLE _ck_session ADD cell TEXT;
 ALTER TABLE _ck_session ADD last_letter INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE _ck_session ADD labels TEXT NOT NULL DEFAULT '{}';
 UPDATE _ck_session SET last_letter = (SELECT coalesce(max(number), 0) FROM outbox);
 CREATE TABLE _ck_outbox (
     number INTEGER PRIMARY KEY, recipient TEXT NOT NULL, kind TEXT NOT NULL, body TEXT NOT NULL);
@@ -140,7 +141,7 @@ def disguise(version: int) -> list[str]:
     """Statements after which a read-only connection sees an older file as the current format."""
     if version == FORMAT_VERSION:
         return []
-    added = {"session": ", NULL AS cell, 0 AS last_letter"}
+    added = {"session": ", NULL AS cell, 0 AS last_letter, '{}' AS labels"}
     without_rowid = re.findall(r"CREATE TABLE (\w+)[^;]*WITHOUT ROWID", _FORMAT_1)
     return [
         "PRAGMA temp_store = MEMORY",

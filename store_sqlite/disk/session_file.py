@@ -24,9 +24,9 @@ from cellkeep.store_sqlite.transaction import (
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cell_code import Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
-from cellkeep.store_sqlite.values.events import Broadcast, NumberedEvent
+from cellkeep.store_sqlite.values.events import Broadcast, CallAnswered, CallPending, NumberedEvent
 from cellkeep.store_sqlite.values.records import TurnResult
-from cellkeep.store_sqlite.values.stored import Draft, Head, StoredRun
+from cellkeep.store_sqlite.values.stored import Draft, Head, Question, StoredRun
 
 Rule = Callable[[Transaction], Any]
 
@@ -39,7 +39,10 @@ _SAVE_HEAD = (
 )
 OUTLOOK = f"""SELECT ({timers.NEXT_DUE}), EXISTS (SELECT 1 FROM _ck_outbox),
     (SELECT group_concat(child, '/') FROM _ck_open_calls),
-    (SELECT min(position) FROM _ck_messages)"""
+    (SELECT min(position) FROM _ck_messages), EXISTS (SELECT 1 FROM _ck_queue)"""
+# A sub-agent's questions are its parent's too, and are listed there.
+_INBOX = """SELECT body FROM _ck_questions WHERE is_open AND (
+    SELECT json_extract(body, '$.parent') IS NULL FROM _ck_runs WHERE id = ?) ORDER BY rowid"""
 
 
 @attrs.frozen
@@ -54,6 +57,8 @@ class View:
     children: frozenset[str] = frozenset()
     # Retention has dropped the messages before it.
     first_position: int = 0
+    has_queued_input: bool = False
+    inbox: tuple[Question, ...] = ()
 
     @property
     def wake_at(self) -> float | None:
@@ -73,6 +78,11 @@ class Batch:
     wrote: bool
     blobs: Sequence[tuple[str, bytes | Path]] = ()
     broadcasts: Sequence[Broadcast] = ()
+
+
+def read_inbox(db: sqlite3.Connection, head: Head) -> tuple[Question, ...]:
+    """The session's calls that wait for an answer."""
+    return tuple(codec.unpack(body, Question) for (body,) in db.execute(_INBOX, (head.run_id,)))
 
 
 class SessionFile:
@@ -141,7 +151,7 @@ class SessionFile:
         tx = Transaction(db, self._env, 0, head, None)
         try:
             tx.run = tx.one(StoredRun, "SELECT body FROM _ck_runs WHERE id = ?", head.run_id)
-            self.view = self._view_of(tx)
+            self.view = self._view_of(tx, is_first=True)
         except (msgspec.DecodeError, TypeError) as error:
             raise StorageError(f"{self._name} is damaged ({error}).", cause="damaged") from None
 
@@ -229,14 +239,25 @@ class SessionFile:
             return durable.storage_error(error, self._name)
         return error
 
-    def _view_of(self, tx: Transaction) -> View:
-        due, owes_letters, children, first_position = tx.db.execute(OUTLOOK).fetchone()
+    def _view_of(self, tx: Transaction, *, is_first: bool = False) -> View:
+        due, owes_letters, children, first_position, has_queued = tx.db.execute(OUTLOOK).fetchone()
+        inbox = self.view.inbox
+        if is_first or any(type(event) in (CallPending, CallAnswered) for event in tx.events):
+            inbox = read_inbox(tx.db, tx.head)
         state_json = self.view.state_json
         if tx.head.state_seq != self.view.head.state_seq:
             state_json = codec.encode(state.current(tx))
         children = frozenset(children.split("/") if children else ())
         return View(
-            tx.head, tx.run, state_json, due, bool(owes_letters), children, first_position or 0
+            tx.head,
+            tx.run,
+            state_json,
+            due,
+            bool(owes_letters),
+            children,
+            first_position or 0,
+            bool(has_queued),
+            inbox,
         )
 
     def commit(self, batch: Batch) -> None:

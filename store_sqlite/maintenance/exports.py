@@ -12,7 +12,7 @@ from pathlib import Path
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.connections import EmptiedError
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.index import Index, IndexEntry
+from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
 from cellkeep.store_sqlite.disk.shard import Shard
 from cellkeep.store_sqlite.maintenance import replicas, verification
@@ -72,7 +72,7 @@ def import_session(folder: Folder, file: Path, progress: Progress) -> list[str]:
             _check_place_is_free(folder, id, ids)
         index.open()
         for done, id in enumerate(reversed(ids), 1):
-            index.store(id, IndexEntry.of(View(renew(staged.session_path(id))), AT_ONCE))
+            index.store(id, View(renew(staged.session_path(id))), AT_ONCE)
             if folder.replicated_mark.exists():
                 replicas.copy_artifacts_in(staged.session_path(id))
             copy_session(staged.session_path(id), folder.session_path(id))

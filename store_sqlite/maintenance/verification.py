@@ -11,6 +11,7 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, durable, index
 from cellkeep.store_sqlite.disk.connections import EmptiedError, connect
 from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.index_entries import IndexEntry, scan
 from cellkeep.store_sqlite.maintenance.copies import Progress, reading
 from cellkeep.store_sqlite.rules import calls, transcript
 from cellkeep.store_sqlite.transaction import Transaction, load_event
@@ -147,7 +148,7 @@ def _check_listing(db: sqlite3.Connection, path: Path) -> list[str]:
     # Twice, because a live session can change between the two reads.
     for _ in range(2):
         try:
-            row = index.scan(path)
+            row = IndexEntry.of(view := scan(path), view.wake_at)
         except StorageError:
             return []
         listed = db.execute("SELECT wake_at FROM sessions WHERE id = ?", (row.id,)).fetchone()

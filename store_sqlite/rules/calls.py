@@ -9,7 +9,14 @@ from cellkeep.store_sqlite.rules import open_waits, outbox, questions, transcrip
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.events import ChildFinished, ChildStarted
-from cellkeep.store_sqlite.values.records import Message, Outcome, PendingCall, RunStatus, ToolCall
+from cellkeep.store_sqlite.values.records import (
+    Message,
+    Outcome,
+    Part,
+    PendingCall,
+    RunStatus,
+    ToolCall,
+)
 from cellkeep.store_sqlite.values.session_ids import child_id
 from cellkeep.store_sqlite.values.stored import (
     CallEnding,
@@ -113,11 +120,17 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
 def close(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> None:
     """Record a call's result. The step's last result brings a checkpoint."""
     tx.write("DELETE FROM _ck_open_calls WHERE id = ?", call.id)
+    parts = []
+    if isinstance(result, artifacts.ResultWithFiles):
+        for artifact, data in result.files:
+            parts.append(Part(type="file", artifact_id=artifacts.attach(tx, artifact, data).id))
+        result = result.value
     result, artifact_id = artifacts.spill(tx, call.name, result)
     message = Message(
         id=tx.env.new_id(),
         role="tool",
         run_id=tx.head.run_id,
+        parts=tuple(parts),
         call_id=call.id,
         name=call.name,
         result=result,

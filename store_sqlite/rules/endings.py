@@ -45,8 +45,17 @@ def stop(
 
 def suspend(tx: Transaction, run: StoredRun) -> None:
     runs.set_session_status(tx, "paused")
+    _close(tx, _suspended(tx, run))
+
+
+def step_aside(tx: Transaction, run: StoredRun) -> None:
+    """Suspend a run that this same commit continues. Nothing waits, so no hook hears of it."""
+    runs.save(tx, _suspended(tx, run))
+
+
+def _suspended(tx: Transaction, run: StoredRun) -> StoredRun:
     seq = tx.emit(RunFinished(run_id=run.id, status="suspended", usage=run.usage))
-    _close(tx, attrs.evolve(runs.with_status(run, "suspended"), end_seq=seq, ended_at=tx.now))
+    return attrs.evolve(runs.with_status(run, "suspended"), end_seq=seq, ended_at=tx.now)
 
 
 def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> None:

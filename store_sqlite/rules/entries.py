@@ -31,7 +31,7 @@ def execute(
     *,
     agent: Name | None = None,
     run_id: Name | None = None,
-    on_busy: Literal["reject", "enqueue", "interrupt", "supersede"] = "reject",
+    on_busy: Literal["reject", "enqueue", "interrupt", "supersede", "steer"] = "reject",
     owner_token: Name | None = None,
     expect: Expect | None = None,
     client_tools: ClientTools | None = None,
@@ -43,7 +43,8 @@ def execute(
     agent: the agent to run. By default it is the session's last one, or else the first listed.
     run_id: sending the same request with the same id again gives the same turn, not a new one.
     on_busy: what to do if another run has the session. "enqueue" starts after it, "interrupt"
-        ends it and keeps its text so far, and "supersede" ends it and drops that text.
+        ends it and keeps its text so far, and "supersede" ends it and drops that text. "steer"
+        adds the input to that run's turn, before the model's next step.
     owner_token: a later `execute` with the same token supersedes this run without `on_busy`.
     expect: refuse the input unless the session's run and status are still as the caller saw them.
     client_tools: tools that the caller will run itself, if the agent allows that.

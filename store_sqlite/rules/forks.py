@@ -42,6 +42,7 @@ class SessionCopy:
     artifacts: tuple[Artifact, ...]
     tables: tables.TablesCopy | None
     notes: tuple[notes.Note, ...]
+    labels: str
 
 
 def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
@@ -63,6 +64,7 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         artifacts.list_artifacts(tx).artifacts,
         tables.read_copy(tx),
         tuple((key, max(0, at - dropped), body) for key, at, body in notes.up_to(tx, count)),
+        tx.head.labels,
     )
 
 
@@ -88,7 +90,7 @@ def write_copy(tx: Transaction, copy: SessionCopy, source_blobs: Path) -> Forked
         raise InvalidRequestError(
             f"The session {tx.head.id!r} already exists. Fork to a new id.", cause="session_exists"
         )
-    tx.head.agent = copy.agent
+    tx.head.agent, tx.head.labels = copy.agent, copy.labels
     if copy.tables is not None:
         tables.write_copy(tx, copy.tables)
     for artifact in copy.artifacts:

@@ -19,7 +19,9 @@ def open_questions(tx: Transaction) -> list[Question]:
 
 def ask(tx: Transaction, pending: PendingCall, child_call_id: str | None = None) -> None:
     seq = tx.emit(CallPending(run_id=tx.head.run_id, **attrs.asdict(pending, recurse=False)))
-    question = Question(pending=pending, seq=seq, child_call_id=child_call_id)
+    question = Question(
+        pending=pending, seq=seq, asked_at=round(tx.now, 3), child_call_id=child_call_id
+    )
     # A child keeps its own deadlines, and reports when they pass.
     due = None if pending.child else pending.deadline
     tx.write(

@@ -8,6 +8,7 @@ from cellkeep.store_sqlite.rules import alarms, questions, queue, state, transcr
 from cellkeep.store_sqlite.rules import runs as run_table
 from cellkeep.store_sqlite.rules.run_start import check_not_abandoned
 from cellkeep.store_sqlite.transaction import Transaction, load_event
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.errors import NotFoundError
@@ -94,6 +95,7 @@ def snapshot(tx: Transaction, limit: Count = _PAGE) -> Snapshot:
         parent=head.parent,
         children=tuple(tx.values("SELECT child FROM _ck_open_calls WHERE child NOT NULL")),
         cell=head.cell,
+        labels=codec.decode(head.labels),
         waits=tuple(waits.current(tx)),
     )
 

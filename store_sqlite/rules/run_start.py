@@ -55,7 +55,7 @@ def start_run(tx: Transaction, entry: Entry) -> Started:
     # 4. Status. The session must be in a status that this kind of entry may start from.
     _check_session_status(tx, entry)
     entry = _with_files(tx, screening.screened_entry(tx, entry, agent))
-    if entry.on_busy == "enqueue" and tx.live_run:
+    if entry.on_busy in ("enqueue", "steer") and tx.live_run and not entry.steers:
         return Started(queue.push(tx, attrs.evolve(entry, agent=agent)), replayed=False)
 
     # 5. Supersede. The live run closes. Unless its turn goes on, each open call gets a result.
@@ -192,7 +192,9 @@ def _supersede(tx: Transaction, entry: Entry) -> None:
     if entry.on_busy == "interrupt" and _is_owned(tx, run):
         endings.stop(tx, run, "interrupted")
     else:
-        endings.give_way(tx, run, entry, goes_on=entry.kind in ("continue", "recover"))
+        endings.give_way(
+            tx, run, entry, goes_on=entry.steers or entry.kind in ("continue", "recover")
+        )
 
 
 def _check_something_remains(tx: Transaction, entry: Entry) -> None:
@@ -224,7 +226,7 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
     )
     if entry.continues_turn and tx.run is not None:
         previous = runs.save(tx, attrs.evolve(tx.run, continued_by=run.id))
-        run = _carry_on(previous, run)
+        run = _carry_on(previous, run, entry)
         if entry.checkpoint_id is None:
             run = attrs.evolve(run, knows_steps_apart=previous.knows_steps_apart)
         if entry.kind in ("retry", "resume"):
@@ -249,12 +251,15 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
     return run
 
 
-def _carry_on(previous: StoredRun, run: StoredRun) -> StoredRun:
+def _carry_on(previous: StoredRun, run: StoredRun, entry: Entry) -> StoredRun:
     offered = run.client_tools or previous.client_tools
     context = previous.context if run.context is None else run.context
     run = attrs.evolve(
         run, turn_id=previous.turn_id, continues=previous.id, client_tools=offered, context=context
     )
+    if entry.steers:
+        # The turn still answers whoever it did, but its tools act for the one who spoke last.
+        return attrs.evolve(run, owner=run.owner or previous.owner, parent=previous.parent)
     if run.entry not in ("continue", "recover"):
         # A caller asked for this one, so it gets the step and recovery limits afresh.
         return run

@@ -2,7 +2,7 @@
 
 import attrs
 
-from cellkeep.store_sqlite.rules import endings
+from cellkeep.store_sqlite.rules import endings, runs
 from cellkeep.store_sqlite.rules.run_start import start_queued
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import RunFailedError
@@ -39,7 +39,9 @@ def _stop(
     reason: str | None,
 ) -> Stopped:
     run = tx.live_run
-    if run is None or turn_id not in (None, run.turn_id):
+    # Input that steered a turn goes by its own run's id.
+    named = None if turn_id is None else runs.find(tx, turn_id)
+    if run is None or (named.turn_id if named else turn_id) not in (None, run.turn_id):
         return Stopped(None)
     stopped = endings.stop(tx, attrs.evolve(run, stop_reason=reason), status, error)
     start_queued(tx)

@@ -132,6 +132,14 @@ class Rewound(NumberedEvent):
 
 
 @attrs.frozen(kw_only=True)
+class LabelsChanged(NumberedEvent):
+    """The session's labels changed. `labels` holds them all."""
+
+    type: Literal["labels_changed"] = _tag("labels_changed")
+    labels: dict[str, str]
+
+
+@attrs.frozen(kw_only=True)
 class InputQueued(NumberedEvent):
     """An input waits for the live run to end."""
 
@@ -387,6 +395,7 @@ AnyEvent = (
     | Rewound
     | InputQueued
     | InputWithdrawn
+    | LabelsChanged
     | CallPending
     | CallAnswered
     | ChildStarted

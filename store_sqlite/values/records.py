@@ -315,6 +315,7 @@ class Snapshot:
     # The cell that the session belongs to.
     cell: str | None = None
     waits: tuple[Wait, ...] = ()
+    labels: dict[str, str] = attrs.Factory(dict)
 
     @property
     def cursor(self) -> str:

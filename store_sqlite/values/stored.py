@@ -44,6 +44,8 @@ class Head:
     cell: str | None = None
     # The number of the newest letter. Numbers rise, with gaps.
     last_letter: int = 0
+    # As JSON.
+    labels: str = "{}"
 
 
 @attrs.frozen(kw_only=True)
@@ -129,7 +131,7 @@ class Entry:
     expect: dict[str, Any] | None = None
     statuses: tuple[SessionStatus, ...] | None = None
     owner: str | None = None
-    on_busy: Literal["reject", "enqueue", "interrupt", "supersede"] = "reject"
+    on_busy: Literal["reject", "enqueue", "interrupt", "supersede", "steer"] = "reject"
     continues_turn: bool = False
     checkpoint_id: int | None = None
     caller: str | None = None
@@ -140,6 +142,11 @@ class Entry:
     client_tools: tuple[dict[str, Any], ...] = ()
     # The session has already taken this on, so a missing agent must not refuse it.
     accepted: bool = False
+
+    @property
+    def steers(self) -> bool:
+        """Whether this is queued input that is now joining the live turn."""
+        return self.on_busy == "steer" and self.continues_turn
 
 
 @attrs.frozen(kw_only=True)
@@ -216,6 +223,7 @@ class Question:
 
     pending: PendingCall
     seq: int
+    asked_at: float | None = None
     child_call_id: str | None = None
     answer_digest: str | None = None
     closed: AnswerKind | None = None

@@ -19,6 +19,7 @@ from cellkeep.store_sqlite.values.errors import (
     NotFoundError,
     RunStartRejectedError,
 )
+from cellkeep.store_sqlite.values.records import Message
 from cellkeep.transport.adapters import ag_ui_messages, following
 from cellkeep.transport.adapters.ag_ui_messages import ClientMessage, RunInput
 from cellkeep.transport.adapters.following import HISTORY_LIMIT, Chunk
@@ -49,7 +50,7 @@ async def enter(
     if found and props.get("rewind") is True:
         edit = ag_ui_messages.as_input(session.id, said[-1], asked["runId"])
         await following.start_again(session, found, edit, on_busy, run_id=run_id, **offered)
-    elif found and not is_repeat and ag_ui_messages.text_of(said[-1]) != found.message.text:
+    elif found and not is_repeat and _is_edited(said[-1], found.message, agent):
         raise InvalidRequestError(
             f"The message {found.message.id!r} is stored with other text. To edit it, send"
             ' forwardedProps: {"rewind": true}. To load the history, send no messages.'
@@ -58,6 +59,13 @@ async def enter(
     elif not is_repeat and agent is not None and agent.model is not None:
         await _reply_again(session, said[-1], run_id=run_id, **offered)
     return None
+
+
+def _is_edited(sent: ClientMessage, stored: Message, agent: Agent | None) -> bool:
+    """With `on_input`, the stored text may always have differed from the client's."""
+    if agent is not None and any(hasattr(each, "on_input") for each in agent.middleware):
+        return False
+    return ag_ui_messages.text_of(sent) != stored.text
 
 
 def _client_tools(asked: RunInput, agent: Agent | None) -> Chunk:

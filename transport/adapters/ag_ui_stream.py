@@ -102,6 +102,8 @@ class Translator:
         if message.role == "tool":
             result = {"toolCallId": message.call_id, "content": translated[-1]["content"]}
             chunks.append({"type": "TOOL_CALL_RESULT", "messageId": message.id, **result})
+        elif message.role == "user":  # It steered the turn, perhaps from another tab.
+            chunks.append(self.messages_snapshot())
         return chunks
 
     def _reply(self, message: Message, shown: Chunk) -> list[Chunk]:

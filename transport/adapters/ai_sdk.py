@@ -15,6 +15,7 @@ from cellkeep.store_sqlite.values.errors import (
     NotFoundError,
     RunStartRejectedError,
 )
+from cellkeep.store_sqlite.values.events import MessageAdded
 from cellkeep.store_sqlite.values.records import Snapshot
 from cellkeep.transport.adapters import ai_sdk_messages as ui
 from cellkeep.transport.adapters import following
@@ -33,7 +34,7 @@ class _ChatRequest(TypedDict):
     messages: Annotated[list[ui.UIMessage], Meta(min_length=1)]
     trigger: NotRequired[Literal["submit-message", "regenerate-message"]]
     messageId: NotRequired[str | None]
-    onBusy: NotRequired[Literal["reject", "enqueue", "interrupt", "supersede"]]
+    onBusy: NotRequired[Literal["reject", "enqueue", "interrupt", "supersede", "steer"]]
 
 
 async def chat(request: Request, access: Access) -> Response:
@@ -146,6 +147,10 @@ async def _chunks(
     for pending in snapshot.pending:
         yield [] if pending.call_id in known else translator.pending(pending)
     async for event in following.rest_of_turn(session, snapshot):
+        # The turn was steered. What follows answers that message, in the stream that sent it.
+        if isinstance(event, MessageAdded) and event.message.role == "user":
+            yield translator.finish(None)
+            return
         yield translator.event(event)
     result = (await session.read_turn(snapshot.run.id)).result if snapshot.run else None
     yield translator.finish(result)

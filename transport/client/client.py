@@ -14,7 +14,7 @@ from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
-from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.listing import PendingPage, Query, SessionPage
 from cellkeep.actors.runtime.stream import Subscription
 from cellkeep.store_sqlite.rules.entries import Abandoned
 from cellkeep.store_sqlite.rules.reads import EventPage
@@ -73,10 +73,15 @@ class RemoteBackend:
         read = functools.partial(self._read_events, session_id)
         return Subscription(self._link(session_id).stream, read, after)
 
-    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
-        query = {"search": search, "after": after or "", "limit": limit}
-        async with self.endpoint.http("GET", "/v1/sessions", params=query) as response:
-            return msgspec.json.decode(await response.aread(), type=SessionPage)
+    async def listing(self, query: Query) -> Any:
+        given = {
+            name: getattr(query, name) for name in ("search", "status", "agent", "after", "limit")
+        }
+        given |= {f"label.{name}": value for name, value in query.labels.items()}
+        asked = {name: value for name, value in given.items() if value is not None}
+        kind = SessionPage if query.of == "sessions" else PendingPage
+        async with self.endpoint.http("GET", f"/v1/{query.of}", params=asked) as response:
+            return msgspec.json.decode(await response.aread(), type=kind)
 
     async def _read_events(self, session_id: str, cursor: str) -> EventPage:
         page: EventPage = await self._persist(session_id, "read_events", {"after": cursor})

@@ -24,7 +24,7 @@ from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges.user_code import contained
 from cellkeep.actors.opening import Runtime
-from cellkeep.actors.runtime.listing import SessionPage
+from cellkeep.actors.runtime.listing import Query
 from cellkeep.actors.runtime.mailbox import Answer
 from cellkeep.store_sqlite.rules.run_start import Started
 from cellkeep.store_sqlite.transaction import Caller
@@ -227,9 +227,9 @@ class Access:
         await self.permit("read", "read_events", session_id)
         return await self._local.subscribe(session_id, after)
 
-    async def list_sessions(self, search: str, after: str | None, limit: int) -> SessionPage:
-        await self.permit("admin", "sessions")
-        return await self._local.list_sessions(search, after, limit)
+    async def listing(self, query: Query) -> Any:
+        await self.permit("admin", query.of)
+        return await self._local.listing(query)
 
     def present(self, session_id: str, cell: str | None) -> AbstractAsyncContextManager[object]:
         """Be one of the session's connections. A session token cannot choose its cell."""

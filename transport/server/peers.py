@@ -1,11 +1,13 @@
-"""What a node asks of its peers: their session lists, and taking the sends that are for them."""
+"""What a node asks of its peers: their lists, and taking the sends that are for them."""
+
+from typing import Any
 
 import msgspec
 import trio
 from starlette.requests import Request
 
 from cellkeep.actors.runtime.host import Host
-from cellkeep.actors.runtime.listing import SessionPage, merge_pages
+from cellkeep.actors.runtime.listing import Query, merge_pending, merge_sessions
 from cellkeep.store_sqlite.disk.shard import Shard, slot_of
 from cellkeep.store_sqlite.rules.sends import Received
 from cellkeep.store_sqlite.values import codec
@@ -52,7 +54,7 @@ class Forwarder:
         raise failure
 
 
-async def with_peers(request: Request, own: SessionPage, limit: int) -> SessionPage:
+async def with_peers(request: Request, query: Query, own: Any) -> Any:
     """A peer that is down fails the list, because a list with holes would mislead."""
     host = request.app.state.gate.host
     if host.pool.shard is None or "local" in request.query_params:
@@ -61,12 +63,12 @@ async def with_peers(request: Request, own: SessionPage, limit: int) -> SessionP
     pages, failures = [own], []
 
     async def ask(address: str) -> None:
-        query = {**request.query_params, "local": "1"}
+        asked = {**request.query_params, "local": "1"}
         try:
             async with Endpoint(address, token, None).http(
-                "GET", "/v1/sessions", params=query
+                "GET", f"/v1/{query.of}", params=asked
             ) as answer:
-                pages.append(msgspec.json.decode(await answer.aread(), type=SessionPage))
+                pages.append(msgspec.json.decode(await answer.aread(), type=type(own)))
         except CellkeepError as error:
             failures.append(error)
 
@@ -75,4 +77,4 @@ async def with_peers(request: Request, own: SessionPage, limit: int) -> SessionP
             nursery.start_soon(ask, address)
     if failures:
         raise failures[0]
-    return merge_pages(pages, limit)
+    return (merge_sessions if query.of == "sessions" else merge_pending)(pages, query.limit)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any
 
 import attrs
 import h11
@@ -17,6 +18,7 @@ from starlette.routing import BaseRoute, Route
 
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.operations import find_operation
+from cellkeep.actors.runtime.listing import Query
 from cellkeep.actors.runtime.stream import position_after
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.values import codec
@@ -99,15 +101,31 @@ async def agents(request: Request, access: Access) -> Response:
 
 
 async def sessions(request: Request, access: Access) -> Response:
-    query = request.query_params
+    return await _listing(request, access, "sessions", ["search", "status", "agent", "after"])
+
+
+async def pending(request: Request, access: Access) -> Response:
+    return await _listing(request, access, "pending", ["search", "agent", "after"])
+
+
+async def _listing(request: Request, access: Access, of: Any, names: list[str]) -> Response:
+    given: dict[str, Any] = {}
+    labels = {}
     # A filter that was ignored would pass for one that matched everything.
-    if unknown := query.keys() - {"search", "after", "limit", "local", "_"}:
-        raise InvalidRequestError(
-            f"There is no parameter {min(unknown)!r:.40}. There are search, after and limit."
-        )
-    limit = whole_number(request, "limit", 100)
-    own = await access.list_sessions(query.get("search", ""), query.get("after"), limit)
-    return json_response(await peers.with_peers(request, own, limit))
+    for name, value in request.query_params.items():
+        if len(set(request.query_params.getlist(name))) > 1:
+            raise InvalidRequestError(f"The parameter {name!r:.40} is given more than once.")
+        if name.startswith("label."):
+            labels[name.removeprefix("label.")] = value
+        elif name in names:
+            given[name] = value
+        elif name not in ("limit", "local", "_"):
+            raise InvalidRequestError(
+                f"There is no parameter {name!r:.40}. There are {', '.join(names)}, limit and"
+                " label.NAME."
+            )
+    query = Query(of=of, labels=labels, limit=whole_number(request, "limit", 100), **given)
+    return json_response(await peers.with_peers(request, query, await access.listing(query)))
 
 
 async def snapshot(request: Request, access: Access) -> Response:
@@ -191,6 +209,7 @@ ROUTES: list[BaseRoute] = [
     Route("/healthz", health),
     guarded("GET", "/v1/agents", agents),
     guarded("GET", "/v1/sessions", sessions),
+    guarded("GET", "/v1/pending", pending),
     guarded("GET", "/v1/sessions/{id}", snapshot),
     guarded("GET", "/v1/sessions/{id}/events", events),
     guarded("POST", "/v1/sessions/{id}/{operation}", operation),

@@ -141,7 +141,11 @@ export interface View {
 export interface SendOptions {
   agent?: string;
   run_id?: string;
-  on_busy?: "reject" | "enqueue" | "interrupt" | "supersede";
+  on_busy?: "reject" | "enqueue" | "interrupt" | "supersede" | "steer";
+  /** JSON for this turn's tools and middleware. The model never sees it. */
+  context?: unknown;
+  /** A W3C trace context, which the turn's spans join. */
+  traceparent?: string;
   owner_token?: string;
   expect?: { run_id?: string | null; run_status?: RunStatus; session_statuses?: SessionStatus[] };
   /** Tools that the caller runs itself. The agent's `client_tools` must allow them. */
@@ -192,10 +196,23 @@ export interface Session {
   ): () => void;
 }
 
+export interface Filters {
+  search?: string;
+  labels?: Record<string, string>;
+  agent?: string;
+  after?: string;
+  limit?: number;
+}
+
 export interface Client {
   session(id: string): Session;
-  sessions(query?: { search?: string; after?: string; limit?: number }): Promise<{
-    sessions: { id: string; status: SessionStatus; [field: string]: unknown }[];
+  sessions(query?: Filters & { status?: SessionStatus }): Promise<{
+    sessions: { id: string; status: SessionStatus; labels: Record<string, string>; [field: string]: unknown }[];
+    next: string | null;
+  }>;
+  /** The calls that wait for an answer in any session, oldest first. */
+  pending(query?: Filters): Promise<{
+    calls: (PendingCall & { session_id: string; agent: string | null; labels: Record<string, string>; asked_at: number })[];
     next: string | null;
   }>;
 }

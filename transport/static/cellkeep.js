@@ -41,8 +41,11 @@ class Client {
   }
 
   sessions(query = {}) {
-    const given = Object.entries(query).filter(([, value]) => value != null);
-    return this.request(`/v1/sessions?${new URLSearchParams(given)}`);
+    return this.request(`/v1/sessions?${filters(query)}`);
+  }
+
+  pending(query = {}) {
+    return this.request(`/v1/pending?${filters(query)}`);
   }
 
   async request(path, body, signal = AbortSignal.timeout(this.timeout)) {
@@ -274,6 +277,11 @@ function extend(view, { message_id }, field, text) {
   return { preview: { ...preview, [field]: preview[field] + text } };
 }
 
+function filters({ labels, ...rest }) {
+  const named = Object.entries(labels ?? {}).map(([name, value]) => [`label.${name}`, String(value)]);
+  return new URLSearchParams([...Object.entries(rest), ...named].filter(([, value]) => value != null));
+}
+
 const without = (ids, id) => ids.filter((other) => other !== id);
 
 const CHANGES = {
@@ -285,8 +293,8 @@ const CHANGES = {
     message_count: view.message_count + 1,
     preview: view.preview?.message_id === message.id ? null : view.preview,
   }),
-  run_started: (view, { turn_id }) => ({
-    status: "active", turn_id, error: null, preview: null, queued: without(view.queued, turn_id),
+  run_started: (view, { turn_id, run_id }) => ({
+    status: "active", turn_id, error: null, preview: null, queued: without(view.queued, run_id),
   }),
   run_finished: (view, { status, error }) => ({
     status: status === "suspended" ? "paused" : status, error, preview: null,

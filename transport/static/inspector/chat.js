@@ -147,7 +147,7 @@ function composer(session, app) {
     },
   });
   const agent = h("select", { "aria-label": "Agent", hidden: true }, app.agents.map(({ name }) => h("option", name)));
-  const busy = [["enqueue", "If busy, queue"], ["interrupt", "If busy, interrupt"], ["supersede", "If busy, supersede"], ["reject", "If busy, reject"]];
+  const busy = [["enqueue", "If busy, queue"], ["steer", "If busy, steer"], ["interrupt", "If busy, interrupt"], ["supersede", "If busy, supersede"], ["reject", "If busy, reject"]];
   const onBusy = h("select", { "aria-label": "If the session is busy" }, busy.map(([value, label]) => h("option", { value }, label)));
   async function send() {
     const text = box.value;

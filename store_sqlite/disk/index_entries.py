@@ -1,0 +1,123 @@
+"""What the index knows of a session, and the filters that choose among such entries."""
+
+import contextlib
+import fnmatch
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.disk.connections import begin_reading, connect
+from cellkeep.store_sqlite.disk.session_file import OUTLOOK, View, read_inbox
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.records import PendingCall, SessionStatus
+
+
+@attrs.frozen
+class IndexEntry:
+    """What the index knows of one session."""
+
+    id: str
+    status: SessionStatus
+    agent: str | None
+    parent: str | None
+    message_count: int
+    updated_at: float
+    wake_at: float | None
+    labels: dict[str, str] = attrs.field(factory=dict, hash=False)
+
+    @classmethod
+    def of(cls, view: View, wake_at: float | None) -> "IndexEntry":
+        """The entry for a session as `view` shows it."""
+        head = view.head
+        return cls(
+            head.id,
+            head.status,
+            head.agent,
+            head.parent,
+            head.message_count,
+            head.updated_at,
+            wake_at,
+            codec.decode(head.labels),
+        )
+
+
+def entry_from(row: Any) -> IndexEntry:
+    """The first release's index has no column for labels."""
+    fields: list[Any] = [*row[:7], *map(codec.decode, row[7:])]
+    return IndexEntry(*fields)
+
+
+@attrs.frozen(kw_only=True)
+class PendingInfo(PendingCall):
+    """A call that waits for `submit`, with its session. `seq` numbers the event that asked."""
+
+    session_id: str
+    agent: str | None
+    labels: dict[str, str]
+    asked_at: float
+    seq: int
+
+
+def pending_in(view: View) -> list[PendingInfo]:
+    head = view.head
+    return [
+        PendingInfo(
+            **attrs.asdict(question.pending, recurse=False),
+            session_id=head.id,
+            agent=head.agent,
+            labels=codec.decode(head.labels),
+            # The first release did not note the time.
+            asked_at=question.asked_at or round(head.updated_at, 3),
+            seq=question.seq,
+        )
+        for question in view.inbox
+    ]
+
+
+@attrs.frozen(kw_only=True)
+class Filters:
+    """A session must pass all of them. The index applies `as_sql`, and awake sessions `admit`."""
+
+    search: str = ""
+    labels: Mapping[str, str] = attrs.Factory(dict)
+    status: str | None = None
+    agent: str | None = None
+
+    def admit(self, entry: IndexEntry) -> bool:
+        return (
+            self.status in (None, entry.status)
+            and self.agent in (None, entry.agent)
+            and self.labels.items() <= entry.labels.items()
+            and (not self.search or fnmatch.fnmatchcase(entry.id, _containing(self.search)))
+        )
+
+    def as_sql(self) -> tuple[str, list[str]]:
+        conditions = [("sessions.id GLOB ?", [_containing(self.search)])]
+        conditions += [("status = ?", [self.status])] if self.status is not None else []
+        conditions += [("agent = ?", [self.agent])] if self.agent is not None else []
+        labelled = "sessions.id IN (SELECT id FROM labels WHERE name = ? AND value = ?)"
+        conditions += [(labelled, list(label)) for label in self.labels.items()]
+        return " AND ".join(sql for sql, _ in conditions), [v for _, vs in conditions for v in vs]
+
+
+def _containing(search: str) -> str:
+    """A GLOB pattern that ignores case. SQLite's own `lower` knows only ASCII."""
+    search = search[:201]  # No id is longer, and SQLite refuses a very long pattern.
+    cases = [{c, c.lower()[0], c.upper()[0] if len(c.upper()) == 1 else c} for c in search]
+    sets = ["".join(sorted(each)) for each in cases]
+    return (
+        "*"
+        + "".join(f"[{each}]" if len(each) > 1 or each in "*?[" else each for each in sets)
+        + "*"
+    )
+
+
+def scan(path: Path) -> View:
+    """As much of a session's view as the index needs, from a file that may be in use."""
+    with durable.storage_errors(path), contextlib.closing(connect(path, read_only=True)) as db:
+        head = begin_reading(db, path)
+        due, owes_letters, *_ = db.execute(OUTLOOK).fetchone()
+        return View(head, due=due, owes_letters=owes_letters, inbox=read_inbox(db, head))
