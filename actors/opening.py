@@ -16,7 +16,9 @@ from cellkeep.actors.cells import cell
 from cellkeep.actors.cells.cell import Cell
 from cellkeep.actors.observers.log import Log
 from cellkeep.actors.observers.metrics import Metrics
+from cellkeep.actors.observers.telemetry import Telemetry, observers_for
 from cellkeep.actors.runtime.host import Host
+from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.tools.tool import method_of
 from cellkeep.store_sqlite.disk.folder import Folder
@@ -43,6 +45,7 @@ def assemble(
     platform: Platform,
     sync: bool,
     is_passive: bool = False,
+    observers: Iterable[Observer] = (),
 ) -> Runtime:
     """Give a kernel its drivers and observers. Its host does not run yet."""
     by_name, metrics = register(agents), Metrics(platform.now)
@@ -50,7 +53,7 @@ def assemble(
     host = Host(
         folder,
         {name: driver_for(agent) for name, agent in by_name.items()},
-        [metrics, Log()],
+        [metrics, Log(), *observers],
         cells=cell.register(cells, [method._cell for method in methods if method], deps),
         deps=deps,
         limits=limits,
@@ -70,6 +73,7 @@ async def open_runtime(
     deps: Any = None,
     limits: Limits | None = None,
     sync: bool = True,
+    telemetry: Telemetry | None = None,
 ) -> AsyncIterator[Runtime]:
     """Take the data folder and recover its sessions; on exit, shut down cleanly.
 
@@ -78,17 +82,26 @@ async def open_runtime(
     cells: the cells whose methods may be called. Those of agents' tools need not be listed.
     deps: anything; tools, custom runs and methods get it as `ctx.deps`.
     sync: with `False`, commits survive a crash of the process but not a power cut.
+    telemetry: export OpenTelemetry traces.
 
     Raises `StorageError` if another process has the folder. When the block ends, runs get
     `limits.shutdown_grace_seconds` to finish; if it raises or is cancelled, they are stopped at
     once. Either way, a run that was stopped goes on when the folder is next opened.
     """
     folder, limits = Folder.at(path), limits or Limits()
-    runtime = assemble(
-        folder, agents, cells=cells, deps=deps, limits=limits, platform=Platform(), sync=sync
-    )
-    async with _running(runtime._host):
-        yield runtime
+    async with observers_for(telemetry) as observers:
+        runtime = assemble(
+            folder,
+            agents,
+            cells=cells,
+            deps=deps,
+            limits=limits,
+            platform=Platform(),
+            sync=sync,
+            observers=observers,
+        )
+        async with _running(runtime._host):
+            yield runtime
 
 
 @contextlib.asynccontextmanager

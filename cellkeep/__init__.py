@@ -22,6 +22,7 @@ from cellkeep.actors.models.anthropic import AnthropicModel
 from cellkeep.actors.models.fallback import Fallback
 from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
 from cellkeep.actors.models.openai import OpenAIModel
+from cellkeep.actors.observers.telemetry import Telemetry
 from cellkeep.actors.opening import Runtime, open_runtime
 from cellkeep.actors.runtime.listing import PendingPage, SessionInfo, SessionPage
 from cellkeep.actors.tools.board_tools import board_tools
@@ -163,6 +164,7 @@ __all__ = [
     "StepCommitConflictError",
     "StorageError",
     "Summarize",
+    "Telemetry",
     "TextDelta",
     "TooLargeError",
     "Tool",

@@ -10,6 +10,7 @@ import attrs
 
 from cellkeep.store_sqlite.sandbox import Sandbox
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.activities import Activity, Tracing
 from cellkeep.store_sqlite.values.cell_code import CellCode, Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.store_sqlite.values.events import Broadcast, NumberedEvent, event_from_wire
@@ -37,6 +38,7 @@ class Environment:
     # The agents whose middleware sees input first, and a way to wait for it in a thread.
     screening_agents: frozenset[str] = frozenset()
     screen: Screen = operator.attrgetter("messages")
+    tracing: Tracing = "off"
 
 
 @attrs.frozen
@@ -57,6 +59,7 @@ class Caller:
     cell: str | None = None
     # What the back end signed into the token.
     claims: dict[str, Any] | None = None
+    traceparent: str | None = None
 
     @property
     def has_session_token(self) -> bool:
@@ -107,6 +110,9 @@ class Transaction:
     broadcasts: list[Broadcast] = attrs.Factory(list)
     methods_called: int = 0
     known_failures: Mapping[object, CellkeepError] = attrs.Factory(dict)
+    # For traces. A method that failed is undone, and is reported even so.
+    activities: list[Activity] = attrs.Factory(list)
+    failed_methods: list[Activity] = attrs.Factory(list)
     _changes_undone: int = 0
     _depth: int = 0
 
@@ -171,7 +177,13 @@ class _Savepoint:
     def __init__(self, tx: Transaction) -> None:
         self._tx, self._depth = tx, tx._depth
         self._before = head_row(tx.head), tx.run, tx.draft, tx.changes
-        self._lists: list[list[Any]] = [tx.events, tx.closed, tx.blobs, tx.broadcasts]
+        self._lists: list[list[Any]] = [
+            tx.events,
+            tx.closed,
+            tx.blobs,
+            tx.broadcasts,
+            tx.activities,
+        ]
         self._lengths = list(map(len, self._lists))
 
     def __enter__(self) -> None:

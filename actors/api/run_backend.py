@@ -26,6 +26,7 @@ class RunBackend:
             run_id=run.id,
             run_session=port.session_id,
             run_agent=run.agent,
+            traceparent=run.span.id if run.span else None,
         )
 
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:

@@ -42,6 +42,7 @@ class AnthropicModel:
         self._silence_timeout = silence_timeout
         self._headers = {name: str(value).strip() for name, value in dict(headers or {}).items()}
         self._settings = settings
+        self._recorded_provider = "anthropic"
         self._recorded_settings = {"max_tokens": max_tokens, **settings}
         self._dialect = Dialect(anthropic_messages.COMPLAINTS)
 

@@ -59,7 +59,11 @@ async def ask_patiently(
 async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelError | None:
     if (notes := reply._notes) is not None:
         notes.instructions, notes.tools = request.instructions, request.tools
-        notes.trying(name_of(model), _settings_of(model))
+        notes.trying(
+            name_of(model),
+            getattr(model, "_recorded_provider", type(model).__name__),
+            _settings_of(model),
+        )
     try:
         await model.generate(request, reply)
     except Exception as raised:

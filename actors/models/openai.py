@@ -51,6 +51,7 @@ class OpenAIModel:
         self._headers = {name: str(value).strip() for name, value in dict(headers or {}).items()}
         self._silence_timeout = silence_timeout
         self._api = api
+        self._recorded_provider = "openai"
         self._settings = self._recorded_settings = settings
         self._chat = Dialect(openai_chat.COMPLAINTS)
         self._responses = Dialect(openai_responses.COMPLAINTS)

@@ -1,1 +1,1 @@
-"""The listeners that turn what the kernel reports into logs and metrics."""
+"""The listeners that turn what the kernel reports into logs, metrics and traces."""

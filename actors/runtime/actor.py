@@ -231,6 +231,8 @@ class Actor:
         self.stream.settle(self.view, batch.events, batch.broadcasts)
         if batch.wrote:
             around.observer.committed(self.session_id, batch.events)
+        if batch.activities:
+            around.observer.ended(self.session_id, batch.activities)
         around.scheduler.set(self.session_id, self.view.due)
         self._match_task_to_run()
         if batch.wrote and self._task is not None:

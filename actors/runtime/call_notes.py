@@ -25,7 +25,7 @@ class CallNotes:
         self.tools: Sequence[Any] = ()
         self.sent = Sent((), 0)
         self.usage = NO_USAGE
-        self._model, self._settings = "", dict[str, Any]()
+        self._model, self._provider, self._settings = "", "", dict[str, Any]()
         self._started_at = now()
         self._ended_at: float | None = None
         self._attempt_began: float | None = None
@@ -37,8 +37,8 @@ class CallNotes:
     def is_over(self) -> bool:
         return self._ended_at is not None
 
-    def trying(self, model: str, settings: dict[str, Any]) -> None:
-        self._model, self._settings = model, settings
+    def trying(self, model: str, provider: str, settings: dict[str, Any]) -> None:
+        self._model, self._provider, self._settings = model, provider, settings
         self._attempt_began, self._first_token = self._now(), None
 
     def note_output(self) -> None:
@@ -72,7 +72,7 @@ class CallNotes:
             self._asked_by,
         )
         setup = codec.encode([self._model, self._settings, self.tools]).decode()
-        return NewModelCall(setup, self.instructions, facts)
+        return NewModelCall(setup, self.instructions, facts, self._provider)
 
     def _open_attempt(self, now: float) -> ModelAttempt | None:
         if (began := self._attempt_began) is None:

@@ -79,6 +79,7 @@ class Host:
             cells,
             self.screener.agents,
             self.screener.from_thread,
+            next((each.tracing for each in observers if each.tracing != "off"), "off"),
         )
         self._around = Surroundings(
             kernel=self,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from cellkeep.actors.logs import log
+from cellkeep.store_sqlite.values.activities import Activity, Tracing
 from cellkeep.store_sqlite.values.events import NumberedEvent
 from cellkeep.store_sqlite.values.records import Run
 
@@ -11,8 +12,14 @@ from cellkeep.store_sqlite.values.records import Run
 class Observer:
     """Override the methods that you need. None may block, since every session waits for it."""
 
+    # Activities cost time to note, so the rules note them only if an observer asks.
+    tracing: Tracing = "off"
+
     def committed(self, session_id: str, events: Sequence[NumberedEvent]) -> None:
         """A transaction is on disk, with these events."""
+
+    def ended(self, session_id: str, activities: Sequence[Activity]) -> None:
+        """These pieces of work are over, and whatever they wrote is on disk."""
 
     def batch_failed(self, session_id: str, error: Exception) -> None:
         """The session's file could not be read or written, and its actor is starting afresh."""

@@ -1,5 +1,6 @@
 """Doing a step, a wait or a call once: running it and recording its end, or repeating that."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -154,6 +155,7 @@ class Recorder:
             await tasks.commit(steps.record_mark, place.mark)
         self.enter(step, path, around)
         deadline = tasks.deadline()
+        end = functools.partial(self._record, step, place, port.kernel.platform.now())
         try:
             result = await work(place)
             if not step.is_wait:
@@ -163,15 +165,15 @@ class Recorder:
         except tasks.cancelled:
             if port.is_live and -math.inf < deadline <= tasks.now():
                 self._failures[path] = deadline
-                await self._record(step, place, Record("timed out", None, {}))
+                await end(Record("timed out", None, {}))
             elif port.is_live:
-                await self._record(step, place, Record("timed out", None, {"cancelled": True}))
+                await end(Record("timed out", None, {"cancelled": True}))
             raise
         except Exception as error:
             if error is not self.replay.divergence:
                 self._note_failure(step, path, error)
                 note = {"wait": True} if step.is_wait else {}
-                await self._record(step, place, Record("raised", exceptions.remember(error), note))
+                await end(Record("raised", exceptions.remember(error), note))
                 if step.is_wait:
                     self._catch_up_with_state(around.invocation)
             raise
@@ -180,19 +182,25 @@ class Recorder:
         outer = around.invocation
         earlier, outer.effects = outer.effects, steps.Effects()
         effects = earlier + self.here.invocation.effects
-        await self._record(step, place, Record("returned", result, {}), effects)
+        await end(Record("returned", result, {}), effects)
         self._catch_up_with_state(outer)
         return result
 
     async def _record(
-        self, step: Step, place: Place, record: Record, effects: steps.Effects | None = None
+        self,
+        step: Step,
+        place: Place,
+        began: float,
+        record: Record,
+        effects: steps.Effects | None = None,
     ) -> None:
         tasks, note = self.tasks, place.note | record.note
         if place.record is not None and record.outcome == "timed out":
             note |= {k: v for k, v in place.record.note.items() if k in ("had_started", "ending")}
         if text := self.speech.end_step(place.path):
             note["text"] = text
-        record, readings = attrs.evolve(record, note=note), self.readings.take_for(place.path)
+        record = attrs.evolve(record, note=note, started_at=began)
+        readings = self.readings.take_for(place.path)
         may_wait = step.is_wait or step.may_retry or place.path in self.journal.waits
         rule = waiting.record_end if may_wait else steps.record_step
         previous, own = self._last_recorded, tasks.event()

@@ -16,6 +16,7 @@ import trio
 from cellkeep._cli import logs, options, supervisor
 from cellkeep._cli.app import App, load_app
 from cellkeep.actors.background import open_background
+from cellkeep.actors.observers.telemetry import Telemetry
 from cellkeep.actors.opening import open_runtime
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.transport.server import serving
@@ -50,6 +51,8 @@ def _parse_limits(
 @options.option("--limit", multiple=True, callback=_parse_limits, metavar="NAME=N", help="A limit.")
 @options.option("--sync/--no-sync", default=True, help="Without it, a power cut can lose commits.")
 @options.option("--reload", is_flag=True, help="Restart when a Python file or .env changes.")
+@options.option("--telemetry", is_flag=True, help="Export traces over OTLP. See OTEL_* variables.")
+@options.option("--telemetry-content", is_flag=True, help="The same, with the text of messages.")
 @options.option("--log-level", default="info", type=click.Choice(["debug", "info", "warning"]))
 @options.option("--log-format", default="text", type=click.Choice(["text", "json"]))
 def serve(
@@ -58,6 +61,8 @@ def serve(
     limit: Limits,
     sync: bool,
     reload: bool,
+    telemetry: bool,
+    telemetry_content: bool,
     log_level: str,
     log_format: str,
     **server: Any,
@@ -67,7 +72,8 @@ def serve(
         supervisor.supervise(supervisor.on_change(Path(app).parent))
         return
     logs.configure(log_level, log_format == "json")
-    run_server(load_app(app), data, limit, sync, server)
+    traces = Telemetry(content=telemetry_content) if telemetry or telemetry_content else None
+    run_server(load_app(app), data, limit, sync, server, telemetry=traces)
 
 
 def announce(server: serving.Server, app: App) -> None:
@@ -82,12 +88,19 @@ def run_server(
     sync: bool,
     server: dict[str, Any],
     on_ready: Callable[[serving.Server, App], None] = announce,
+    telemetry: Telemetry | None = None,
 ) -> None:
     async def main() -> None:
         async with (
             app.open_deps() as deps,
             open_runtime(
-                data, app.agents, cells=app.cells, deps=deps, limits=limits, sync=sync
+                data,
+                app.agents,
+                cells=app.cells,
+                deps=deps,
+                limits=limits,
+                sync=sync,
+                telemetry=telemetry,
             ) as runtime,
             open_background() as nursery,
         ):

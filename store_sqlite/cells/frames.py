@@ -36,6 +36,7 @@ class Origin:
     socket: Socket | None = None
     run_id: str | None = None
     call_id: str | None = None
+    traceparent: str | None = None
 
 
 class Frame:

@@ -41,7 +41,7 @@ def invoke(
     receipt = request_id and Receipt.of(tx, "request_id", request_id, method, arguments or {})
     if receipt and (known := receipt.find(tx)):
         return Invoked(*known, replayed=True)
-    origin = Origin(subject=caller.subject, claims=caller.claims)
+    origin = Origin(subject=caller.subject, claims=caller.claims, traceparent=caller.traceparent)
     with failures.as_seen_by(caller):
         result, wrote = methods.call(tx, code, arguments or {}, origin)
     if wrote and receipt:

@@ -2,12 +2,15 @@
 
 import contextlib
 import logging
+import time
 from typing import Any
 
+from cellkeep.store_sqlite import tracing
 from cellkeep.store_sqlite.cells import failures, migrations
 from cellkeep.store_sqlite.cells.frames import Frame, Origin
 from cellkeep.store_sqlite.transaction import Caller, Transaction, TransactionLostError
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.activities import Activity
 from cellkeep.store_sqlite.values.cell_code import MethodCode
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
@@ -64,16 +67,21 @@ def call(
         raise failures.of_exception(
             tx, error, f"Checking the arguments of {method.name}"
         ) from error
+    span, began, failure = tracing.begin(tx, origin.traceparent, tx.now), time.monotonic(), None
     # A token confines its bearer, and not the app's own code.
-    tx.caller = Caller(origin.subject, claims=origin.claims)
+    tx.caller = Caller(origin.subject, claims=origin.claims, traceparent=span.id if span else None)
     try:
         return _migrate_and_run(tx, method, checked, origin)
     except CellkeepError as error:
+        failure = error.code
         if tx.db.in_transaction:
             raise
         raise TransactionLostError(this_call, error) from None
     finally:
         tx.caller = caller
+        if span is not None:
+            ended_at = tx.now + time.monotonic() - began
+            tracing.note(tx, Activity("method", method.name, span, ended_at, failure))
 
 
 def _migrate_and_run(

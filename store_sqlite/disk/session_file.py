@@ -22,6 +22,7 @@ from cellkeep.store_sqlite.transaction import (
     head_row,
 )
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.activities import Activity
 from cellkeep.store_sqlite.values.cell_code import Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 from cellkeep.store_sqlite.values.events import Broadcast, CallAnswered, CallPending, NumberedEvent
@@ -78,6 +79,7 @@ class Batch:
     wrote: bool
     blobs: Sequence[tuple[str, bytes | Path]] = ()
     broadcasts: Sequence[Broadcast] = ()
+    activities: Sequence[Activity] = ()
 
 
 def read_inbox(db: sqlite3.Connection, head: Head) -> tuple[Question, ...]:
@@ -197,15 +199,16 @@ class SessionFile:
                     known_failures[lost.call] = lost.error
 
     def _finish(self, tx: Transaction, answers: list[Any]) -> Batch:
+        activities = tx.activities + tx.failed_methods
         if not tx.wrote:
             tx.db.execute("ROLLBACK")
-            return Batch(answers, [], [], self.view, wrote=False, broadcasts=tx.broadcasts)
+            return Batch(answers, [], [], self.view, False, (), tx.broadcasts, activities)
         retention.trim(tx)
         tx.head.epoch = tx.head.epoch or self._env.new_id()
         tx.head.updated_at = tx.now
         tx.db.execute(_SAVE_HEAD, head_row(tx.head))
         view = self._view_of(tx)
-        return Batch(answers, tx.events, tx.closed, view, True, tx.blobs, tx.broadcasts)
+        return Batch(answers, tx.events, tx.closed, view, True, tx.blobs, tx.broadcasts, activities)
 
     def try_out(self, rules: Sequence[Rule], now: float, sockets: Sequence[Socket]) -> list[Batch]:
         """Open the file, see what each rule would do by itself, keep none of it, and close."""

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import attrs
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.rules import open_waits, outbox, questions, transcript
+from cellkeep.store_sqlite.rules import open_waits, outbox, questions, traces, transcript
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.events import ChildFinished, ChildStarted
@@ -57,6 +57,7 @@ def open_call(
         key=plan.key or codec.digest(tx.head.id, message_id, made.id),
         plan=plan,
         stage="asking",
+        opened_at=tx.now if run.span else None,
     )
     return _ask(tx, call, "approval") if plan.approval else start(tx, run, call)
 
@@ -114,6 +115,8 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
         "context": run.context,
         "parent": Parent(session_id=tx.head.id, call_id=call.id, depth=depth, run_id=run.id),
     }
+    if span := traces.span_of(tx, call):
+        body["traceparent"] = span.id
     outbox.post(tx, Letter(to=child, kind="spawn", body=body))
 
 
@@ -138,6 +141,7 @@ def close(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> Non
         artifact_id=artifact_id,
     )
     transcript.append(tx, transcript.with_artifacts(tx, message))
+    traces.tool_ended(tx, call, message)
     if call.plan.path is not None:
         open_waits.end_call(tx, call.plan.path, CallEnding(outcome, result, artifact_id))
     if not tx.value("SELECT 1 FROM _ck_open_calls LIMIT 1"):

@@ -4,7 +4,15 @@ from typing import Literal
 
 import attrs
 
-from cellkeep.store_sqlite.rules import calls, model_calls, outbox, questions, runs, transcript
+from cellkeep.store_sqlite.rules import (
+    calls,
+    model_calls,
+    outbox,
+    questions,
+    runs,
+    traces,
+    transcript,
+)
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.events import RunFinished, RunTerminated, StatusChanged
 from cellkeep.store_sqlite.values.records import Failure, Message
@@ -19,6 +27,7 @@ def end(tx: Transaction, run: StoredRun, status: Ending, error: Failure | None =
         calls.give_up(tx, "the run was stopped" if status == "interrupted" else "the run failed")
     runs.set_session_status(tx, status)
     ended = attrs.evolve(runs.with_status(run, status), error=error, ended_at=tx.now)
+    traces.turn_ended(tx, ended)
     if run.status == "running":
         closing = RunFinished(run_id=run.id, status=status, error=error, usage=run.usage)
         return _close(tx, attrs.evolve(ended, end_seq=tx.emit(closing)))
@@ -63,6 +72,7 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
     if not goes_on:
         calls.give_up(tx, "a newer run took the session")
         run = _with_model_calls(tx, run)
+        traces.turn_ended(tx, runs.with_status(run, "superseded"))
     if run.status == "suspended":
         runs.save(tx, runs.with_status(run, "continued" if goes_on else "superseded"))
     else:

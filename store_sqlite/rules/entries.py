@@ -10,6 +10,7 @@ from cellkeep.store_sqlite.rules.inputs import messages_from, take_files
 from cellkeep.store_sqlite.rules.run_start import Started, start_run
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.activities import Traceparent
 from cellkeep.store_sqlite.values.arguments import ClientTools, Count, Expect, Input, Json, Name
 from cellkeep.store_sqlite.values.errors import ForbiddenError, InvalidRequestError
 from cellkeep.store_sqlite.values.events import InputWithdrawn
@@ -36,6 +37,7 @@ def execute(
     expect: Expect | None = None,
     client_tools: ClientTools | None = None,
     context: Json = None,
+    traceparent: Traceparent | None = None,
 ) -> Started:
     """Add the input to the transcript and start a turn. This does not wait for the reply.
 
@@ -49,6 +51,7 @@ def execute(
     expect: refuse the input unless the session's run and status are still as the caller saw them.
     client_tools: tools that the caller will run itself, if the agent allows that.
     context: JSON for this turn's tools and middleware, as `ctx.context`. The model never sees it.
+    traceparent: the caller's span, as in the W3C header of that name. The turn joins its trace.
 
     Raises `RunStartConflictError` if another run has the session, and `RunStartRejectedError` if
     the input cannot start for another reason. A refused input writes nothing. Cancelling the call
@@ -56,7 +59,7 @@ def execute(
     """
     owner = owner_token and codec.digest(owner_token)
     options = {"agent": agent, "on_busy": on_busy, "owner": owner, "context": context}
-    return _enter(tx, "execute", run_id, input, expect, client_tools, **options)
+    return _enter(tx, "execute", run_id, input, expect, client_tools, traceparent, **options)
 
 
 def resume(
@@ -146,6 +149,7 @@ def _enter(
     input: Input | None,
     expect: Expect | None,
     client_tools: ClientTools | None = None,
+    traceparent: str | None = None,
     **options: Any,
 ) -> Started:
     if run_id and alarms.is_run_id(run_id):
@@ -172,6 +176,7 @@ def _enter(
         expect=dict(expect) if expect else None,
         caller=tx.caller.subject,
         claims=tx.caller.claims,
+        traceparent=traceparent or tx.caller.traceparent,
         client_tools=tuple(map(dict, client_tools or ())),
         **options,
     )

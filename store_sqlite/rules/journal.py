@@ -29,6 +29,8 @@ class Record:
     outcome: StepOutcome
     result: Any
     note: dict[str, Any]
+    # For its trace. It is not stored.
+    started_at: float | None = None
 
     @property
     def is_optional(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Annotated
 import attrs
 from msgspec import Meta
 
-from cellkeep.store_sqlite.rules import runs
+from cellkeep.store_sqlite.rules import runs, traces
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Count, Name
@@ -74,6 +74,7 @@ def store(tx: Transaction, run: StoredRun, calls: Iterable[NewModelCall]) -> Sto
             codec.encode(call.facts).decode(),
         )
         spent += call.usage
+        traces.model_called(tx, call)
     return run if spent == NO_USAGE else runs.save(tx, attrs.evolve(run, usage=run.usage + spent))
 
 

@@ -15,6 +15,7 @@ from cellkeep.store_sqlite.rules import (
     queue,
     runs,
     screening,
+    traces,
     transcript,
     waits,
 )
@@ -216,6 +217,7 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
         caller=entry.caller,
         claims=entry.claims,
         context=entry.context,
+        span=traces.span_for(tx, entry),
         parent=entry.parent,
         started_at=tx.now,
         start_seq=tx.head.seq + 1,

@@ -15,6 +15,7 @@ from cellkeep.store_sqlite.rules import (
     runs,
     screening,
     state,
+    traces,
     transcript,
     waits,
 )
@@ -121,8 +122,14 @@ def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> Ca
     run = fence(tx.run, run_id)
     if _was_withdrawn(tx, call):
         return CallEnding("not_executed", "The run cancelled the call.")
+    span = traces.span_of(tx, call)
     origin = Origin(
-        subject=run.caller, claims=run.claims, context=run.context, run_id=run_id, call_id=call.id
+        subject=run.caller,
+        claims=run.claims,
+        context=run.context,
+        run_id=run_id,
+        call_id=call.id,
+        traceparent=span.id if span else None,
     )
     try:
         result, _ = methods.call(tx, methods.find(tx, method), call.arguments, origin)
@@ -189,6 +196,8 @@ def record_step(
             record = attrs.evolve(record, note=record.note | {"refused": True})
         if name is not None:
             tx.emit(StepRecorded(run_id=run_id, name=name))
+    if name is not None:
+        traces.step_ended(tx, name, record)
     journal.add_readings(tx, readings)
     journal.add(tx, path, record)
     if refusal is not None:

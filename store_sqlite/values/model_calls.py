@@ -85,6 +85,8 @@ class NewModelCall:
     setup: str
     instructions: str
     facts: CallFacts
+    # For its trace. It is not stored.
+    provider: str
 
     @property
     def usage(self) -> Usage:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import attrs
 
+from cellkeep.store_sqlite.values.activities import Span
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.events import RequestRepaired
 from cellkeep.store_sqlite.values.model_calls import NewModelCall
@@ -110,6 +111,7 @@ class StoredRun(Run):
     # Neither is in `Run`, since a session token can read that.
     claims: dict[str, Any] | None = None
     context: Any = None
+    span: Span | None = None
 
     def public(self) -> Run:
         return Run(**{name: getattr(self, name) for name in _RUN_FIELDS})
@@ -137,6 +139,7 @@ class Entry:
     caller: str | None = None
     claims: dict[str, Any] | None = None
     context: Any = None
+    traceparent: str | None = None
     parent: Parent | None = None
     alarm: str | None = None
     client_tools: tuple[dict[str, Any], ...] = ()
@@ -188,6 +191,8 @@ class OpenCall:
     plan: Plan = RUN_AT_ONCE
     stage: Literal["asking", "approved", "started", "delegated"]
     started_by: str | None = None
+    # Only in a turn that is traced.
+    opened_at: float | None = None
     child: str | None = None
     # What a method, a sub-agent or a client gave, which middleware has yet to see.
     ending: CallEnding | None = None

@@ -29,6 +29,7 @@ from cellkeep.actors.runtime.mailbox import Answer
 from cellkeep.store_sqlite.rules.run_start import Started
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.activities import traceparent_in
 from cellkeep.store_sqlite.values.errors import (
     ForbiddenError,
     InvalidRequestError,
@@ -139,13 +140,14 @@ class Gate:
             )
 
     def admit(self, headers: Mapping[str, str]) -> "Access":
+        traceparent = traceparent_in(headers.get("traceparent", ""))
         if self._token is None:
-            return Access(self, Grant())
+            return Access(self, Grant(), traceparent)
         if (token := _bearer(headers)) is None:
             raise UnauthorizedError(
                 "This server needs a token: give one with --token, or as 'Authorization: Bearer'."
             )
-        return Access(self, read_token(self._token, token))
+        return Access(self, read_token(self._token, token), traceparent)
 
     @contextlib.contextmanager
     def holding(self, size: int) -> Iterator[Callable[[int], None]]:
@@ -196,12 +198,17 @@ def _bearer(headers: Mapping[str, str]) -> str | None:
 class Access:
     """The runtime as one token may use it."""
 
-    def __init__(self, gate: Gate, grant: Grant) -> None:
+    def __init__(self, gate: Gate, grant: Grant, traceparent: str | None) -> None:
         self.grant = grant
         self._gate = gate
         self._in_order = trio.Lock()
         caller = Caller(
-            grant.subject, grant.agent, remote=True, cell=grant.cell, claims=grant.claims
+            grant.subject,
+            grant.agent,
+            remote=True,
+            cell=grant.cell,
+            claims=grant.claims,
+            traceparent=traceparent,
         )
         self._local = LocalBackend(gate.host, caller)
 
