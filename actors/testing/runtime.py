@@ -5,7 +5,7 @@ import datetime
 import functools
 import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -19,6 +19,7 @@ from cellkeep.actors.api.presence import present
 from cellkeep.actors.background import open_background
 from cellkeep.actors.cells.cell import Cell
 from cellkeep.actors.opening import assemble
+from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.actors.testing.survivor import Survivor
 from cellkeep.actors.workflows.durable_waits import seconds_in
@@ -163,6 +164,7 @@ async def open_on(
     deps: Any,
     limits: Limits,
     cells: Iterable[Cell] = (),
+    observers: Sequence[Observer] = (),
 ) -> AsyncIterator[TestRuntime]:
     folder = Folder(path.absolute())
     listed = list(register(agents).values())
@@ -176,6 +178,7 @@ async def open_on(
         limits=limits,
         platform=platform,
         sync=False,
+        observers=observers,
     )
     survivor = Survivor(platform, new_runtime)
     async with open_background() as nursery:

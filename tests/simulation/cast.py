@@ -5,8 +5,8 @@ import itertools
 
 import trio
 
-from cellkeep import Agent, CellkeepError, ModelError, ToolContext, tool
-from tests.simulation import ledger
+from cellkeep import Agent, CellkeepError, ModelError, ToolContext, ToolResult, tool
+from tests.simulation import ledger, middleware
 from tests.simulation.job import Job
 
 DEPLOYS = [
@@ -32,6 +32,7 @@ class Cast:
         self.context = dice.choice([0, 4]) if "refusals" in features else 1000
         # Once calm, agents just answer.
         self.is_calm = False
+        self.has_summaries = dice.random() < 0.7
         self.numbers = itertools.count()
         self.has_jobs = bool(features & {"custom runs", "waits"})
         self.tools_for_jobs = ["once", "again", "gated", "hurried", "client", "pay", "grandchild"]
@@ -52,16 +53,23 @@ class Cast:
                 self.effect("hurried", approval=True, deadline=3),
                 tool(name="client", client=True)(lambda: None),
             ]
+        around = []
+        if "middleware" in self.features:
+            tools.append(self.effect("withheld"))
+            around = middleware.build(self)
         has_children = "families" in self.features and deploy != "child gone"
-        grandchild = Agent("grandchild", self, tools=tools[:3], max_steps=3)
+        grandchild = Agent("grandchild", self, tools=tools[:3], max_steps=3, middleware=around)
         job = Agent(
             "job",
             run=Job(self, is_changed=deploy == "job changed").run,
             tools=tools + [grandchild.as_tool()] * has_children,
+            middleware=around[:1],
         )
         jobs = [job] * (self.has_jobs and deploy != "job gone")
         if has_children:
-            child = Agent("child", self, tools=[*tools, grandchild.as_tool()], max_steps=3)
+            child = Agent(
+                "child", self, tools=[*tools, grandchild.as_tool()], max_steps=3, middleware=around
+            )
             tools += [each.as_tool() for each in (*jobs, child)]
         root = Agent(
             "root",
@@ -69,20 +77,26 @@ class Cast:
             tools=tools * (deploy != "root without tools"),
             max_steps=4,
             model_retries=1,
+            middleware=around,
         )
         if deploy == "root as a job":
-            root = Agent("root", run=job.run, tools=job.tools)
+            root = Agent("root", run=job.run, tools=job.tools, middleware=around[:1])
         return [root] * (deploy != "root gone") + jobs
 
     def effect(self, name, **options):
         async def run(ctx: ToolContext) -> str:
             key = ctx.idempotency_key
             self.checker.tool_started(name, ctx.session_id, ctx.run_id, ctx.call_id, key)
+            self.checker.loop.context_read(ctx)
             ctx.update_state(lambda state: {"calls": [*state.get("calls", []), key]})
             await self.use_other_features(ctx)
             await self.work(lambda: ctx.emit("progress"), times=1)
             is_large = "attachments" in self.features and self.dice.random() < 0.3
-            return ctx.session_id * (2000 if is_large else 1)
+            result = ctx.session_id * (2000 if is_large else 1)
+            if "attachments" in self.features and self.dice.random() < 0.2:
+                file = {"data": file_content(name), "name": name, "media_type": "image/png"}
+                return ToolResult(result, files=[file])
+            return result
 
         return tool(name=name, **options)(run)
 
@@ -122,6 +136,8 @@ class Cast:
 
     async def generate(self, request, reply):
         self.checker.model_asked(request, reply._run_id)
+        if "middleware" in self.features:
+            self.checker.loop.model_asked(self.checker.logs[request.session_id], reply._run_id)
         if any(message.role == "user" for message in request.messages[self.context + 1 :]):
             raise ModelError("Too long.", cause="context_length")
         await self.read_files(request)
@@ -138,6 +154,8 @@ class Cast:
             for spec in self.dice.choices([*specs, specs[-1]], k=self.dice.choice([1, 1, 2, 2, 3])):
                 arguments = {"input": "delegated"} if spec.parameters.get("required") else {}
                 await reply.tool_call(spec.name, arguments, id=self.dice.choice(["same", None]))
+        if "middleware" in self.features and self.dice.random() < 0.1:
+            await reply.tool_call("withheld", {})
         if "refusals" in self.features and self.dice.random() < 0.1:
             await reply.finish(self.dice.choice(["length", "length", "filtered", "refusal"]))
 

@@ -16,6 +16,7 @@ from cellkeep import (
 from cellkeep.store_sqlite.values import codec
 from tests.simulation import ledger
 from tests.simulation.cast import DEPLOYS, file_content
+from tests.simulation.checker.loop import SECRET
 from tests.simulation.mix import ZONE
 from tests.simulation.waiting_job import SIGNALS
 
@@ -39,8 +40,10 @@ class Clients:
             "deploys": [self.deploy],
             "forks": [self.fork],
             "full disk": [self.fill_disk],
+            "labels": [self.label],
             "queued input": [self.abandon],
             "rewinds": [self.rewind] * 2,
+            "steering": [self.steer] * 4,
             "waits": [self.signal] * 4 + [self.signal_again, self.signal_at_the_timeout],
         }
         self.actions = [self.enter] * 8 + [self.stop, self.resend, self.go_on, self.use_damaged]
@@ -68,9 +71,9 @@ class Clients:
         with self.expected_errors():
             await self.runtime.session(session_id).save_state({"calls": ["first"]}, 0)
 
-    async def enter(self, session):
+    async def enter(self, session, **chosen):
         run_id = f"run{len(self.sent)}"
-        parts = [{"type": "text", "text": run_id}]
+        parts = [{"type": "text", "text": run_id + SECRET * ("middleware" in self.features)}]
         if "attachments" in self.features and self.dice.random() < 0.4:
             name = self.dice.choice(["shared", run_id])
             data = base64.b64encode(file_content(name)).decode()
@@ -81,19 +84,26 @@ class Clients:
                 choices + ["enqueue"] * 4 * ("queued input" in self.features)
             ),
             "agent": self.dice.choice(["root", "job"]) if self.cast.has_jobs else None,
+            **chosen,
         }
         self.sent.append(entry := (session.id, run_id, [{"parts": parts}], options))
         await self.send(*entry)
+
+    async def steer(self, session):
+        await self.enter(session, on_busy="steer", agent="root")
+
+    async def label(self, session):
+        await session.set_labels({"owner": self.dice.choice(["ada", "ada", "bo", None])})
 
     async def resend(self, session):
         if entries := [entry for entry in self.sent if entry[0] == session.id]:
             await self.send(*self.dice.choice(entries))
 
     async def send(self, session_id, run_id, input, options):
-        self.checker.entry_sent(run_id, options["on_busy"])
+        self.checker.entry_sent(run_id, options["on_busy"], options["agent"])
         session = self.runtime.session(session_id)
         try:
-            turn = await session.execute(input, run_id=run_id, **options)
+            turn = await session.execute(input, run_id=run_id, context=run_id, **options)
         except (RunStartConflictError, RunStartRejectedError, NotFoundError):
             self.checker.entry_refused(run_id)
         else:

@@ -19,7 +19,7 @@ class Machine(VirtualPlatform):
         self.dice, self.checker = dice, checker
         self.fault_rate = dice.choice([0.02, 0.1]) if "crashes" in features else 0
         self.slowness = dice.choice([0.01, 0.3, 1])
-        self.full_until = 0
+        self.full_until, self.has_middleware = 0, "middleware" in features
         self.faults = collections.Counter()
         self.jump(start - self.now())
 
@@ -44,6 +44,11 @@ class Machine(VirtualPlatform):
         trio.lowlevel.spawn_system_task(give_later)
         return answer
 
+    def newest_note(self, db):
+        if self.has_middleware:
+            return db.execute("SELECT body, max(position) FROM _ck_notes").fetchone()[0]
+        return None
+
     def commit(self, file, batch):
         head = batch.view.head
         if trio.current_time() < self.full_until:
@@ -54,8 +59,11 @@ class Machine(VirtualPlatform):
         self.faults[fault or "commits without a fault"] += 1
         if fault not in ("crash before", "commit fails"):
             (first,) = file._db.execute("SELECT min(position) FROM _ck_messages").fetchone()
+            notes = self.newest_note(file._db)
             file.commit(batch)
-            self.checker.landed(head.id, codec.copy(batch.events), first or 0, head.trimmed_seq)
+            self.checker.landed(
+                head.id, codec.copy(batch.events), first or 0, head.trimmed_seq, notes
+            )
         if fault:
             self.checker.met(head.id, "crashes")
         if fault in ("crash before", "crash after"):

@@ -17,10 +17,13 @@ FEATURES = (
     "families",
     "forks",
     "full disk",
+    "labels",
+    "middleware",
     "queued input",
     "refusals",
     "retention",
     "rewinds",
+    "steering",
     "waits",
 )
 ZONE = "America/New_York"

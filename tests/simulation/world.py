@@ -36,8 +36,9 @@ class World:
         damaged.write_bytes(b"damaged")
 
     async def play(self):
-        agents, cells = self.cast.code()
-        opening = open_on(self.machine, self.path, agents, None, self.limits, cells)
+        (agents, cells), loop = self.cast.code(), self.checker.loop
+        loop.tracing = self.dice.choice(["off", "content"])
+        opening = open_on(self.machine, self.path, agents, None, self.limits, cells, [loop])
         async with opening as self.runtime:
             self.clients = Clients(self.runtime, self.machine, self.cast)
             with trio.move_on_after(2 * DAY) as scope:
@@ -72,6 +73,7 @@ class World:
         self.cast.is_calm = True
         await trio.sleep(2000)
         self.checker.check_files()
+        await self.checker.loop.check_lists(self.runtime)
 
     async def insist(self, operation, *arguments):
         while True:

@@ -9,6 +9,7 @@ import sqlite3
 
 from tests.simulation.checker.boards import Boards
 from tests.simulation.checker.ledger import Ledger
+from tests.simulation.checker.loop import Loop
 from tests.simulation.checker.session_log import SessionLog
 from tests.simulation.checker.steps import Steps
 from tests.simulation.checker.view import View
@@ -28,9 +29,9 @@ class Checker:
         self.folder = folder
         self.problems, self.on_problem = [], lambda: None
         self.logs, self.steps, self.boards = _Logs(self), Steps(self), Boards(self)
-        self.ledger, self.waits = Ledger(self), Waits(self)
+        self.ledger, self.waits, self.loop = Ledger(self), Waits(self), Loop(self)
         self.attempts = collections.Counter()
-        self.on_busy, self.accepted = {}, {}
+        self.on_busy, self.agents, self.accepted = {}, {}, {}
         self.sends, self.refusals = collections.Counter(), collections.Counter()
         self.fork_sources, self.doomed, self.deleted = {}, set(), set()
         self.agents_may_be_missing = False
@@ -47,9 +48,10 @@ class Checker:
 
     # What happens during a run of the simulation.
 
-    def landed(self, session_id, events, first_position, trimmed_seq):
+    def landed(self, session_id, events, first_position, trimmed_seq, notes):
         self.logs[session_id].add(events, first_position, trimmed_seq)
         self.ledger.committed(self.logs[session_id], events)
+        self.loop.committed_to(self.logs[session_id], events, notes)
 
     def met(self, session_id, feature):
         self.logs[session_id].features.add(feature)
@@ -60,8 +62,8 @@ class Checker:
             if log.live or any(log.alarms.values()):
                 log.features.add(feature)
 
-    def entry_sent(self, run_id, on_busy):
-        self.on_busy[run_id] = on_busy
+    def entry_sent(self, run_id, on_busy, agent):
+        self.on_busy[run_id], self.agents[run_id] = on_busy, agent
         self.sends[run_id] += 1
 
     def entry_refused(self, run_id):

@@ -9,7 +9,7 @@ from tests.simulation.checker.waits import SessionWaits
 
 CLOSING = ("run_finished", "run_terminated")
 # The only reasons for which the simulation lets a run fail.
-CAUSES = ("aborted", "filtered", "length", "recovery_exhausted", "refusal", "step_limit")
+CAUSES = ("aborted", "budget", "filtered", "length", "recovery_exhausted", "refusal", "step_limit")
 FEATURE_BY_EVENT = {
     "alarm_changed": "alarms",
     "artifact_changed": "attachments",
@@ -39,6 +39,11 @@ class SessionLog:
         self.pending, self.queued, self.alarms = set(), set(), {}
         self.alarm_agents, self.rung = {}, collections.Counter()
         self.errors, self.waits = set(), SessionWaits(self)
+
+    @property
+    def answers_a_parent(self):
+        turn_id = self.of_type("run_started")[-1]["turn_id"]
+        return self.runs[turn_id]["entry"] == "spawn"
 
     def of_type(self, type):
         return [event for event in self.events if event["type"] == type]
@@ -82,7 +87,11 @@ class SessionLog:
         elif cause == "replay_diverged":
             self.checker.steps.diverged(self, event["run_id"], text)
         else:
-            self.require(cause in CAUSES or text == "Dying.", "progress", f"a run failed: {text}")
+            self.require(
+                cause in CAUSES or text.endswith(("Dying.", "Broken middleware.")),
+                "progress",
+                f"a run failed: {text}",
+            )
 
     def on_run_terminated(self, event):
         self.close(event)
