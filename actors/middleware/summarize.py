@@ -60,6 +60,9 @@ class Summarize:
         recent, ids = request.messages, [message.id for message in request.messages]
         if summary["through"] in ids:
             recent = recent[ids.index(summary["through"]) + 1 :]
+            # A stop or a crash between two pieces may have left half an exchange uncovered.
+            if rest := next((at for at, each in enumerate(recent) if each.role == "user"), 0):
+                summary, recent = await self._covering(ctx, summary, recent[:rest]), recent[rest:]
         elif first := next((message.id for message in recent if message.run_id), ids[0]):
             # The agent's history bounds may have passed over messages that it does not cover yet.
             while missed := await ctx.messages(after=summary["through"], before=first):

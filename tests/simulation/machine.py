@@ -19,7 +19,7 @@ class Machine(VirtualPlatform):
         self.dice, self.checker = dice, checker
         self.fault_rate = dice.choice([0.02, 0.1]) if "crashes" in features else 0
         self.slowness = dice.choice([0.01, 0.3, 1])
-        self.full_until, self.has_middleware = 0, "middleware" in features
+        self.full_until, checker.has_middleware = 0, "middleware" in features
         self.faults = collections.Counter()
         self.jump(start - self.now())
 
@@ -45,7 +45,7 @@ class Machine(VirtualPlatform):
         return answer
 
     def newest_note(self, db):
-        if self.has_middleware:
+        if self.checker.has_middleware:
             return db.execute("SELECT body, max(position) FROM _ck_notes").fetchone()[0]
         return None
 

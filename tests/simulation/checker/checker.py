@@ -34,7 +34,7 @@ class Checker:
         self.on_busy, self.agents, self.accepted = {}, {}, {}
         self.sends, self.refusals = collections.Counter(), collections.Counter()
         self.fork_sources, self.doomed, self.deleted = {}, set(), set()
-        self.agents_may_be_missing = False
+        self.agents_may_be_missing = self.has_middleware = False
         self.views = []
 
     def require(self, condition, promise, detail):
@@ -167,11 +167,11 @@ class Checker:
         own = sum((e.get("message", {}).get("usage") or {}).get("input_tokens", 0) for e in log)
         if not deep:
             return own
-        # A reply with nothing in it is not stored, and fails its run.
+        # No message has the usage of a reply that was empty, or was stopped.
         unstored = sum(
             e["usage"]["input_tokens"]
             for e in log
-            if e["type"] == "run_finished" and e["status"] == "failed"
+            if e["type"] == "run_finished" and e["status"] in ("failed", "interrupted")
         )
         children = [event["child"] for event in log if event["type"] == "child_started"]
         return own + unstored + sum(self._spent(child, deep) for child in children)

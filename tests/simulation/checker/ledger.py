@@ -17,6 +17,7 @@ class Ledger:
     def __init__(self, checker):
         self.checker, self.logs = checker, checker.logs
         self.results, self.visitors = {}, set()
+        self.paid = collections.defaultdict(list)
 
     def require(self, condition, detail):
         self.checker.require(condition, "P12", detail)
@@ -63,10 +64,18 @@ class Ledger:
             self.require(len(set(labels(log))) == len(labels(log)), "something was booked twice")
         messages = [e["message"] for e in events if e["type"] == "message" and e["run_id"]]
         results = [each for each in messages if each["role"] == "tool" and each["name"] == "pay"]
-        self.require(all(each["outcome"] != "unknown" for each in results), "an unknown outcome")
-        succeeded = sorted(each["call_id"] for each in results if each["outcome"] == "ok")
-        paid = sorted(event["call_id"] for event in booked if event.get("call_id"))
-        self.require(paid == succeeded, f"{paid} paid, and {succeeded} have results")
+        paid = self.paid[log.id]
+        paid += [event["call_id"] for event in booked if event.get("call_id")]
+        self.require(len(set(paid)) == len(paid), f"one of {paid} paid twice")
+        for result in results:
+            call_id, outcome = result["call_id"], result["outcome"]
+            is_withheld = self.checker.has_middleware and outcome == "unknown"
+            has_run = outcome == "ok" or is_withheld
+            self.require(has_run == (call_id in paid), f"{paid} paid, and {call_id} is {outcome}")
+            self.require(has_run or outcome != "unknown", "an unknown outcome")
+            paid[:] = [each for each in paid if each != call_id]
+        # Middleware sees a method's result after its commit, and before it is a message.
+        self.require(not paid or self.checker.has_middleware, f"{paid} paid, and have no result")
 
     def check_rows(self, db, log):
         """A fork begins with the rows that its source had."""

@@ -103,6 +103,8 @@ class Loop(Observer):
         # A sub-agent's calls are listed under its parent, unless an alarm began its turn.
         expected = {(log.id, id) for log in logs for id in log.pending if not log.answers_a_parent}
         self.require(found == expected, "inbox", f"it has {found}, not {expected}")
+        # A fork copies its source's labels, with no event.
+        living -= set(self.checker.fork_sources)
         owned = (await runtime.sessions(labels={"owner": "ada"}, limit=1000)).sessions
         expected = {id for id in living if self.labels[id].get("owner") == "ada"}
         self.require({each.id for each in owned} & living == expected, "labels", "a wrong list")
