@@ -139,6 +139,7 @@ class Host:
             self.pool.shard = Shard.load(self.folder.root)
             cleanup.callback(self.index.close)
             cleanup.callback(self._close_streams)
+            self.screener.start()
             await self._read_index()
             async with tasks.running():
                 task_status.started()

@@ -36,6 +36,8 @@ class Screener:
         self._platform = platform
         self._services = services
         self._most_waiting = most
+
+    def start(self) -> None:
         self._token = trio.lowlevel.current_trio_token()
 
     async def ask(

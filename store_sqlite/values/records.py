@@ -1,5 +1,6 @@
 """The values that callers see. They are frozen, and have the same fields on the wire."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
 import attrs
@@ -147,15 +148,29 @@ class Message:
         object.__setattr__(self, "text", text)
         object.__setattr__(self, "parts", _OwnParts(parts) if parts else ())
 
-    def replace(self, **changes: Any) -> "Message":
+    def replace(
+        self,
+        *,
+        text: str | None = None,
+        parts: Iterable[Part] | None = None,
+        tool_calls: Iterable[ToolCall] | None = None,
+        result: Any = _NOT_GIVEN,
+        metadata: Any = _NOT_GIVEN,
+    ) -> "Message":
         """A copy with these fields changed. New `text` replaces all text parts, and keeps files."""
-        if "text" in changes:
-            if not isinstance(text := changes.pop("text"), str):
-                raise InvalidRequestError(f"text takes a str, not {type(text).__name__}.")
-            if text != self.text or "parts" in changes:
-                changes["parts"] = _with_text(tuple(changes.get("parts", self.parts)), text)
-        changes["parts"] = tuple(changes.get("parts", self.parts))
-        return attrs.evolve(self, text="", **changes)
+        if not isinstance(text, str | None):
+            raise InvalidRequestError(f"text takes a str, not {type(text).__name__}.")
+        new_parts = tuple(self.parts if parts is None else parts)
+        if text is not None and (text != self.text or parts is not None):
+            new_parts = _with_text(new_parts, text)
+        return attrs.evolve(
+            self,
+            text="",
+            parts=new_parts,
+            tool_calls=self.tool_calls if tool_calls is None else tuple(tool_calls),
+            result=self.result if result is _NOT_GIVEN else result,
+            metadata=self.metadata if metadata is _NOT_GIVEN else metadata,
+        )
 
 
 def _with_text(parts: tuple[Part, ...], text: str) -> tuple[Part, ...]:

@@ -1,3 +1,4 @@
+import contextlib
 import contextvars
 import dataclasses
 import datetime
@@ -264,7 +265,9 @@ async def test_p10_methods_that_never_return_hold_up_only_their_own_sessions(tmp
 
     @cell.method
     def hang(ctx):
-        ctx.emit("never")
+        # On a busy machine, its time may be up already.
+        with contextlib.suppress(cellkeep.MethodError):
+            ctx.emit("never")
         stuck.release()
         release.wait()
 

@@ -211,6 +211,9 @@ class Anthropic(Dialect):
                 isinstance(block["input"], dict),
                 f"{where}.tool_use.input: Input should be a dictionary",
             )
+        elif block["type"] == "tool_result" and isinstance(block.get("content"), list):
+            for index, inner in enumerate(block["content"]):
+                self.check_block(body, at, inner, f"{where}.tool_result.content.{index}")
         elif block["type"] == "document":
             # https://github.com/anthropics/claude-code/issues/5174
             require(

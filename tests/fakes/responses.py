@@ -47,6 +47,8 @@ class Responses(Dialect):
         for item in body["input"]:
             if item.get("role") == "user":
                 self.check_files(item["content"])
+            elif isinstance(item.get("output"), list):
+                self.check_files(item["output"])
         # https://github.com/the-open-agent/openagent/issues/2344. The server
         # begins a stream with a 200 and says it in an `error` event:
         # https://github.com/maximhq/bifrost/issues/4413

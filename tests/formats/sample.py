@@ -56,9 +56,12 @@ async def fill(path):
         await session.save_state({"plan": "basic"}, 0)
         file = {"data": "cG5n", "media_type": "image/png"}
         await (await session.execute([{"parts": [{"text": "hi"}, file]}], run_id="first")).result()
-        await (await session.execute("refund me", run_id="paused")).result()
+        await (
+            await session.execute("refund me", run_id="paused", context={"plan": "pro"})
+        ).result()
         await session.execute("later", run_id="queued", on_busy="enqueue")
         await session.abandon("abandoned")
+        await session.set_labels({"owner": "ada"})
         await session.set_alarm("yearly", "ring", cron="0 0 2 1 *", timezone="UTC")
         await session.add_fact("colour", "blue", author="a")
         await session.add_work("item")

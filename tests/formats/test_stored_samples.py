@@ -28,6 +28,10 @@ async def test_the_sample_opens_and_its_turns_finish(tmp_path, autojump_clock, v
         assert (await session.execute("refund me", run_id="paused")).replayed
         with pytest.raises(RunStartRejectedError):
             await session.execute("x", run_id="abandoned")
+        assert [call.labels for call in (await runtime.pending()).calls] == [
+            {"owner": "ada"} if version > 1 else {}
+        ]
+        assert len((await session.model_calls()).calls) == (2 if version > 1 else 0)
         assert (await session.facts()).view["colour"].value == "blue"
         assert (await session.claim("b")).claim.item_id == "item"
         assert (await session.documents()).conflicts[0].value == [2]

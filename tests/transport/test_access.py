@@ -34,13 +34,14 @@ OPERATIONS_BY_SCOPE = {
     "chat": "execute resume retry abandon interrupt abort submit add_artifact",
     "state": "signal save_state set_alarm cancel_alarm add_fact add_work claim renew_claim release_claim complete_claim revive_work write_document escalate acquire_lock renew_lock release_lock remove_artifact",
     "invoke": "invoke",
-    "admin": "fork delete compare_and_set_status",
+    "admin": "fork delete compare_and_set_status model_calls set_labels",
 }
 USER = {"id": "m", "role": "user", "content": "x", "parts": [{"type": "text", "text": "x"}]}
 ROUTES = {
     "GET /v1/agents": ({"read"}, None),
     "GET /v1/openapi.json": ({"read"}, None),
     "GET /v1/sessions": ({"admin"}, None),
+    "GET /v1/pending": ({"admin"}, None),
     "POST /v1/sends": ({"admin"}, {}),
     "GET /metrics": ({"admin"}, None),
     "GET /v1/sessions/{id}": ({"read"}, None),

@@ -135,5 +135,5 @@ async def test_a_chat_token_can_neither_take_nor_withdraw_an_alarm_s_run(tmp_pat
 
 async def test_a_filter_that_the_list_lacks_is_refused(tmp_path):
     async with served(tmp_path, []) as (_, server), httpx2.AsyncClient(trust_env=False) as http:
-        refusal = await http.get(f"{server.url}/v1/sessions?status=paused")
-    assert (refusal.status_code, "'status'" in refusal.text) == (400, True)
+        refusal = await http.get(f"{server.url}/v1/sessions?colour=red")
+    assert (refusal.status_code, "'colour'" in refusal.text) == (400, True)
