@@ -62,6 +62,8 @@ class WrappedCall:
             return CallEnding(outcome, said)
         if not isinstance(error, ForbiddenError):
             self.failure, said = error, "The middleware failed."
+        if self._ending and self._ending.outcome != "ok":
+            return CallEnding(self._ending.outcome, said)
         if self._has_started:
             return CallEnding("unknown", f"The tool ran, but its result is withheld. {said}")
         return CallEnding("not_executed" if self.failure else "denied", said)

@@ -199,7 +199,10 @@ class OpenCall:
 
     @property
     def may_have_happened(self) -> bool:
-        if self.ending is not None or self.stage == "delegated":
+        if self.ending is not None:
+            # A method that failed was rolled back.
+            return self.ending.outcome == "ok" or not self.plan.is_method
+        if self.stage == "delegated":
             return True
         is_run_elsewhere = self.plan.is_method or self.plan.child or self.plan.client
         return self.stage == "started" and not is_run_elsewhere
