@@ -7,7 +7,7 @@ from tests.support.helpers import ROOT
 
 EXPECTED = {
     "hello": ["shipped"],
-    "support": ["Waiting for approval", "returned 2500 cents for order 7", "Reminder:"],
+    "support": ["to [card]", "Waiting for approval", "2500 cents for order 7, in EUR", "Reminder:"],
     "research": ["child_finished", "an async library", "a database in a file", "HTTP without I/O"],
     "tour": ["Refused with run_active: 19", "kill -9", "HELD"],
     "team": ["worker-0 died", "4 done", "Disagreement about"],
