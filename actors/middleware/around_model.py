@@ -1,7 +1,7 @@
 """`around_model`: the request on its way in, and the message on its way out."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -42,11 +42,9 @@ class _Chain:
 
     async def run(self) -> tuple[Answer, frozenset[str]]:
         message = await self._pass_on(0, self._step.request, True)
-        own = [each for each in self._exchanges if each.answer.written.message == message]
+        own = self._that_gave(message, lambda each: each)
         # A changed message most likely came from the last call that made the same tool calls.
-        like = [
-            e for e in self._exchanges if e.answer.written.message.tool_calls == message.tool_calls
-        ]
+        like = self._that_gave(message, lambda each: each.tool_calls)
         source = next(reversed(own or like or self._exchanges), None)
         if own and self._streaming is own[-1].request:
             answer = own[-1].answer
@@ -54,6 +52,12 @@ class _Chain:
             answer = await self._written_anew(message, source, is_unchanged=bool(own))
         request = source.request if source else self._innermost_request
         return answer, frozenset(spec.name for spec in request.tools)
+
+    def _that_gave(self, message: Message, part: Callable[[Message], object]) -> list[_Exchange]:
+        """Two requests with different tools may get equal replies, so the very object wins."""
+        parts = [(each, part(each.answer.written.message)) for each in self._exchanges]
+        very = [each for each, theirs in parts if theirs is part(message)]
+        return very or [each for each, theirs in parts if theirs == part(message)]
 
     async def _pass_on(self, index: int, request: ModelRequest, may_stream: bool) -> Message:
         self._innermost_request = request

@@ -94,5 +94,7 @@ async def call_hook(hook: Hook, timer: Timer, session_id: str, *arguments: Any) 
             raise error from error.__cause__
         if user_code.needs_asyncio(error):
             raise hook.failure("uses asyncio, but middleware runs on trio.") from error
-        raise hook.failure(f"raised {describe(error)}") from error
+        # What on_input raises may quote the very text that was to be redacted.
+        what = f"{type(error).__name__}." if hook.method == "on_input" else describe(error)
+        raise hook.failure(f"raised {what}") from error
     raise hook.failure(f"took more than {timer.seconds:g} s, the limit middleware_seconds.")

@@ -41,7 +41,6 @@ def _checked(hook: Hook, kernel: Kernel, returned: Any) -> tuple[Message, ...]:
 
 
 def _log_without_its_text(hook: Hook, session_id: str, error: RunFailedError) -> None:
-    """An exception's text may quote the input that was to be redacted."""
     what = "failed"
     if (raised := error.__cause__) is not None:
         *_, (frame, line) = traceback.walk_tb(raised.__traceback__)

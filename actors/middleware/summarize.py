@@ -93,15 +93,19 @@ class Summarize:
         self, ctx: MiddlewareContext, summary: _Summary, messages: Sequence[Message]
     ) -> _Summary:
         """It goes piece by piece, so that the summarizing model's window is never passed."""
-        texts = [_as_text(message)[: self.after_chars] for message in messages]
-        start = size = 0
-        for end, text in enumerate(texts, 1):
-            size += len(text)
-            if end == len(texts) or size + len(texts[end]) > self.after_chars:
-                written = await self._rewrite(ctx, summary["text"], "".join(texts[start:end]))
-                summary = {"text": written, "through": messages[end - 1].id}
-                await ctx.remember(_NOTE, summary)
-                start, size = end, 0
+        most, through = self.after_chars, summary["through"]
+        # Each piece has the id of the last message that is whole once it has been read.
+        pieces: list[tuple[str, str | None]] = []
+        for message in messages:
+            text = _as_text(message)
+            *heads, last = (text[at : at + most] for at in range(0, len(text), most))
+            pieces += [(head, through) for head in heads]
+            if pieces and len(pieces[-1][0]) + len(last) <= most:
+                last = pieces.pop()[0] + last
+            pieces.append((last, through := message.id))
+        for text, through in pieces:
+            summary = {"text": await self._rewrite(ctx, summary["text"], text), "through": through}
+            await ctx.remember(_NOTE, summary)
         return summary
 
     async def _rewrite(self, ctx: MiddlewareContext, notes: str, messages: str) -> str:
@@ -110,7 +114,11 @@ class Summarize:
             f"<notes>\n{notes}\n</notes>\n<messages>\n{messages}</messages>\n"
             f"Write the new notes, in at most {longest // _CHARS_PER_WORD} words."
         )
-        reply = await ctx.ask(self.model, task, instructions=self.instructions)
+        try:
+            reply = await ctx.ask(self.model, task, instructions=self.instructions)
+        except ModelError as error:
+            said = f"The model of Summarize failed. {error.message}"
+            raise ModelError(said, cause="no_summary", retryable=error.retryable) from error
         if not reply.text.strip() or reply.finish_reason in ("filtered", "refusal"):
             raise ModelError(
                 f"The model of Summarize wrote no summary ({reply.finish_reason}). Retry the turn.",

@@ -47,6 +47,8 @@ class TrioTasks(Tasks):
         # How many tasks each has started, by its origin and its last step.
         self.started = Counter[tuple[str, str]]()
         self._has_many = False
+        # A timeout around the whole runtime, as tests often have, is not the run's own.
+        self._outer_deadline = trio.current_effective_deadline()
         trio.lowlevel.add_instrument(_NUMBERING)  # Adding it again does nothing.
 
     def origin(self) -> str:
@@ -121,7 +123,8 @@ class TrioTasks(Tasks):
         return trio.current_time()
 
     def deadline(self) -> float:
-        return trio.current_effective_deadline()
+        deadline = trio.current_effective_deadline()
+        return math.inf if deadline == self._outer_deadline > -math.inf else deadline
 
     def event(self) -> trio.Event:
         return trio.Event()

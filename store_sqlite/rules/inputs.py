@@ -71,6 +71,8 @@ def _message_from(given: InputMessage) -> Message:
         fields.setdefault("result", fields.pop("text", None))
         fields["outcome"] = fields.get("outcome") or "ok"
     message = msgspec.convert(fields, Message)
+    if fields.get("text") and not message.text:
+        message = message.replace(text=fields["text"])  # It came beside files.
     if message.tool_calls and message.role != "assistant":
         raise InvalidRequestError(f"A {message.role} message cannot have tool_calls.")
     has_file = any(part.type == "file" for part in message.parts)

@@ -5,6 +5,7 @@ import attrs
 from cellkeep.store_sqlite.rules import transcript
 from cellkeep.store_sqlite.rules.inputs import messages_from
 from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
 from cellkeep.store_sqlite.values.records import Alarm, Message
 from cellkeep.store_sqlite.values.stored import Entry, NewInput, StoredRun
 
@@ -46,6 +47,9 @@ def is_same_request(stored_digest: str, digest: str) -> bool:
 def screened_alarm(tx: Transaction, alarm: Alarm, run: StoredRun | None) -> Alarm:
     """An alarm stores its input when it is set. `run` is the run that sets it, if one does."""
     agent = alarm.agent or tx.head.agent or next(iter(tx.env.agents), "")
+    if tx.env.screening_agents:
+        # If it followed the session to another agent, it would get past that one's middleware.
+        alarm = attrs.evolve(alarm, agent=agent)
     if agent not in tx.env.screening_agents:
         return alarm
     given = NewInput(
@@ -56,7 +60,13 @@ def screened_alarm(tx: Transaction, alarm: Alarm, run: StoredRun | None) -> Alar
         claims=run.claims if run else tx.caller.claims,
         context=run.context if run else None,
     )
-    messages = (tx.screen or tx.env.screen)(given)
+    try:
+        messages = (tx.screen or tx.env.screen)(given)
+    except CellkeepError as error:
+        if run is None:
+            raise
+        said = f"Middleware refused the input of the alarm {alarm.name!r}. {error.message}"
+        raise RunFailedError(said, cause="middleware") from None
     text = "\n\n".join(message.text for message in messages)
     messages_from(text)
     return attrs.evolve(alarm, input=text)

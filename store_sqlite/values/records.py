@@ -174,7 +174,8 @@ class Message:
 
 
 def _with_text(parts: tuple[Part, ...], text: str) -> tuple[Part, ...]:
-    place = next((at for at, part in enumerate(parts) if part.type != "reasoning"), len(parts))
+    kinds = [part.type for part in parts]
+    place = kinds.index("text") if "text" in kinds else kinds.count("reasoning")
     new = [Part(type="text", text=text)] if text else []
     return (*parts[:place], *new, *(part for part in parts[place:] if part.type != "text"))
 

@@ -154,14 +154,27 @@ async def test_a_long_chat_stays_in_the_window(dialect):
         ) as runtime:
             await chat(session := runtime.session("s"), range(turns))
             assert len(await transcript(session)) == 2 * turns
-            assert not provider.refusals
+            # New notes outdate the signatures on earlier thinking, which is then left out.
+            assert not [said for said in provider.refusals if "signature" not in said]
+            assert len(provider.refusals) < turns / 4
+            provider.refusals.clear()
         async with open_test_runtime([Agent("bare", provider.model())]) as runtime:
             await chat(runtime.session("s"), range(60))
             assert provider.refusals
 
 
-async def test_a_summary_with_no_text_fails_the_turn_and_loses_nothing(autojump_clock):
-    bot = summarizing(ScriptedModel(" "))
+async def test_a_long_message_is_summarized_to_its_end(autojump_clock):
+    bot = summarizing(notes := NoteTaker())
+    async with open_test_runtime([bot]) as runtime:
+        await finish(runtime.session("s"), "#first " + "x" * 1000 + " #last")
+        await finish(runtime.session("s"), "#next")
+    assert tags_sent(bot.model.requests[-1]) == ["#first", "#last", "#next"]
+    assert max(map(len, notes.tasks)) < 600
+
+
+@pytest.mark.parametrize("step", [" ", ModelError("Bad key.")])
+async def test_a_summary_that_fails_fails_the_turn_and_loses_nothing(autojump_clock, step):
+    bot = summarizing(ScriptedModel(step))
     async with open_test_runtime([bot]) as runtime:
         await chat(session := runtime.session("s"), range(3))
         assert (await finish(session, "x" * 100)).error.cause == "no_summary"

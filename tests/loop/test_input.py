@@ -1,5 +1,6 @@
 """What `on_input` removes is stored nowhere, and `claims` and `context` reach only users' code."""
 
+import json
 import logging
 
 import httpx2
@@ -10,6 +11,7 @@ from cellkeep import (
     Cell,
     ForbiddenError,
     InvalidRequestError,
+    MethodError,
     RunStartRejectedError,
     TooLargeError,
     ToolContext,
@@ -18,6 +20,7 @@ from cellkeep import (
     tool,
 )
 from cellkeep.testing import call, crash_everywhere, open_test_runtime
+from tests.models.support import file
 from tests.support.helpers import finish, scripted, served, stored_events, transcript
 
 SECRET, ADMIN = "hunter2", "an admin token that is long enough"
@@ -237,3 +240,68 @@ async def test_a_session_token_brings_its_claims_and_can_neither_set_them_nor_re
 def test_claims_that_do_not_fit_a_token_are_refused(claims):
     with pytest.raises((InvalidRequestError, TooLargeError), match="claims"):
         create_token(ADMIN, "s", agent="bot", claims=claims)
+
+
+async def test_an_alarm_does_not_follow_the_session_past_another_agent_s_middleware(autojump_clock):
+    plain = scripted("ok", each_turn=True, name="plain")
+    bot = scripted("ok", each_turn=True, middleware=[Redact()])
+    async with open_test_runtime([plain, bot]) as runtime:
+        await finish(session := runtime.session("s"), agent="plain")
+        await session.set_alarm("a", SECRET, delay=5)
+        await finish(session, agent="bot")
+        await runtime.skip(10)
+    assert (len(plain.model.requests), len(bot.model.requests)) == (2, 1)
+
+
+class Stumble:
+    async def on_input(self, ctx, messages):
+        assert messages[0].text != SECRET, messages[0].text
+        return messages
+
+
+async def test_a_failure_under_a_method_or_a_tool_is_named_and_quotes_nothing(
+    autojump_clock, caplog
+):
+    async def remind(ctx: ToolContext) -> None:
+        ctx.set_alarm("later", SECRET, delay=5)
+
+    bot = scripted(call("remind"), tools=[remind], middleware=[Stumble()])
+    async with open_test_runtime([bot], cells=[desk]) as runtime:
+        with pytest.raises(MethodError, match="on_input raised AssertionError"):
+            await ask_later(runtime.session("s"))
+        error = (await finish(runtime.session("s"))).error
+    assert error.cause == "middleware"
+    assert "the alarm 'later'" in error.message
+    assert SECRET not in caplog.text + error.message
+
+
+async def test_text_beside_a_file_is_kept(autojump_clock):
+    async with open_test_runtime([scripted("ok")]) as runtime:
+        await finish(
+            runtime.session("s"), [{"text": "Read it.", "parts": [file(b"x", "text/plain")]}]
+        )
+        message = (await runtime.session("s").messages()).messages[0]
+    assert [(part.type, part.text) for part in message.parts] == [
+        ("text", "Read it."),
+        ("file", ""),
+    ]
+
+
+async def test_front_ends_get_whole_parts_back_after_texts_were_joined(tmp_path):
+    text, address = {"type": "text", "text": SECRET, "state": "done"}, "data:text/plain;base64,eA=="
+    chat, thread = use_chat_body(""), ag_ui_body("", threadId="t")
+    chat["messages"][0]["parts"] = [text, text, {"type": "file", "url": address}, text]
+    document = {"type": "document", "source": {"type": "url", "value": address}}
+    thread["messages"][0]["content"] = [text, text, document]
+    async with (
+        served(tmp_path, [scripted("ok", middleware=[Redact()])]) as (_, server),
+        httpx2.AsyncClient(base_url=f"{server.url}/v1", trust_env=False) as http,
+    ):
+        await http.post("/chat/bot", json=chat)
+        parts = (await http.get("/chat/bot/s/messages")).json()["messages"][0]["parts"]
+        assert [part.get("text", part["type"]) for part in parts] == ["[gone]" * 3, "file"]
+        await http.post("/ag-ui/bot", json=thread)
+        history = await http.post("/ag-ui/bot", json=thread | {"runId": "2", "messages": []})
+        events = [json.loads(line[5:]) for line in history.text.splitlines() if line[:5] == "data:"]
+        (snapshot,) = [event for event in events if event["type"] == "MESSAGES_SNAPSHOT"]
+        assert [part["type"] for part in snapshot["messages"][0]["content"]] == ["text", "document"]

@@ -319,3 +319,25 @@ async def test_notes_last_through_a_crash_and_follow_a_rewind(autojump_clock):
 def test_what_is_not_middleware_is_refused_at_once(given, said):
     with pytest.raises(InvalidRequestError, match=said):
         Agent("bot", "demo", middleware=given)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+@pytest.mark.parametrize(("chosen", "outcome"), [(0, "error"), (1, "ok")])
+async def test_the_tools_on_offer_are_those_of_the_reply_that_is_returned(
+    autojump_clock, chosen, outcome, is_changed
+):
+    async def always_the_same(request, reply):
+        await reply.tool_call("double", {"n": 1}, id="one")
+
+    async def asks_thrice(ctx, request, call_next):
+        bare = request.replace(tools=[])
+        last = bare if chosen else request
+        reply = [await call_next(each, stream=False) for each in (bare, request, last)][chosen]
+        return reply.replace(text="changed") if is_changed else reply
+
+    mine = middleware(around_model=asks_thrice)
+    async with open_test_runtime(
+        [scripted(always_the_same, "ok", tools=[double], middleware=[mine])]
+    ) as runtime:
+        await finish(runtime.session("s"))
+        assert [each.outcome for each in await results(runtime.session("s"))] == [outcome]

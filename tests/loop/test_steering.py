@@ -81,14 +81,15 @@ async def test_it_is_not_lost_when_the_turn_is_stopped_first(autojump_clock):
 
 
 async def test_it_waits_for_the_end_of_a_workflow(autojump_clock):
-    async def nap(ctx):
+    async def nap(ctx, input):
         await ctx.sleep(10)
         return "rested"
 
     async with open_test_runtime([Agent("nap", run=nap)]) as runtime:
         session = runtime.session("s")
         first = await session.execute("one")
-        await (second := await session.execute("two", on_busy="steer")).result()
+        second = await session.execute("two", on_busy="steer")
+        assert [(await each.result()).status for each in (first, second)] == ["completed"] * 2
         started = [e.turn_id for e in await stored_events(session) if e.type == "run_started"]
         assert list(dict.fromkeys(started)) == [first.id, second.id]
 

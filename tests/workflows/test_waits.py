@@ -348,3 +348,13 @@ async def test_a_loop_of_turns_stays_bounded(autojump_clock, tmp_path):
             await runtime.skip(50 * 3600)
             sizes.append(sum("_ck_steps" in row or "_ck_events" in row for row in dump(tmp_path)))
     assert (len(polls), sizes[0]) == (101, sizes[1])
+
+
+async def test_a_timeout_around_the_whole_runtime_is_not_the_run_s_own(autojump_clock):
+    async def nap(ctx, input):
+        await ctx.sleep(60)
+        return "rested"
+
+    with trio.fail_after(1000):
+        async with open_test_runtime([Agent("nap", run=nap)]) as runtime:
+            assert (await finish(runtime.session("s"))).status == "completed"

@@ -109,11 +109,12 @@ async def history(messages: Sequence[Message], stored_files: files.Files) -> lis
         has_files = any(part.type == "file" for part in message.parts)
         extras = following.kept_parts(_SOURCE, message)
         if message.role == "user" and (extras or has_files):
+            # By kind, since middleware may have joined the texts or removed a file.
+            of_texts = (extra for extra in extras if extra.get("type") == "text")
+            of_files = (extra for extra in extras if extra.get("type") != "text")
             translated[-1]["content"] = [
-                await _part(part, extra, stored_files)
-                for part, extra in zip(
-                    message.parts, [*extras, *[{}] * len(message.parts)], strict=False
-                )
+                await _part(p, next(of_files if p.type == "file" else of_texts, {}), stored_files)
+                for p in message.parts
             ]
         shown += reversed(translated)
     return shown[::-1]

@@ -138,8 +138,9 @@ async def _parts(message: Message, stored_files: files.Files) -> list[Chunk]:
     merged = []
     for extra in following.kept_parts(_SOURCE, message):
         if stored and extra.get("type") == stored[0]["type"]:
-            extra = stored.pop(0) | extra
-        merged.append(extra)
+            merged.append(stored.pop(0) | extra)
+        elif extra.get("type") not in _STORED_FIELDS:  # Middleware may have removed a stored part.
+            merged.append(extra)
     return merged + stored
 
 
