@@ -180,6 +180,19 @@ def long_session(rig, scale):
         yield f"Cost of turn {name} against turn 20", "cellkeep", ratios[str(length)]
 
 
+def inbox(rig, scale):
+    measured = rig.in_process("inbox", scale(10_000, 10))
+    for key, query in {
+        "inbox": "The inbox",
+        "inbox_by_label": "The inbox of one owner",
+        "rare_label": "A label that one has",
+        "common_label": "A label that all have, and a status",
+        "two_labels": "Both labels",
+        "no_match": "A label that all have, and a status that none has",
+    }.items():
+        yield f"{query}, at 10,000 sessions: slowest of 20, ms", "cellkeep", measured[key]
+
+
 def start_up(rig, scale):
     with rig.folder() as few, rig.folder() as many:
         fill_with_sessions(few, 10)
@@ -275,4 +288,14 @@ EVERY_ROUND = [
     stalls,
     growth,
 ]
-ONCE = [disk_use, sleepers, long_session, start_up, edge, demo_under_a_cap, syscalls, install_size]
+ONCE = [
+    disk_use,
+    sleepers,
+    inbox,
+    long_session,
+    start_up,
+    edge,
+    demo_under_a_cap,
+    syscalls,
+    install_size,
+]

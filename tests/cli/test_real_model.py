@@ -12,7 +12,7 @@ from tests.support.processes import cli
 
 APP = '''
     import os
-    from cellkeep import Agent, OpenAIModel, tool
+    from cellkeep import Agent, OpenAIModel, Summarize, tool
 
     @tool
     def get_weather(city: str) -> str:
@@ -25,7 +25,9 @@ APP = '''
     bot = Agent("bot", model, "Use the tool to answer.", [get_weather])
     brief = OpenAIModel(os.environ["MODEL"], max_tokens=24 if os.environ["LOCAL"] else None)
     talker = Agent("talker", brief, "Answer in a few words.")
+    noter = Agent("noter", brief, "Answer in a few words.", middleware=[Summarize(brief, after_chars=4000)])
 '''
+STORY = "The ferry left the harbour at dawn, and the gulls followed it out to sea. " * 20
 
 
 def example(city):
@@ -73,20 +75,32 @@ async def test_a_tool_call_and_a_kill_in_mid_reply(server):
 @pytest.mark.timeout(600)
 async def test_a_conversation_that_outgrows_the_context_goes_on(server):
     """It needs a small context, such as llama.cpp's `-c 2048`."""
-    story = "The ferry left the harbour at dawn, and the gulls followed it out to sea. " * 20
     async with connect(server.url) as client:
         session, turns = client.session("s"), 0
         while len(await repairs(session)) < 2:
             turns += 1
             assert turns <= 40, "The model's context never filled up."
-            result = await finish(session, f"{story}What followed ferry {turns}?", agent="talker")
+            result = await finish(session, f"{STORY}What followed ferry {turns}?", agent="talker")
             # When the prompt fills the context to its last token, no reply has room.
             assert result.status == "completed" or result.error.cause == "length", result
         result = await finish(session, "What is the capital of France?")
         assert (result.status, bool(result.text)) == ("completed", True)
         assert (await repairs(session))[0].refusals[0].cause == "context_length"
         asked = [text for role, text in await transcript(session) if role == "user"]
-        assert sum(text.startswith(story) for text in asked) == turns
+        assert sum(text.startswith(STORY) for text in asked) == turns
+
+
+@pytest.mark.timeout(600)
+async def test_with_summaries_that_conversation_never_outgrows_it(server):
+    async with connect(server.url) as client:
+        session = client.session("s")
+        for turn in range(12):
+            result = await finish(session, f"{STORY}What followed ferry {turn}?", agent="noter")
+            assert result.status == "completed", result
+        assert not await repairs(session)
+        calls = (await session.model_calls()).calls
+        assert not any(attempt.error for each in calls for attempt in each.attempts)
+        assert sum(each.asked_by == "Summarize" for each in calls) >= 3
 
 
 def test_check_model_reaches_it(name):
