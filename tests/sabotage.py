@@ -40,6 +40,7 @@ def first_failure(plant, command):
             env={**os.environ, "PYTHONPATH": copy, "COLUMNS": "300"},
             capture_output=True,
             text=True,
+            timeout=900,
         )
     failures = [line for line in outcome.stdout.splitlines() if line.startswith("FAILED")]
     is_real = outcome.returncode == 1 and failures and not MISFIT.search(outcome.stdout)
