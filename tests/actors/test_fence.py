@@ -139,12 +139,13 @@ async def test_p5_nothing_is_visible_before_its_commit(tmp_path, autojump_clock)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(collect, session.events(), seen)
             await finish(session)
-            for commit in (1, 2):
+            # Many times, since the scheduler decides whether the subscriber runs before a crash.
+            for commit in (1, 2) * 15:
                 runtime.crash_at(commit, "before")
                 await finish(session)
             await trio.sleep(1)
             nursery.cancel_scope.cancel()
-        assert runtime.crashes == 2
+        assert runtime.crashes == 30
         assert [event for event in seen if event.seq] == await stored_events(session)
 
 

@@ -43,7 +43,14 @@ class Rig:
         if not (self.home / "venv").exists():
             subprocess.run([sys.executable, "-m", "venv", self.home / "venv"], check=True)
         for command in (
-            [self.home / "venv/bin/pip", "install", "--quiet", "-r", HERE / "peers.txt"],
+            [
+                self.home / "venv/bin/pip",
+                "install",
+                "--quiet",
+                "--no-compile",
+                "-r",
+                HERE / "peers.txt",
+            ],
             ["npm", "install", "--silent", "--prefix", self.home, *NPM_PEERS],
             [
                 "cc",
