@@ -1,5 +1,6 @@
 """Copying a session, as it was at a checkpoint, into a new one."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from cellkeep.store_sqlite.values.records import Message
 # A fork copies the newest checkpoints whose states fit in this together.
 _EARLIER_STATES_BYTES = 8 * 1024 * 1024
 _MOST_ANNOUNCED_EVENTS = 1000
+_MESSAGES_BETWEEN_RESTS = 50
 
 
 @attrs.frozen
@@ -112,7 +114,10 @@ def write_copy(tx: Transaction, copy: SessionCopy, source_blobs: Path) -> Forked
 
 def _append(tx: Transaction, bodies: tuple[str, ...]) -> None:
     def each_message() -> Iterator[Message]:
-        for body in bodies:
+        for number, body in enumerate(bodies, 1):
+            if number % _MESSAGES_BETWEEN_RESTS == 0:
+                # Beside a thread that never rests, a request waits for the GIL at every query.
+                time.sleep(0.001)
             if len(tx.events) > _MOST_ANNOUNCED_EVENTS:
                 tx.events.clear()  # A subscriber sees the gap, and reads the file.
             yield transcript.with_artifacts(tx, load_event(body).message)
