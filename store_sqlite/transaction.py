@@ -122,9 +122,12 @@ class Transaction:
         to_schema = self.sandbox.schema_changes if self.sandbox else 0
         return self.db.total_changes + to_schema + len(self.blobs) - self._changes_undone
 
-    def savepoint(self) -> "_Savepoint":
-        """If the block raises, undo all that it did, unless the whole transaction is gone."""
-        return _Savepoint(self)
+    def savepoint(self, *, is_alone: bool = False) -> "_Savepoint":
+        """If the block raises, undo all that it did, unless the whole transaction is gone.
+
+        A block that `is_alone` in the transaction leaves its SQL for the caller to roll back.
+        """
+        return _Savepoint(self, is_alone)
 
     @property
     def live_run(self) -> StoredRun | None:
@@ -174,8 +177,8 @@ class _Savepoint:
     It is a class because a generator that was cut off would roll back whenever it was collected.
     """
 
-    def __init__(self, tx: Transaction) -> None:
-        self._tx, self._depth = tx, tx._depth
+    def __init__(self, tx: Transaction, is_alone: bool) -> None:
+        self._tx, self._depth, self._is_alone = tx, tx._depth, is_alone
         self._before = head_row(tx.head), tx.run, tx.draft, tx.changes
         self._lists: list[list[Any]] = [
             tx.events,
@@ -187,7 +190,7 @@ class _Savepoint:
         self._lengths = list(map(len, self._lists))
 
     def __enter__(self) -> None:
-        self._tx.db.execute(f"SAVEPOINT part{self._depth}")
+        self._execute("SAVEPOINT")
         self._tx._depth += 1
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
@@ -196,13 +199,17 @@ class _Savepoint:
         if raised is not None:
             if not tx.db.in_transaction:
                 return
-            tx.db.execute(f"ROLLBACK TO part{self._depth}")
+            self._execute("ROLLBACK TO")
             head, tx.run, tx.draft, changes = self._before
             tx.head = Head(*head)
             for each, length in zip(self._lists, self._lengths, strict=True):
                 del each[length:]
             tx._changes_undone += tx.changes - changes
-        tx.db.execute(f"RELEASE part{self._depth}")
+        self._execute("RELEASE")
+
+    def _execute(self, verb: str) -> None:
+        if not self._is_alone:
+            self._tx.db.execute(f"{verb} part{self._depth}")
 
 
 def load_event(body: str) -> Any:

@@ -25,7 +25,7 @@ PLANTS = [
     Plant("P1", "owner guard", "store/test_run_start p1",
           f"{RULES}/run_start.py", "    _check_owner(tx, entry)\n", ""),
     Plant("P2", "savepoint", "store/test_run_start p2",
-          "store_sqlite/transaction.py", 'tx.db.execute(f"ROLLBACK TO part{self._depth}")', "pass"),
+          "store_sqlite/transaction.py", 'self._execute("ROLLBACK TO")', "pass"),
     Plant("P3", "known run id", "store/test_run_start p3",
           f"{RULES}/run_start.py", "if known := _replay(tx, entry):", "if known := None:"),
     Plant("P4", "fence", "actors/test_fence p4",

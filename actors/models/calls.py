@@ -1,5 +1,7 @@
 """One call of the model: building its request, and asking again until there is a reply."""
 
+import functools
+import operator
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -21,6 +23,7 @@ from cellkeep.store_sqlite.values.events import Preview, RequestRepaired
 from cellkeep.store_sqlite.values.records import Message, failure_of
 from cellkeep.store_sqlite.values.stored import Omissions, Written
 
+_ARTIFACT_ID = operator.attrgetter("artifact_id")
 _REPHRASE = "Rephrase the message and send it again."
 _UNFINISHED = {
     "length": "The model reached its token limit before its reply was complete."
@@ -102,7 +105,9 @@ class ModelStep:
                 messages = await omissions.apply(request, window, sent)
                 tools = self._needed(request.tools, messages)
                 notes.sent = shown.for_the_record(sent)
-                asked = attrs.evolve(request, messages=messages, tools=tools)
+                asked = request
+                if messages != request.messages or len(tools) < len(request.tools):
+                    asked = attrs.evolve(request, messages=messages, tools=tools)
                 error = await ask_patiently(model, asked, reply, call.retries)
                 message = reply._message()
                 unfinished = None if error else why_unfinished(reply)
@@ -137,9 +142,10 @@ class ModelStep:
     def _needed(
         self, tools: tuple[ToolSpec, ...], messages: tuple[Message, ...]
     ) -> tuple[ToolSpec, ...]:
-        if any(message.artifact_id for message in messages):
+        others = tuple([spec for spec in tools if spec is not self._call.artifact_reader])
+        if len(others) < len(tools) and any(map(_ARTIFACT_ID, messages)):
             return tools
-        return tuple(spec for spec in tools if spec is not self._call.artifact_reader)
+        return others
 
     def _worth_storing(self, kept: Omissions) -> Omissions | None:
         return None if kept == Omissions(model=kept.model) else kept
@@ -156,7 +162,12 @@ def _identity(agent_name: str, model: Any, bounds: tuple[int, int]) -> str:
     """What a model takes depends on these. A model of the user's own is known by its agent."""
     facts = [getattr(model, name, None) for name in ("name", "_url", "_settings", "_max_tokens")]
     facts.append(None if hasattr(model, "_url") else (agent_name, type(model).__qualname__))
-    return codec.digest(ascii(facts), bounds)[:8]
+    return _short_digest(ascii(facts), bounds)
+
+
+@functools.lru_cache(maxsize=64)
+def _short_digest(facts: str, bounds: tuple[int, int]) -> str:
+    return codec.digest(facts, bounds)[:8]
 
 
 def _asking_for_output(request: ModelRequest) -> ModelRequest:

@@ -1,5 +1,6 @@
 """A run's notes on its model calls, which it keeps until its next commit."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import attrs
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.store_sqlite.values.model_calls import CallFacts, ModelAttempt, NewModelCall, Sent
-from cellkeep.store_sqlite.values.records import NO_USAGE, FinishReason, failure_of
+from cellkeep.store_sqlite.values.records import NO_USAGE, FinishReason, Usage, failure_of
 
 _NEWEST_ATTEMPTS = 50
 _ERROR_CHARS = 1000
+_counts = operator.attrgetter(*attrs.fields_dict(Usage))
 
 
 class CallNotes:
@@ -65,7 +67,7 @@ class CallNotes:
             round(self._started_at, 3),
             round(now - self._started_at, 3),
             self._first_token,
-            attrs.astuple(self.usage, recurse=False),
+            _counts(self.usage),
             self._finish_reason,
             self.sent,
             (*self._failures, last) if last else tuple(self._failures),

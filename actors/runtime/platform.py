@@ -72,10 +72,10 @@ class Platform:
             await self._storage_threads.acquire()
         task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
         try:
+            # Unnamed, since trio would rename the thread before and after every commit.
             trio.lowlevel.start_thread_soon(
                 lambda: function(*arguments),
                 lambda outcome: token.run_sync_soon(trio.lowlevel.reschedule, task, outcome),
-                name="cellkeep storage",
             )
             result: T = await trio.lowlevel.wait_task_rescheduled(
                 lambda _: trio.lowlevel.Abort.FAILED

@@ -183,7 +183,7 @@ class SessionFile:
         draft: Draft | None = None,
         sockets: Sequence[Socket] = (),
     ) -> Batch:
-        """Run each rule under its own savepoint. If the batch `wrote`, `commit` must follow."""
+        """Run each rule, undoing any that fails. If the batch `wrote`, `commit` must follow."""
         known_failures: dict[object, CellkeepError] = {}
         with durable.storage_errors(self._name):
             db = self._db or self._connect()
@@ -194,7 +194,8 @@ class SessionFile:
                 tx.sandbox, tx.sockets, tx.known_failures = self._sandbox, sockets, known_failures
                 self._begin(db)
                 try:
-                    return self._finish(tx, [self._attempt(tx, rule) for rule in rules])
+                    answers = [self._attempt(tx, rule, len(rules) == 1) for rule in rules]
+                    return self._finish(tx, answers)
                 except TransactionLostError as lost:
                     known_failures[lost.call] = lost.error
 
@@ -221,11 +222,11 @@ class SessionFile:
                     self._db.execute("ROLLBACK")
         return batches
 
-    def _attempt(self, tx: Transaction, rule: Rule) -> Any:
+    def _attempt(self, tx: Transaction, rule: Rule, is_alone: bool) -> Any:
         tx.caller, tx.screen = ANYONE, None
         before = tx.changes, head_row(tx.head)
         try:
-            with tx.savepoint():
+            with tx.savepoint(is_alone=is_alone):
                 answer = rule(tx)
         except Exception as error:
             # A full disk rolls back the whole transaction, so the whole batch must fail.

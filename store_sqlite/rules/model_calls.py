@@ -65,14 +65,11 @@ def store(tx: Transaction, run: StoredRun, calls: Iterable[NewModelCall]) -> Sto
     """Add their usage to the run too, since a call costs tokens even if its reply is not kept."""
     spent = NO_USAGE
     for call in calls:
-        tx.write(
-            "INSERT INTO _ck_model_calls VALUES (NULL, ?, ?, ?, ?, ?)",
-            run.id,
-            tx.head.seq,
-            _store_once(tx, call.setup),
-            _store_once(tx, call.instructions),
-            codec.encode(call.facts).decode(),
-        )
+        setup, instructions = _digest(call.setup), _digest(call.instructions)
+        texts = setup, call.setup, instructions, call.instructions
+        tx.write("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?), (?, ?)", *texts)
+        row = run.id, tx.head.seq, setup, instructions, codec.to_text(call.facts)
+        tx.write("INSERT INTO _ck_model_calls VALUES (NULL, ?, ?, ?, ?, ?)", *row)
         spent += call.usage
         traces.model_called(tx, call)
     return run if spent == NO_USAGE else runs.save(tx, attrs.evolve(run, usage=run.usage + spent))
@@ -88,10 +85,8 @@ def trim(tx: Transaction) -> None:
     tx.write("DELETE FROM _ck_rewound WHERE until <= ?", tx.head.trimmed_seq)
 
 
-def _store_once(tx: Transaction, text: str) -> int:
-    digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
-    tx.write("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?)", digest, text)
-    return digest
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 
 
 def _runs_of(tx: Transaction, turn_id: str) -> list[str]:

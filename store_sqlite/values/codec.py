@@ -16,6 +16,7 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError
 T = TypeVar("T")
 
 _PIECE_ITEMS = 5000
+_SCALARS = frozenset({str, int, float, bool})
 
 
 def _encode_foreign(value: Any) -> Any:
@@ -183,7 +184,9 @@ def _compact(record: Any) -> dict[str, Any]:
         value = getattr(record, name)
         if value is default or (type(value) is type(default) and value == default):
             continue
-        if isinstance(value, tuple):
+        if type(value) in _SCALARS:
+            pass
+        elif isinstance(value, tuple):
             value = [_compact(item) if hasattr(item, "__attrs_attrs__") else item for item in value]
         elif hasattr(value, "__attrs_attrs__"):
             value = _compact(value)
