@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import random
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -20,6 +21,17 @@ _NEW_YEAR_2030 = 1_893_456_000.0
 _THREAD_PATIENCE = 0.25
 
 
+class _ExcuseCollections(trio.abc.Instrument):
+    """A full garbage collection can stop a thread for long, so the wait for it starts again."""
+
+    def before_io_wait(self, timeout: float) -> None:
+        self._collections = gc.get_stats()[-1]
+
+    def after_io_wait(self, timeout: float) -> None:
+        if gc.get_stats()[-1] != self._collections:
+            trio.lowlevel.spawn_system_task(trio.lowlevel.checkpoint)  # Trio is then not idle.
+
+
 class VirtualPlatform(Platform):
     longest_sleep = float("inf")
 
@@ -33,6 +45,7 @@ class VirtualPlatform(Platform):
         self._offset = _NEW_YEAR_2030 - trio.current_time()
         self._tool_threads = 0
         self._usual_threshold = 0.0
+        self._excuse = _ExcuseCollections()
 
     def now(self) -> float:
         return self._clock.current_time() + self._offset
@@ -71,6 +84,7 @@ class VirtualPlatform(Platform):
         if not self._tool_threads:
             self._usual_threshold = clock.autojump_threshold
             clock.autojump_threshold = max(self._usual_threshold, _THREAD_PATIENCE)
+            trio.lowlevel.add_instrument(self._excuse)
         self._tool_threads += 1
         try:
             yield
@@ -78,6 +92,7 @@ class VirtualPlatform(Platform):
             self._tool_threads -= 1
             if not self._tool_threads:
                 clock.autojump_threshold = self._usual_threshold
+                trio.lowlevel.remove_instrument(self._excuse)
 
     def commit(self, file: SessionFile, batch: Batch) -> None:
         if self.crash_plan != (self.commits + 1, "before"):

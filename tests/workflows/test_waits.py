@@ -1,7 +1,9 @@
 """Sleeps and signals."""
 
+import asyncio
 import datetime
 import functools
+import gc
 import math
 
 import pytest
@@ -94,6 +96,23 @@ async def test_signals_are_read_once_and_in_order_through_any_crash(on, autojump
             assert (await turn.result()).output == [1, 2, 3]
 
     assert await crash_everywhere(scenario, [on.agent(flow)]) > 30
+
+
+async def test_the_virtual_clock_waits_out_a_long_garbage_collection(autojump_clock):
+    class SlowGarbage:
+        __del__ = functools.partial(sum, range(30_000_000))  # No other thread runs meanwhile.
+
+    async def flow(ctx, input):
+        await asyncio.sleep(0.01)  # So that trio is idle.
+        garbage = SlowGarbage()
+        garbage.cycle = garbage
+        del garbage
+        gc.collect()
+        return "in time"
+
+    async with open_test_runtime([Agent("flow", run=flow, asyncio=True)]) as runtime:
+        with trio.fail_after(0.001):
+            assert (await (await runtime.session("s").execute("go")).result()).output == "in time"
 
 
 @pytest.mark.parametrize(("signal_after", "expected"), [(99, "early"), (100, "late")])
