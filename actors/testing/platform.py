@@ -24,11 +24,22 @@ _THREAD_PATIENCE = 0.25
 class _ExcuseCollections(trio.abc.Instrument):
     """A full garbage collection can stop a thread for long, so the wait for it starts again."""
 
-    def before_io_wait(self, timeout: float) -> None:
-        self._collections = gc.get_stats()[-1]
+    def start(self) -> None:
+        self._is_collecting = self._has_collected = False
+        gc.callbacks.append(self._note)
+        trio.lowlevel.add_instrument(self)
+
+    def stop(self) -> None:
+        gc.callbacks.remove(self._note)
+        trio.lowlevel.remove_instrument(self)
+
+    def _note(self, phase: str, details: dict[str, int]) -> None:
+        if details["generation"] == 2:
+            self._is_collecting, self._has_collected = phase == "start", True
 
     def after_io_wait(self, timeout: float) -> None:
-        if gc.get_stats()[-1] != self._collections:
+        if self._has_collected:
+            self._has_collected = self._is_collecting  # Finalizers let trio run in the midst of it.
             trio.lowlevel.spawn_system_task(trio.lowlevel.checkpoint)  # Trio is then not idle.
 
 
@@ -84,7 +95,7 @@ class VirtualPlatform(Platform):
         if not self._tool_threads:
             self._usual_threshold = clock.autojump_threshold
             clock.autojump_threshold = max(self._usual_threshold, _THREAD_PATIENCE)
-            trio.lowlevel.add_instrument(self._excuse)
+            self._excuse.start()
         self._tool_threads += 1
         try:
             yield
@@ -92,7 +103,7 @@ class VirtualPlatform(Platform):
             self._tool_threads -= 1
             if not self._tool_threads:
                 clock.autojump_threshold = self._usual_threshold
-                trio.lowlevel.remove_instrument(self._excuse)
+                self._excuse.stop()
 
     def commit(self, file: SessionFile, batch: Batch) -> None:
         if self.crash_plan != (self.commits + 1, "before"):

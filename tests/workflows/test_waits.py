@@ -5,6 +5,7 @@ import datetime
 import functools
 import gc
 import math
+import time
 
 import pytest
 import trio
@@ -102,10 +103,13 @@ async def test_the_virtual_clock_waits_out_a_long_garbage_collection(autojump_cl
     class SlowGarbage:
         __del__ = functools.partial(sum, range(30_000_000))  # No other thread runs meanwhile.
 
+    class LetsOthersRun:
+        __del__ = functools.partial(time.sleep, 0.01)
+
     async def flow(ctx, input):
         await asyncio.sleep(0.01)  # So that trio is idle.
         garbage = SlowGarbage()
-        garbage.cycle = garbage
+        garbage.cycle = [garbage, LetsOthersRun()]
         del garbage
         gc.collect()
         return "in time"
