@@ -9,13 +9,15 @@ import time
 import traceback
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
 from cellkeep.actors import logs
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.store_sqlite.values.errors import describe
+
+T = TypeVar("T")
 
 _BLOCKING_SECONDS = 0.25
 _NEEDS_ASYNCIO = re.compile("no (running|current) event loop|unrecognized yield message")
@@ -63,12 +65,13 @@ def needs_asyncio(error: BaseException) -> bool:
     return bool(_NEEDS_ASYNCIO.search(describe(error)))
 
 
-async def on_asyncio(kernel: Kernel, function: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+async def on_asyncio(kernel: Kernel, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Call an async function that was written for asyncio."""
     # Programs that never use asyncio are spared loading it.
     from cellkeep.actors.bridges.asyncio_loop import run_on_asyncio
 
-    return await run_on_asyncio(kernel.services, function)
+    with kernel.platform.working_elsewhere():
+        return await run_on_asyncio(kernel.services, function)
 
 
 async def _no_check() -> None:

@@ -14,7 +14,7 @@ import trio
 
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges import user_code
-from cellkeep.actors.bridges.asyncio_loop import contained, run_on_asyncio
+from cellkeep.actors.bridges.asyncio_loop import contained
 from cellkeep.actors.bridges.portal import Portal
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.workflows import asyncio_inspection as inspection
@@ -73,9 +73,8 @@ class AsyncioTasks(Tasks):
                     task.cancel()
                     task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-        with self.port.kernel.platform.working_elsewhere():
-            async with open_background() as self._nursery:
-                return await run_on_asyncio(self.port.kernel.services, both)
+        async with open_background() as self._nursery:
+            return await user_code.on_asyncio(self.port.kernel, both)
 
     def current(self) -> Task | None:
         return asyncio.current_task() if asyncio._get_running_loop() is self._loop else None

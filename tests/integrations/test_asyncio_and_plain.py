@@ -8,7 +8,7 @@ import pytest
 
 import cellkeep
 from cellkeep import NotFoundError, RunStartConflictError, StorageError, ToolContext, aio, tool
-from cellkeep.testing import call
+from cellkeep.testing import call, open_test_runtime
 from tests.support.helpers import (
     ROOT,
     eventually,
@@ -18,6 +18,7 @@ from tests.support.helpers import (
     scripted,
     session_files,
     stored_events,
+    transcript,
     until,
 )
 
@@ -98,6 +99,17 @@ async def test_an_asyncio_tool_is_cancelled_with_its_run_and_an_unmarked_one_is_
         await eventually(lambda: any(t.name == "cellkeep-asyncio" for t in threading.enumerate()))
         await session.interrupt()
         await eventually(cancelled.is_set)
+
+
+async def test_the_virtual_clock_does_not_time_out_an_asyncio_tool_at_once(autojump_clock):
+    @tool(asyncio=True, timeout=30)
+    async def look() -> str:
+        await asyncio.sleep(0.01)
+        return "found"
+
+    async with open_test_runtime([scripted(call("look"), "Done.", tools=[look])]) as runtime:
+        await finish(session := runtime.session("s"))
+        assert ("tool", "ok") in await transcript(session)
 
 
 def test_plain_code_embeds_and_connects(tmp_path, server_process):
