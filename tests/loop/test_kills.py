@@ -3,9 +3,9 @@
 import json
 
 from cellkeep import connect, create_token
-from tests.support.helpers import eventually, transcript
+from tests.loop.test_input import ADMIN, all_bytes, said_by_user
+from tests.support.helpers import eventually
 
-ADMIN = "an admin token that is long enough to sign with"
 CARD = "4242424242424242"
 
 APP = r"""
@@ -71,7 +71,7 @@ async def test_everything_holds_through_a_kill_before_an_approval_and_one_after(
         assert (await turn.result()).error.cause == "budget"
         assert not (await admin.pending()).calls
         calls = (await admin.session("s").model_calls()).calls
-        said = [text for role, text in await transcript(session) if role == "user"]
+        said = await said_by_user(session)
     assert [call.model for call in calls] == ["Desk", "Summarizer", "Summarizer", "Desk", "Desk"]
     assert said[1:] == ["pay", "with [card]", "and hurry"]
     assert list(map(json.loads, (server.folder / "notes").read_text().splitlines())) == [
@@ -83,5 +83,4 @@ async def test_everything_holds_through_a_kill_before_an_approval_and_one_after(
         ["paying", claims, {"page": "/billing"}],
         ["asked", "and hurry", True],
     ]
-    files = [path for path in server.folder.rglob("*") if path.is_file()]
-    assert not [path for path in files if CARD.encode() in path.read_bytes()]
+    assert CARD.encode() not in all_bytes(server.folder)
