@@ -13,6 +13,7 @@ from cellkeep.actors.models.model import Model
 from cellkeep.actors.models.names import check_model
 from cellkeep.actors.models.output import schema_of
 from cellkeep.actors.runtime.history import Bounds
+from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.mcp import MCPServer
 from cellkeep.actors.tools.tool import Approval, Tool, check_name, sub_agent_of, tool
 from cellkeep.actors.workflows.context import RunContext
@@ -31,6 +32,16 @@ class Hooks:
     on_interrupt: Hook | None = None
     on_suspend: Hook | None = None
     on_superseded: Hook | None = None
+
+
+@attrs.frozen
+class OwnDriver:
+    """As an agent's `run`, it stands for a driver that is neither the loop nor a custom run."""
+
+    drive: Callable[[Port], Awaitable[None]]
+
+    async def __call__(self, ctx: RunContext, input: str) -> None:
+        raise InvalidRequestError("This agent runs only in a session, or through as_tool().")
 
 
 def _as_tools(tools: Iterable[MCPServer | Callable[..., Any]]) -> tuple[Tool | MCPServer, ...]:

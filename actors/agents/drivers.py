@@ -4,7 +4,7 @@ import functools
 from collections.abc import Awaitable, Callable
 
 from cellkeep.actors import logs
-from cellkeep.actors.agents.agent import Agent, Hooks
+from cellkeep.actors.agents.agent import Agent, Hooks, OwnDriver
 from cellkeep.actors.agents.loop import run_loop
 from cellkeep.actors.agents.toolbox import gather_tools
 from cellkeep.actors.bridges import user_code
@@ -39,6 +39,8 @@ def driver_for(agent: Agent) -> Driver:
 
 
 def _work_of(agent: Agent) -> Callable[[Port], Awaitable[None]]:
+    if isinstance(agent.run, OwnDriver):
+        return agent.run.drive
     if agent.run is not None:
         tools = functools.partial(gather_tools, agent)
         return CustomRun(agent.run, agent.output, agent._history_bounds, tools, agent.asyncio).drive

@@ -1,6 +1,7 @@
 """Running users' asyncio code from trio."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import threading
@@ -13,6 +14,8 @@ from cellkeep.actors.bridges.portal import Portal
 from cellkeep.actors.runtime.services import Services
 
 T = TypeVar("T")
+
+_THREADS = 256
 
 # The asyncio loop of the program that opened the runtime, if it has one.
 embedding_loop = contextvars.ContextVar[asyncio.AbstractEventLoop | None]("loop", default=None)
@@ -48,6 +51,8 @@ async def contained(function: Callable[[], Awaitable[T]]) -> T:
 @contextlib.asynccontextmanager
 async def _own_loop() -> AsyncIterator[asyncio.AbstractEventLoop]:
     loop, closing = asyncio.new_event_loop(), asyncio.Event()
+    # Every session's plain graph nodes and tools share these, and asyncio's own limit is about 6.
+    loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_THREADS, "cellkeep-asyncio"))
 
     def run() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:

@@ -1,6 +1,5 @@
 """The transcript in the form that every provider takes, before each protocol spells it."""
 
-import itertools
 import re
 import urllib.parse
 from collections.abc import Iterable, Mapping
@@ -61,19 +60,21 @@ def source_of(protocol: str, base_url: str, model: str) -> str:
 
 
 def in_order(messages: Iterable[Message]) -> list[Message]:
-    """No empty reply, no two replies in a row, results in their calls' order, and no reply last."""
+    """No empty reply, no two replies in a row, results right after their calls, no reply last."""
+    groups: list[list[Message]] = []
+    group_by_call: dict[str | None, list[Message]] = {}
+    for message in messages:
+        if message.role == "tool" and message.call_id in group_by_call:
+            group_by_call[message.call_id].append(message)
+        elif message.role != "assistant" or message.text.strip() or message.tool_calls:
+            groups.append(group := [message])
+            group_by_call |= {call.id: group for call in message.tool_calls}
     ordered: list[Message] = []
-    for role, group in itertools.groupby(messages, lambda message: message.role):
-        if role == "tool":
-            ids = [call.id for call in ordered[-1].tool_calls] if ordered else []
-            place: dict[str | None, int] = {id: index for index, id in enumerate(ids)}
-            ordered += sorted(group, key=lambda result: place.get(result.call_id, 0))
-            continue
-        for message in group:
-            if role != "assistant":
-                ordered.append(message)
-            elif message.text.strip() or message.tool_calls:
-                ordered += [_GO_ON, message] if ordered and ordered[-1].role == role else [message]
+    for message, *results in groups:
+        if ordered and ordered[-1].role == message.role == "assistant":
+            ordered.append(_GO_ON)
+        ids: list[str | None] = [call.id for call in message.tool_calls]
+        ordered += [message, *sorted(results, key=lambda result: ids.index(result.call_id))]
     if all(message.role == "system" for message in ordered) or ordered[-1].role == "assistant":
         ordered.append(_GO_ON)
     return ordered

@@ -4,9 +4,13 @@ import codecs
 from typing import Any
 
 from cellkeep.actors.api.board import Board
+from cellkeep.actors.api.local import perform
+from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.context import ToolContext
 from cellkeep.actors.tools.tool import tool
 from cellkeep.store_sqlite.board.artifacts import READ_TOOL
+from cellkeep.store_sqlite.transaction import ANYONE
+from cellkeep.store_sqlite.values import codec
 
 _LONGEST_RANGE = 32_000
 
@@ -27,3 +31,12 @@ async def read_range(board: Board, artifact_id: str, offset: int, length: int) -
     text = decoder.decode(read.data, final=offset + length >= read.size)
     end = offset + len(read.data) - len(decoder.getstate()[0])
     return {"text": text, "size": read.size, "next_offset": end if end < read.size else None}
+
+
+async def whole_result(port: Port, artifact: dict[str, Any]) -> Any:
+    """A model is shown the start of a large result, but a user's code needs all of it."""
+    asked = {"artifact_id": artifact["id"]}
+    found = await perform(port.kernel, ANYONE, port.session_id, "read_artifact", asked)
+    if artifact["media_type"].startswith("text/"):
+        return found.data.decode(errors="ignore")
+    return codec.decode(found.data)

@@ -3,7 +3,7 @@
 from cellkeep.actors.middleware.around_tool import wraps_tools
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.context import Invocation
-from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED, invoke
+from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART, invoke
 from cellkeep.actors.tools.tool import Tool, is_safe_to_rerun, method_of
 from cellkeep.actors.tools.wrapped import WrappedCall
 from cellkeep.store_sqlite.board.artifacts import EncodedResult, ResultWithFiles
@@ -54,7 +54,7 @@ def _ending_without_running(port: Port, tool: Tool | None, call: OpenCall) -> Ca
     if call.plan.is_method:
         return CallEnding("not_executed", f"The tool {call.name!r} has changed or gone.")
     if was_cut_off and not (tool and is_safe_to_rerun(tool)):
-        return CallEnding("unknown", f"The call was cut off by a restart. {MAY_HAVE_HAPPENED}")
+        return CallEnding("unknown", CUT_OFF_BY_A_RESTART)
     if tool is None:
         return CallEnding("error", f"The tool {call.name!r} no longer exists.")
     return None

@@ -20,6 +20,7 @@ from cellkeep.store_sqlite.values.records import Outcome
 from cellkeep.store_sqlite.values.stored import OpenCall
 
 MAY_HAVE_HAPPENED = "It may or may not have had its effect. Check before calling it again."
+CUT_OFF_BY_A_RESTART = f"The call was cut off by a restart. {MAY_HAVE_HAPPENED}"
 
 
 async def invoke(
@@ -79,10 +80,10 @@ async def as_json(port: Port, result: Any) -> Any:
             pieces.append(piece)
     except Exception:
         return await port.kernel.platform.in_storage_thread(
-            _by_any_means, result, limits.json_depth
+            json_by_any_means, result, limits.json_depth
         )
     if sum(map(len, pieces)) <= limits.inline_result_bytes:
-        return _by_any_means(result, limits.json_depth)
+        return json_by_any_means(result, limits.json_depth)
     # Walking a large value in Python would hold up every session, and an artifact needs no check.
     if isinstance(result, str):
         return str.__str__(result)
@@ -97,7 +98,7 @@ def _describe(port: Port, result: ToolResult) -> tuple[tuple[Artifact, bytes], .
     return tuple(files)
 
 
-def _by_any_means(result: Any, depth: int) -> Any:
+def json_by_any_means(result: Any, depth: int) -> Any:
     with contextlib.suppress(Exception):
         # Twice, since only the JSON shows how deep a record's fields go.
         return codec.checked(codec.checked(codec.repair(result), "", depth), "", depth)

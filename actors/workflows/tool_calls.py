@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 import msgspec
 
-from cellkeep.actors.api.local import perform
 from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.tools.artifact_tool import whole_result
 from cellkeep.actors.tools.calls import call_tool
 from cellkeep.actors.tools.side_by_side import plan_for
 from cellkeep.actors.tools.tool import Tool
@@ -17,8 +17,6 @@ from cellkeep.actors.workflows.durable_waits import step_for
 from cellkeep.actors.workflows.places import Place
 from cellkeep.actors.workflows.recorder import Recorder
 from cellkeep.store_sqlite.rules import steps, waiting
-from cellkeep.store_sqlite.transaction import ANYONE
-from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ToolCallError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.records import ToolCall, failure_of
@@ -42,7 +40,7 @@ class ToolCalls:
         if artifact_id is None:
             return result
         with self._tasks.shield():
-            return await self._tasks.on_trio(lambda: self._read_whole(result["artifact"]))
+            return await self._tasks.on_trio(lambda: whole_result(self._port, result["artifact"]))
 
     async def _work(self, made: ToolCall, place: Place) -> tuple[Any, str | None]:
         if place.record is not None and "ending" in place.record.note:
@@ -95,10 +93,3 @@ class ToolCalls:
         if self._gathered is None:
             self._gathered = await self._gather(self._port)
         return self._gathered
-
-    async def _read_whole(self, artifact: dict[str, Any]) -> Any:
-        """A model is shown the start of a large result, but a function needs all of it."""
-        port, asked = self._port, {"artifact_id": artifact["id"]}
-        found = await perform(port.kernel, ANYONE, port.session_id, "read_artifact", asked)
-        is_text = artifact["media_type"].startswith("text/")
-        return found.data.decode() if is_text else codec.decode(found.data)

@@ -89,6 +89,10 @@ CREATE TABLE _ck_model_calls (
     number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, seq INTEGER NOT NULL, setup INTEGER NOT NULL,
     instructions INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE TABLE _ck_texts (digest INTEGER PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE _ck_saved (
+    number INTEGER PRIMARY KEY, position INTEGER NOT NULL, space TEXT NOT NULL, name TEXT,
+    kind INTEGER NOT NULL, needs TEXT, shared INTEGER NOT NULL, body BLOB NOT NULL);
+CREATE INDEX _ck_saved_by_name ON _ck_saved (space, name) WHERE name NOT NULL;
 CREATE TABLE _ck_rewound (
     seq INTEGER PRIMARY KEY, position INTEGER NOT NULL, id TEXT NOT NULL, until INTEGER NOT NULL)
 """

@@ -59,7 +59,9 @@ def open_call(
         stage="asking",
         opened_at=tx.now if run.span else None,
     )
-    return _ask(tx, call, "approval") if plan.approval else start(tx, run, call)
+    if plan.is_mirrored:
+        return save(tx, attrs.evolve(call, stage="planned"))
+    return ask(tx, call, "approval") if plan.approval else start(tx, run, call)
 
 
 def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
@@ -72,7 +74,7 @@ def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
 def hand_over(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     """Leave a call to its sub-agent, or to the client. `settle` takes what they give."""
     if call.plan.child is None:
-        return _ask(tx, call, "client_tool")
+        return ask(tx, call, "client_tool")
     # Both ids derive from the call, so a repeated spawn is a replay.
     child = child_id(tx.head.id, call.key)
     post_spawn(tx, run, call, child)
@@ -81,7 +83,7 @@ def hand_over(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     return save(tx, attrs.evolve(call, stage="delegated", child=child))
 
 
-def _ask(tx: Transaction, call: OpenCall, kind: Literal["approval", "client_tool"]) -> OpenCall:
+def ask(tx: Transaction, call: OpenCall, kind: Literal["approval", "client_tool"]) -> OpenCall:
     timeout = call.plan.answer_timeout
     pending = PendingCall(
         call_id=call.id,

@@ -10,7 +10,7 @@ from msgspec import UNSET
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.cells import tables
-from cellkeep.store_sqlite.rules import notes, runs, state, transcript
+from cellkeep.store_sqlite.rules import notes, runs, saved, state, transcript
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.board_records import Artifact
@@ -45,6 +45,7 @@ class SessionCopy:
     tables: tables.TablesCopy | None
     notes: tuple[notes.Note, ...]
     labels: str
+    saved: tuple[saved.Row, ...]
 
 
 def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
@@ -67,6 +68,7 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         tables.read_copy(tx),
         tuple((key, max(0, at - dropped), body) for key, at, body in notes.up_to(tx, count)),
         tx.head.labels,
+        saved.up_to(tx, count, dropped),
     )
 
 
@@ -99,6 +101,7 @@ def write_copy(tx: Transaction, copy: SessionCopy, source_blobs: Path) -> Forked
         artifacts.attach(tx, artifact, source_blobs / artifact.hash)
     for note in copy.notes:
         notes.store(tx, note)
+    saved.add(tx, copy.saved)
     messages = copy.messages
     held: Any = UNSET
     for count, then in (*copy.checkpoints, (len(messages), copy.state)):

@@ -1,7 +1,7 @@
 """Dropping a session's old events and messages, so that its file stops growing."""
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.rules import journal, model_calls, notes, queue, transcript
+from cellkeep.store_sqlite.rules import journal, model_calls, notes, queue, saved, transcript
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, RunFinished
 from cellkeep.store_sqlite.values.limits import Limits
@@ -78,6 +78,7 @@ def _trim_messages(tx: Transaction, keep: int) -> bool:
     unused = _artifacts_between(tx, first, cut)
     tx.write("DELETE FROM _ck_messages WHERE position < ?", cut)
     notes.trim(tx, cut)
+    saved.trim(tx, cut)
     transcript.keep_beginning(tx)
     tx.write("DELETE FROM _ck_checkpoints WHERE id != 0 AND message_count <= ?", cut)
     if unused:

@@ -158,6 +158,9 @@ def advance(tx: Transaction, run_id: str) -> list[OpenCall] | None:
     """Say which calls to run now. If the step must wait instead, suspend and return `None`."""
     run = fence(tx.run, run_id)
     open_waits.remove_all(tx)  # There are some only if the agent was a custom run when it began.
+    if run.continues is not None:
+        mirrored = [call for call in calls.open_calls(tx) if call.plan.is_mirrored]
+        calls.give_up(tx, "the agent's code has changed", mirrored)
     for call in waits.ready_calls(tx):
         if call.stage == "approved":
             calls.start(tx, run, call)

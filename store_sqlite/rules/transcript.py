@@ -6,7 +6,7 @@ from typing import Any, Literal
 import attrs
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.rules import notes
+from cellkeep.store_sqlite.rules import notes, saved
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values.errors import NotFoundError
 from cellkeep.store_sqlite.values.events import MessageAdded, Rewound
@@ -194,6 +194,7 @@ def rewind(tx: Transaction, checkpoint_id: int) -> None:
     )
     tx.write("DELETE FROM _ck_messages WHERE position >= ?", head.message_count)
     notes.drop_after(tx, head.message_count)
+    saved.drop_after(tx, head.message_count)
     tx.write("DELETE FROM _ck_checkpoints WHERE id > ?", checkpoint_id)
     tx.emit(
         Rewound(

@@ -165,6 +165,8 @@ class Plan:
     is_method: bool = False
     # Middleware must see the call before a sub-agent or a client does, and then its result.
     is_wrapped: bool = False
+    # Another framework runs it, when its own loop gets there.
+    is_mirrored: bool = False
     # For a custom run's call: the path of its wait, and its idempotency key if that is not new.
     path: str | None = None
     key: str | None = None
@@ -189,7 +191,7 @@ class OpenCall:
     arguments: Any
     key: str
     plan: Plan = RUN_AT_ONCE
-    stage: Literal["asking", "approved", "started", "delegated"]
+    stage: Literal["planned", "asking", "approved", "started", "delegated"]
     started_by: str | None = None
     # Only in a turn that is traced.
     opened_at: float | None = None

@@ -1,0 +1,151 @@
+"""One run of a framework's loop, from reading the session to the commit that ends the run."""
+
+import abc
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from cellkeep.actors.awaiting import resolved
+from cellkeep.actors.background import open_background
+from cellkeep.actors.bridges import user_code
+from cellkeep.actors.frameworks.link import Link
+from cellkeep.actors.frameworks.mirror import Mirror, Said
+from cellkeep.actors.frameworks.past import Past
+from cellkeep.actors.frameworks.questions import Questions
+from cellkeep.actors.frameworks.shelf import Shelf
+from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.tools.tool import OnCrash
+from cellkeep.store_sqlite.rules import mirroring, saved, transcript
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError, describe
+from cellkeep.store_sqlite.values.limits import checked_for_storing
+
+
+@attrs.frozen
+class CrashPolicy:
+    given: OnCrash | Mapping[str, OnCrash]
+
+    def __attrs_post_init__(self) -> None:
+        each = self.given.values() if isinstance(self.given, Mapping) else [self.given]
+        if any(policy not in ("report", "rerun") for policy in each):
+            raise InvalidRequestError(
+                "on_crash is 'report', 'rerun', or a dict from tools' names to one of those, not"
+                f" {self.given!r}."
+            )
+
+    def reruns(self, tool: str) -> bool:
+        return (self.given.get(tool) if isinstance(self.given, Mapping) else self.given) == "rerun"
+
+
+@attrs.frozen(kw_only=True)
+class TurnFacts:
+    """What a `deps` or `context` function is given. Each field is as on a `ToolContext`."""
+
+    session_id: str
+    caller: str | None
+    claims: dict[str, Any]
+    context: Any
+    state: Any
+    deps: Any
+
+
+@attrs.frozen
+class Finished:
+    """`output` is JSON, or `None` if the last reply says it all."""
+
+    output: Any
+
+
+class FrameworkRun(abc.ABC):
+    """Subclasses fill in the two abstract methods. Each run has an instance of its own."""
+
+    link: Link
+    past: Past
+    shelf: Shelf
+    mirror: Mirror
+    questions: Questions
+
+    def __init__(self, port: Port) -> None:
+        self.port = port
+        self._state_json = port.view.state_json
+
+    @abc.abstractmethod
+    def read(self, tx: Transaction, unfinished: mirroring.Unfinished) -> int:
+        """Read what the framework saved, and give the position of the first message to load."""
+
+    @abc.abstractmethod
+    async def work(self) -> Finished | None:
+        """Run the loop, on asyncio. `None` means that it waits for answers to `questions`."""
+
+    async def drive(self) -> None:
+        port = self.port
+        await port.commit_large(self._take_up)
+        await self.past.load(port)
+        self.link = Link(port)
+        self.mirror = Mirror(self.link, self.past)
+        self.questions = Questions(self.link, self.mirror, self.past)
+        self.mirror.release_held()
+        async with open_background() as nursery:
+            nursery.start_soon(self.link.serve)
+            await user_code.on_asyncio(port.kernel, self._work_to_the_end)
+
+    async def made_for_the_turn(self, given: Any) -> Any:
+        """The user's `deps` or `context`: a value, or a function that makes one."""
+        if not (inspect.isroutine(given) or isinstance(given, functools.partial)):
+            return given
+        run = self.port.run
+        facts = TurnFacts(
+            session_id=self.port.session_id,
+            caller=run.caller,
+            claims=codec.copy(run.claims or {}),
+            context=codec.copy(run.context),
+            state=codec.decode(self._state_json),
+            deps=self.port.kernel.services.deps,
+        )
+        return await resolved(given(facts))
+
+    def _take_up(self, tx: Transaction, run_id: str) -> None:
+        unfinished = mirroring.take_up(tx, run_id)
+        first = max(self.read(tx, unfinished), transcript.first_position(tx))
+        self.past = Past(unfinished, first, transcript.between(tx, first, tx.head.message_count))
+        self.shelf = Shelf(saved.next_number(tx))
+
+    async def _work_to_the_end(self) -> None:
+        try:
+            finished = await self.work()
+        except Exception:
+            # What the loop finished before it failed must not be done again by a retry.
+            await self.link.call(self._keep_what_is_done)
+            raise
+        await self.link.call(functools.partial(self._end, finished))
+
+    async def _keep_what_is_done(self) -> None:
+        self.mirror.close()
+        await self.link.commit()
+
+    async def _end(self, finished: Finished | None) -> None:
+        mirror = self.mirror
+        mirror.close()
+        if finished is None:
+            self.questions.ask()
+            await self.link.commit(mirroring.suspend)
+            return
+        output = checked_for_storing(finished.output, "The output", self.port.kernel.limits)
+        self._add_a_reply_if_there_is_none(output)
+        await self.link.commit(lambda tx: mirroring.complete(tx, output))
+
+    def _add_a_reply_if_there_is_none(self, output: Any) -> None:
+        """Front ends show only messages. And what a turn saved needs one, to have its place."""
+        last = self.past.messages[-1:]
+        if not self.mirror.has_spoken and not any(m.role == "assistant" for m in last):
+            text = output if isinstance(output, str) else codec.to_text(output)
+            self.mirror.say(Said(key=self.port.run.id, text="" if output is None else text))
+
+
+def unstorable(what: str, error: Exception, advice: str) -> RunFailedError:
+    said = f"{what} cannot be stored ({describe(error):.300}). {advice}"
+    return RunFailedError(said, cause="unstorable_state")

@@ -1,0 +1,205 @@
+"""One run of a LangGraph graph.
+
+Two marks say how much of the transcript the graph has. A `done` row is saved at the end of each
+turn that it completes. And each checkpoint's metadata names the newest input that it was given. If
+the transcript has newer input, the graph gets that, and otherwise it resumes.
+"""
+
+import copy
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.types import Command, StateSnapshot
+
+from cellkeep.actors.awaiting import resolved
+from cellkeep.actors.frameworks.framework_run import Finished, FrameworkRun
+from cellkeep.actors.frameworks.json_values import as_json
+from cellkeep.actors.frameworks.langgraph import checkpoints, interrupts, messages, tools
+from cellkeep.actors.frameworks.langgraph.calls import CallBook, result_from
+from cellkeep.actors.frameworks.langgraph.saver import SessionSaver, space_of
+from cellkeep.actors.frameworks.langgraph.settings import MESSAGES, Settings
+from cellkeep.actors.frameworks.langgraph.watching import Watching
+from cellkeep.actors.runtime.port import Port
+from cellkeep.store_sqlite.rules import saved
+from cellkeep.store_sqlite.rules.mirroring import Unfinished
+from cellkeep.store_sqlite.rules.saved import Kind
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values.errors import RunFailedError
+from cellkeep.store_sqlite.values.records import Message
+from cellkeep.store_sqlite.values.stored import CallEnding
+
+_HEARD = "cellkeep_input"
+_NOT_BEGUN = CallEnding("not_executed", "Not executed, because its node was cut off.")
+
+
+class _Paused(Exception):
+    """The graph waits for answers."""
+
+
+class _Refused(Exception):
+    """The answer at a breakpoint was no."""
+
+
+class GraphRun(FrameworkRun):
+    def __init__(self, settings: Settings, port: Port) -> None:
+        super().__init__(port)
+        self._settings = settings
+        self._marks = f"langgraph done\n{port.run.agent}"
+
+    def read(self, tx: Transaction, unfinished: Unfinished) -> int:
+        self._newest = checkpoints.read(tx, space_of(self.port.run.agent), None)
+        done = saved.newest(tx, self._marks)
+        self._is_midway = self._newest is not None and (
+            done is None or self._newest.row.number > done.number
+        )
+        return done.position if done else 0
+
+    async def work(self) -> Finished | None:
+        await self._prepare()
+        try:
+            state = await self._run_to_the_end()
+        except _Paused:
+            self._guard.mirror_unwritten()
+            self._guard.forget()
+            return None
+        except _Refused:
+            return Finished(None)
+        except Exception:
+            self._guard.mirror_unwritten()
+            raise
+        output = self._settings.output_from(state)
+        done = self.shelf.row(self._marks, "", Kind.LASTING_HEAD, b"")
+        self.link.post(self.link.stage_rows, [done])
+        return Finished(output)
+
+    async def _prepare(self) -> None:
+        settings, own = self._settings, self._settings.graph.checkpointer
+        serde = own.serde if isinstance(own, BaseCheckpointSaver) else BaseCheckpointSaver.serde
+        self._book = CallBook(self.past)
+        self._guard = tools.ToolGuard(self, self._book, settings.policy, serde)
+        watching = Watching(self, self._guard, self._book, settings.has_messages)
+        self._callbacks: list[BaseCallbackHandler] = [
+            self._guard,
+            tools.ToolGate(self.link),
+            watching,
+        ]
+        self._graph = copy.copy(settings.graph)
+        self._graph.checkpointer = SessionSaver(
+            self.link, self.shelf, watching, serde, self._newest
+        )
+        metadata = serde.loads_typed(self._newest.body.metadata) if self._newest else {}
+        self._heard: str | None = metadata.get(_HEARD)
+        self._context = await self.made_for_the_turn(settings.context)
+
+    @property
+    def _config(self) -> RunnableConfig:
+        thread = {"thread_id": self.port.session_id}
+        return {"configurable": thread, "metadata": {_HEARD: self._heard}}
+
+    async def _run_to_the_end(self) -> Any:
+        inputs = [message for message in self.past.messages if message.role in ("user", "system")]
+        if inputs and not (self._is_midway and inputs[-1].id == self._heard):
+            given = await self._input_from(inputs[-1])
+            self._heard = inputs[-1].id
+        else:
+            given = await self._answers(has_just_paused=False)
+        while True:
+            try:
+                state, has_paused = await self._stream(given)
+            except (tools.AlreadyRan, tools.AlreadyCommanded) as stop:
+                await self._finish_for(stop.task, stop.tool_name)
+                given = None
+                continue
+            if not has_paused:
+                return state
+            await self._guard.wait_for_tools()
+            self.questions.has_used_its_answers = True
+            given = await self._answers(has_just_paused=True)
+
+    async def _stream(self, given: Any) -> tuple[Any, bool]:
+        state, has_paused = None, False
+        # The callbacks take the text. "messages" is what makes a model stream it.
+        parts: Any = self._graph.astream(
+            given,
+            self._config | {"callbacks": self._callbacks},
+            context=self._context,
+            stream_mode=["messages", "custom", "updates", "values"],
+            subgraphs=True,
+            durability="sync",
+        )
+        async for namespace, mode, data in parts:
+            if mode == "custom":
+                self.link.post(self.mirror.emit, "custom", as_json(data, fallback=repr))
+            elif mode == "values" and not namespace:
+                state = data
+            elif mode == "updates" and not namespace:
+                has_paused = has_paused or "__interrupt__" in data
+        return state, has_paused
+
+    async def _input_from(self, newest: Message) -> Any:
+        settings = self._settings
+        if settings.input is None and not settings.takes_messages:
+            return settings.input_from(newest.text)
+        unheard: list[BaseMessage] = []
+        if settings.takes_messages:
+            in_state = (await self._state()).values.get(MESSAGES, []) if self._is_midway else []
+            unheard = messages.unheard(self.past, in_state)
+        if settings.input is None:
+            return {MESSAGES: unheard}
+        given = await resolved(settings.input(newest.text))
+        if not (unheard and isinstance(given, dict)):
+            return given
+        own = given.get(MESSAGES, unheard[-1:])
+        return given | {MESSAGES: [*unheard[:-1], *(own if isinstance(own, list) else [own])]}
+
+    async def _answers(self, *, has_just_paused: bool) -> Command[Any] | None:
+        """What to resume the graph with."""
+        state = await self._state()
+        answers = {
+            asked.id: interrupts.answer_to(asked, self.questions, self._book)
+            for asked in state.interrupts
+        }
+        if any(answer is interrupts.UNANSWERED for answer in answers.values()):
+            raise _Paused
+        if answers:
+            return Command(resume=answers)
+        key = f"breakpoint {state.config['configurable'].get('checkpoint_id')}"
+        before = self._graph.interrupt_before_nodes
+        is_before = any(before == "*" or node in before for node in state.next)
+        if has_just_paused or is_before or key in self.past.calls:
+            arguments = {"next": list(state.next)}
+            answer = self.questions.on_its_own(key, "approval", interrupts.NAME, arguments)
+            if answer is None or answer.outcome != "ok":
+                raise _Paused if answer is None else _Refused
+        return None
+
+    async def _finish_for(self, task: str, tool: str) -> None:
+        """The node would repeat a tool. If it is there to answer calls, do that in its place."""
+        state = await self._state()
+        calls = messages.unanswered_calls(
+            state.values.get(MESSAGES, []) if self._settings.has_messages else []
+        )
+        is_alone = [each.id for each in state.tasks] == [task] and state.tasks[0].state is None
+        if not (is_alone and any(call["name"] == tool for call in calls)):
+            raise RunFailedError(
+                f"The node {' or '.join(state.next)} was cut off after it had started the tool"
+                f" {tool}, and running the node again would repeat that. Check what the tool did,"
+                " and then retry the turn to run it again. If the tool is always safe to repeat,"
+                f" pass on_crash={{{tool!r}: 'rerun'}}.",
+                cause=tools.CAUSE,
+            )
+        updates: list[Any] = []
+        for call in calls:
+            result = self._guard.result_for(task, call["id"]) or result_from(_NOT_BEGUN)
+            if not isinstance(update := result.output, Command):
+                update = {MESSAGES: [message := result.as_message(call["id"], call["name"])]}
+                if key := self._book.answered(call["id"]):
+                    self.link.post(self.mirror.end_call, key, result.outcome, message.content)
+            updates.append(update if isinstance(update, Command) else Command(update=update))
+        await self._graph.aupdate_state(self._config, updates, as_node=state.next[0])
+
+    async def _state(self) -> StateSnapshot:
+        return await self._graph.aget_state(self._config)

@@ -1,0 +1,142 @@
+"""Between cellkeep's messages and LangChain's."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
+
+from cellkeep.actors.frameworks.mirror import Draft, Said
+from cellkeep.actors.frameworks.past import Past, origin_of
+from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
+from cellkeep.store_sqlite.values.records import FinishReason, Message, ToolCall, Usage
+
+_FINISH_REASONS: dict[str, FinishReason] = {
+    "length": "length",
+    "max_tokens": "length",
+    "content_filter": "filtered",
+    "refusal": "refusal",
+}
+
+
+def said_by(message: AIMessage, key: str, draft: Draft | None) -> Said:
+    return Said(
+        key=key,
+        text=text_of(message),
+        reasoning="".join(draft.reasoning) if draft and draft.reasoning else reasoning_of(message),
+        calls=[
+            ToolCall(id=call["id"] or "", name=call["name"], arguments=call["args"])
+            for call in message.tool_calls
+        ],
+        usage=usage_of(message) if message.usage_metadata else None,
+        finish_reason=finish_reason_of(message),
+        draft=draft,
+    )
+
+
+def text_of(message: BaseMessage) -> str:
+    return content if isinstance(content := message.content, str) else str(message.text)
+
+
+def reasoning_of(message: BaseMessage) -> str:
+    if isinstance(message.content, str) and not message.additional_kwargs:
+        return ""
+    blocks = message.content_blocks
+    return "".join(block.get("reasoning", "") for block in blocks if block["type"] == "reasoning")
+
+
+def usage_of(message: BaseMessage) -> Usage:
+    spent = getattr(message, "usage_metadata", None) or {}
+    return Usage(
+        spent.get("input_tokens", 0),
+        spent.get("output_tokens", 0),
+        spent.get("input_token_details", {}).get("cache_read") or 0,
+        spent.get("output_token_details", {}).get("reasoning") or 0,
+    )
+
+
+def finish_reason_of(message: BaseMessage) -> FinishReason:
+    told = message.response_metadata
+    reason = _FINISH_REASONS.get(str(told.get("finish_reason") or told.get("stop_reason")))
+    return reason or ("tool_calls" if getattr(message, "tool_calls", None) else "stop")
+
+
+def unheard(past: Past, in_state: Sequence[Any]) -> list[BaseMessage]:
+    """The messages of the transcript that the graph's own list lacks at its end.
+
+    Beside the new input, these are another agent's messages, and what a stopped turn left out:
+    above all the results of its calls, without which a provider refuses the history.
+    """
+    ids = {getattr(message, "id", None) for message in in_state} - {None}
+    ordered = [message for message in in_order(past.messages) if message.id]
+    # A node may write a reply as a plain dict, which gets its id only later.
+    texts = {text_of(m) for m in in_state[-len(ordered) :] if isinstance(m, AIMessage)} - {""}
+    is_there = [_id_of(m) in ids or bool(origin_of(m) and m.text in texts) for m in ordered]
+    last = max((number for number, there in enumerate(is_there) if there), default=-1)
+    recent = past.as_the_framework_names_them(ordered[last + 1 :])
+    waiting = {call["id"] for call in unanswered_calls(in_state)}
+    converted: list[BaseMessage] = []
+    for message in recent:
+        waiting |= {call.id for call in message.tool_calls}
+        if message.role != "tool" or message.call_id in waiting:
+            converted.append(_converted(message, past.files))
+    return converted
+
+
+def unanswered_calls(in_state: Sequence[Any]) -> list[Any]:
+    """The calls of the last reply that have no result."""
+    answered = set()
+    for message in reversed(in_state):
+        if not isinstance(message, ToolMessage):
+            calls = getattr(message, "tool_calls", ())
+            return [call for call in calls if call["id"] not in answered]
+        answered.add(message.tool_call_id)
+    return []
+
+
+def _result_from(message: Message) -> ToolMessage:
+    return ToolMessage(
+        result_text(message),
+        id=message.id or None,
+        name=message.name,
+        tool_call_id=message.call_id,
+        status="success" if message.outcome == "ok" else "error",
+    )
+
+
+def _id_of(message: Message) -> str:
+    return origin.key if (origin := origin_of(message)) else message.id
+
+
+def _converted(message: Message, files: Mapping[str | None, bytes]) -> BaseMessage:
+    if message.role == "tool":
+        return _result_from(message)
+    if message.role == "system":
+        return SystemMessage(message.text, id=message.id)
+    if message.role == "assistant":
+        calls = [
+            {"id": c.id, "name": c.name, "args": call_arguments(c)} for c in message.tool_calls
+        ]
+        return AIMessage(message.text, id=_id_of(message), tool_calls=calls)
+    if not any(part.type == "file" for part in message.parts):
+        return HumanMessage(message.text, id=message.id)
+    blocks: list[str | dict[str, Any]] = []
+    for part in message.parts:
+        if part.type != "file":
+            blocks.append({"type": "text", "text": part.text})
+            continue
+        data, media_type = files[part.artifact_id], part.media_type or ""
+        family = media_type.partition("/")[0]
+        if family == "text":
+            blocks.append({"type": "text", "text": data.decode(errors="replace")})
+            continue
+        kind = family if family in ("image", "audio", "video") else "file"
+        encoded, named = base64.b64encode(data).decode(), {"filename": part.name or "file"}
+        blocks.append({"type": kind, "base64": encoded, "mime_type": media_type, "extras": named})
+    return HumanMessage(blocks, id=message.id)

@@ -1,0 +1,85 @@
+"""A graph as the user gave it, and how a turn's text and result fit its state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import pydantic_core
+from langgraph.graph import StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.pregel import Pregel
+
+from cellkeep.actors.frameworks.framework_run import CrashPolicy, unstorable
+from cellkeep.actors.frameworks.json_values import as_json
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
+
+MESSAGES = "messages"
+
+
+@attrs.frozen
+class Settings:
+    graph: Pregel[Any, Any, Any, Any]
+    context: Any
+    input: Callable[[str], Any] | None
+    output: Callable[[Any], Any] | None
+    policy: CrashPolicy
+
+    def __attrs_post_init__(self) -> None:
+        given: object = self.graph
+        if isinstance(given, StateGraph):
+            raise InvalidRequestError(
+                "from_langgraph takes a compiled graph. Pass graph.compile()."
+            )
+        if not isinstance(given, Pregel):
+            raise InvalidRequestError(
+                "from_langgraph takes a compiled graph or an entrypoint, not a"
+                f" {type(given).__module__.partition('.')[0]} {type(given).__name__}."
+            )
+        for name, function in (("input", self.input), ("output", self.output)):
+            if not (function is None or callable(function)):
+                raise InvalidRequestError(f"{name} takes a function, not {function!r:.80}.")
+
+    @property
+    def has_messages(self) -> bool:
+        return MESSAGES in self.graph.channels
+
+    @property
+    def takes_messages(self) -> bool:
+        return MESSAGES in (self._input_keys or ())
+
+    @property
+    def _input_keys(self) -> list[str] | None:
+        if not isinstance(graph := self.graph, CompiledStateGraph):
+            return None
+        return list(graph.builder.schemas[graph.builder.input_schema])
+
+    def input_from(self, text: str) -> Any:
+        """For a graph that takes no messages."""
+        if (keys := self._input_keys) is None:
+            return text
+        try:
+            given = codec.parse(text, "")
+        except InvalidRequestError:
+            given = None
+        if isinstance(given, dict) and given and given.keys() <= set(keys):
+            return given
+        if len(keys) == 1:
+            return {keys[0]: text}
+        raise RunFailedError(
+            f"The graph's state has no messages, so the input must be a JSON object with some of"
+            f" {', '.join(keys)}. Or pass from_langgraph an input=, as in"
+            f" input=lambda text: {{{keys[0]!r}: text}}.",
+            cause="invalid_input",
+        )
+
+    def output_from(self, state: Any) -> Any:
+        if self.output is not None:
+            state = self.output(state)
+        elif self.has_messages and isinstance(state, dict) and MESSAGES in state:
+            state = state.get("structured_response")
+        try:
+            return as_json(state)
+        except pydantic_core.PydanticSerializationError as error:
+            advice = "Pass from_langgraph an output= that picks the part which JSON can hold."
+            raise unstorable("The graph's output", error, advice) from error

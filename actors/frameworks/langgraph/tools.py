@@ -1,0 +1,275 @@
+"""Keeping a graph's tools from running twice.
+
+LangGraph runs a node again from its top after a crash or an `interrupt()`. So each tool is noted in
+the journal before it starts and when it ends. If it comes up again, the callback that LangChain
+fires before a tool raises `AlreadyRan`. A `ToolNode` turns that into a `ToolMessage`, and the
+recorded result is written into that message before the graph stores it.
+"""
+
+import asyncio
+import base64
+import concurrent.futures
+import logging
+import threading
+from typing import Any
+from uuid import UUID
+
+import attrs
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import ToolMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.prebuilt.tool_node import ToolInvocationError
+from langgraph.types import Command, interrupt
+
+from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
+from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result, result_from
+from cellkeep.actors.frameworks.link import Link
+from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import describe
+from cellkeep.store_sqlite.values.records import Outcome
+from cellkeep.store_sqlite.values.stored import CallEnding
+
+CAUSE = "tool_cut_off"
+_PREFIX = "tool "
+
+
+class AlreadyRan(ToolInvocationError):
+    """It has this base because a `ToolNode` answers that with a message, and raises the rest."""
+
+    def __init__(self, tool: str, task: str, message: str) -> None:
+        Exception.__init__(self, message)
+        self.tool_name, self.task, self.message = tool, task, message
+
+
+class AlreadyCommanded(GraphBubbleUp):
+    """The tool's result was a `Command`, which no message can stand for."""
+
+    def __init__(self, tool: str, task: str) -> None:
+        super().__init__(f"The tool {tool} has run already.")
+        self.tool_name, self.task = tool, task
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """LangChain warns of each error that a callback raises, and ours are meant."""
+    return ToolGuard.__name__ not in (record.args or ())
+
+
+logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_news)
+
+
+def namespace_of(metadata: dict[str, Any] | None) -> str:
+    return str((metadata or {}).get("langgraph_checkpoint_ns", ""))
+
+
+def task_of(metadata: dict[str, Any] | None) -> str:
+    return namespace_of(metadata).rpartition(":")[2]
+
+
+@attrs.frozen
+class _Running:
+    """`call_id` is `None` if a node called the tool by itself, and `key` if it is not mirrored."""
+
+    task: str
+    path: str
+    call_id: str | None
+    key: str | None
+
+
+class ToolGuard(BaseCallbackHandler):
+    """Its methods run wherever the tools do: on the asyncio loop, or in threads."""
+
+    run_inline = True
+    raise_error = True
+
+    def __init__(
+        self, run: FrameworkRun, book: CallBook, policy: CrashPolicy, serde: SerializerProtocol
+    ) -> None:
+        self._run, self._book, self._policy, self._serde = run, book, policy, serde
+        self._lock = threading.RLock()
+        self._running: dict[UUID, _Running] = {}
+        self._records = {p: r for p, r in run.past.records.items() if p.startswith(_PREFIX) and r}
+        self._written_here: set[str] = set()
+        self._tasks_begun: set[str] = set()
+        self._substitutes: dict[str, Result] = {}
+        self._unwritten: dict[str, tuple[str, Result]] = {}
+        self._idle: concurrent.futures.Future[None] | None = None
+        if run.port.run.entry == "retry":
+            self.forget(everything=run.past.unfinished.last_cause == CAUSE)
+
+    def is_inside_a_tool(self, namespace: str, but_for: str = "") -> bool:
+        tasks = {each.task for each in list(self._running.values())} - {but_for, ""}
+        return any(task in namespace for task in tasks)
+
+    def correct(self, task: str, message: ToolMessage) -> Outcome:
+        """For a result that a node wrote. If it stands for a recorded one, it becomes that."""
+        path = _path(task, message.tool_call_id)
+        self._unwritten.pop(path, None)
+        if (result := self._substitutes.pop(path, None)) is None:
+            return "ok" if message.status == "success" else "error"
+        real = result.as_message(message.tool_call_id, message.name)
+        message.content, message.status, message.artifact = real.content, real.status, real.artifact
+        return result.outcome
+
+    def result_for(self, task: str, call_id: str) -> Result | None:
+        return self._recorded(_path(task, call_id)) or self._book.result_of(call_id)
+
+    async def wait_for_tools(self) -> None:
+        """When one tool of a node pauses the graph, the others go on running."""
+        with self._lock:
+            self._idle = idle = concurrent.futures.Future[None]() if self._running else None
+        if idle is not None:
+            await asyncio.wrap_future(idle)
+
+    def mirror_unwritten(self) -> None:
+        """The graph has stopped, and its node may never write the results that it has."""
+        for key, result in list(self._unwritten.values()):
+            shown = getattr(result.output, "content", result.output)
+            self._run.link.post(self._run.mirror.end_call, key, result.outcome, shown)
+
+    def forget(self, *, everything: bool = False) -> None:
+        """Let the tools that a node called by itself run again, when their node does."""
+        for path, record in list(self._records.items()):
+            if everything or record.get("is_plain"):
+                self._write(path, None)
+        if everything:
+            self._book.forget_results()
+
+    def on_tool_start(
+        self,
+        serialized: dict[str, Any],
+        input_str: str,
+        *,
+        run_id: UUID,
+        metadata: dict[str, Any] | None = None,
+        inputs: dict[str, Any] | None = None,
+        tool_call_id: str | None = None,
+        **_: Any,
+    ) -> None:
+        name, task, id = serialized["name"], task_of(metadata), tool_call_id
+        with self._lock:
+            is_mirrored = not self.is_inside_a_tool(namespace_of(metadata), but_for=task)
+            if id is None and is_mirrored:
+                # A node that is written by hand often passes a tool only the call's arguments.
+                alike = self._book.like(name, inputs)
+                id = next((id for id in alike if _path(task, id) not in self._written_here), None)
+            path, key = _path(task, id or name), self._book.key_of(id) if is_mirrored else None
+            self._skip_used_answers(task)
+            if (
+                result := self._instead_of_running(_Running(task, path, id, key), name)
+            ) is not None:
+                if isinstance(result.output, Command):
+                    raise AlreadyCommanded(name, task)
+                self._substitutes[path] = result
+                raise AlreadyRan(name, task, str(result.as_message(id or "", name).content))
+            self._running[run_id] = _Running(task, path, id, key)
+            if key is not None:
+                self._run.link.post(self._run.mirror.start_call, key)
+            self._update(path, {"state": "started"} | ({} if id else {"is_plain": True}))
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        is_error = isinstance(output, ToolMessage) and output.status == "error"
+        self._end(run_id, Result("error" if is_error else "ok", output))
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        with self._lock:
+            if isinstance(error, GraphBubbleUp) and (running := self._running.get(run_id)):
+                self._update(
+                    running.path, {"state": "paused", "asked": self._asked(running, error)}
+                )
+            is_result = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
+            self._end(run_id, Result("error", describe(error)) if is_result else None)
+
+    def _end(self, run_id: UUID, result: Result | None) -> None:
+        with self._lock:
+            running = self._running.pop(run_id, None)
+            if running is not None and result is not None:
+                stored = self._encoded(result.output) if running.call_id else None
+                self._update(running.path, {"state": result.outcome, "output": stored})
+                if running.key is not None:
+                    self._unwritten[running.path] = running.key, result
+            if self._idle is not None and not self._running:
+                idle, self._idle = self._idle, None
+                if idle.set_running_or_notify_cancel():
+                    idle.set_result(None)
+
+    def _instead_of_running(self, tool: _Running, name: str) -> Result | None:
+        state = self._records.get(tool.path, {}).get("state")
+        if tool.path in self._written_here:
+            # The graph's own retries may repeat a failure, and a node may call a tool twice.
+            return self._recorded(tool.path) if tool.call_id and state == "ok" else None
+        if tool.call_id and state in ("ok", "error"):
+            return self._recorded(tool.path)
+        if tool.key and (given_up := self._book.result_of(tool.call_id)):
+            return given_up
+        return None if self._policy.reruns(name) else self._recorded(tool.path)
+
+    def _recorded(self, path: str) -> Result | None:
+        record = self._records.get(path, {})
+        if record.get("state") == "started":
+            return result_from(CallEnding("unknown", CUT_OFF_BY_A_RESTART))
+        if record.get("state") not in ("ok", "error"):
+            return None
+        if record["output"] is None:
+            return Result(record["state"], "The tool has run already.")
+        kind, data = record["output"]
+        return Result(record["state"], self._serde.loads_typed((kind, base64.b64decode(data))))
+
+    def _encoded(self, output: Any) -> list[str]:
+        try:
+            kind, data = self._serde.dumps_typed(output)
+        except (TypeError, ValueError):
+            text = codec.repair(str(getattr(output, "content", output)))
+            kind, data = self._serde.dumps_typed(text)
+        return [kind, base64.b64encode(data).decode()]
+
+    # The tools of one node take their answers from one list, in the order in which they asked.
+
+    def _asked(self, running: _Running, error: GraphBubbleUp) -> list[str]:
+        """The interrupts whose answers are this tool's: it was the first to raise them."""
+        own: list[str] = self._records[running.path].get("asked", [])
+        taken = {id for record in self._records.values() for id in record.get("asked", ())}
+        raised = error.args[0] if isinstance(error, GraphInterrupt) else ()
+        return own + [each.id for each in raised if each.id not in taken]
+
+    def _skip_used_answers(self, task: str) -> None:
+        """A tool that does not run again must not leave its answers to the next one."""
+        if task not in self._tasks_begun:
+            self._tasks_begun.add(task)
+            for path, record in self._records.items():
+                if path.startswith(_path(task, "")) and record["state"] != "paused":
+                    for _ in () if record.get("is_plain") else record.get("asked", ()):
+                        interrupt(None)
+
+    def _update(self, path: str, changes: dict[str, Any]) -> None:
+        self._write(path, self._records.get(path, {}) | changes)
+        self._written_here.add(path)
+
+    def _write(self, path: str, record: dict[str, Any] | None) -> None:
+        if record is None:
+            del self._records[path]
+        else:
+            self._records[path] = record
+        self._run.link.post(self._run.mirror.record, path, record)
+
+
+def _path(task: str, call: str) -> str:
+    return str(codec.repair(f"{_PREFIX}{task} {call}".replace("\n", " ")))
+
+
+class ToolGate(BaseCallbackHandler):
+    """It comes after the guard, and lets a tool start only once its note is on disk.
+
+    It is a handler of its own because LangChain drops the errors of an async callback on a plain
+    tool. A run that has lost its session is cancelled here, which LangChain does not drop.
+    """
+
+    run_inline = True
+    raise_error = True
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def on_tool_start(self, *arguments: Any, **named: Any) -> None:
+        await self._link.call(self._link.commit)

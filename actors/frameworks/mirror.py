@@ -1,0 +1,252 @@
+"""Copying what a framework's loop says into the stream and the transcript.
+
+A session shows one unfinished message at a time, and a framework may run several models at once.
+So one reply *has the floor*, and the others gather unseen. A message that is finished in the
+meantime is *held* until the floor is free. It is in the journal, so a crash does not lose it.
+
+Everything here runs on the trio loop. Other threads reach it with `Link.post`.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+import msgspec
+
+from cellkeep.actors.frameworks.link import Link
+from cellkeep.actors.frameworks.past import Origin, Past, origin_of
+from cellkeep.actors.models.model import ToolSpec, read_arguments
+from cellkeep.actors.runtime.call_notes import CallNotes
+from cellkeep.actors.tools.invoking import json_by_any_means
+from cellkeep.store_sqlite.rules import mirroring, steps
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import ModelError, describe
+from cellkeep.store_sqlite.values.events import Partial, ReasoningDelta, TextDelta
+from cellkeep.store_sqlite.values.model_calls import Sent
+from cellkeep.store_sqlite.values.records import (
+    FinishReason,
+    Message,
+    Outcome,
+    Part,
+    ToolCall,
+    Usage,
+)
+
+_HELD = "held "
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """What a framework asks of a model, for the record of the call."""
+
+    model: str
+    provider: str
+    instructions: str
+    tools: Sequence[ToolSpec]
+    message_count: int
+
+
+@attrs.define(eq=False)
+class Draft:
+    """One reply of a model. A driver makes it, and only the mirror changes it."""
+
+    request: Request | None = None
+    message_id: str = ""
+    text: list[str] = attrs.Factory(list)
+    reasoning: list[str] = attrs.Factory(list)
+    notes: CallNotes | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Said:
+    """A finished message of the framework. `draft` is the reply that it came from, if any."""
+
+    key: str
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    usage: Usage | None = None
+    finish_reason: FinishReason = "stop"
+    draft: Draft | None = None
+    is_question: bool = False
+
+
+class Mirror:
+    def __init__(self, link: Link, past: Past) -> None:
+        self._link, self._port = link, link.port
+        self.has_spoken = False
+        self._floor: Draft | None = None
+        self._waiting: list[Draft] = []
+        # Nothing new is shown until the commit with the last message has been published.
+        self._is_storing = False
+        self._held: dict[str, Message] = {}
+        link.after_commit = self._after_commit
+        for path, value in past.records.items():
+            if path.startswith(_HELD) and value is not None:
+                self._held[path] = msgspec.convert(value, Message)
+
+    def begin(self, draft: Draft, *, is_shown: bool = True) -> None:
+        request = draft.request
+        assert request is not None
+        platform = self._port.kernel.platform
+        draft.message_id = platform.new_id()
+        notes = CallNotes(platform.now, draft.message_id if is_shown else None, None)
+        notes.instructions, notes.tools = codec.repair(request.instructions), request.tools
+        notes.sent = Sent((), 0, added=request.message_count)
+        notes.trying(codec.repair(request.model), request.provider, {})
+        self._port.model_calls.append(notes)
+        draft.notes = notes
+
+    def write(self, draft: Draft, text: str, is_reasoning: bool) -> None:
+        text = codec.repair(text)
+        (draft.reasoning if is_reasoning else draft.text).append(text)
+        if draft.notes is not None:
+            draft.notes.note_output()
+        if draft is self._floor:
+            self._show(draft, text, ReasoningDelta if is_reasoning else TextDelta)
+        elif draft not in self._waiting:
+            self._waiting.append(draft)
+            self._pass_the_floor()
+
+    def end(self, draft: Draft, usage: Usage, how: FinishReason | BaseException) -> None:
+        """The model is done. Whether its reply becomes a message is known only later."""
+        assert draft.notes is not None
+        draft.notes.usage = usage
+        if isinstance(how, BaseException):
+            draft.notes.failed(ModelError(codec.repair(describe(how)), cause="exception"))
+            draft.notes.end(None)
+            self.take_back(draft)
+        else:
+            draft.notes.end(how)
+
+    def take_back(self, draft: Draft) -> None:
+        if draft is self._floor:
+            run_id, message_id = self._port.run.id, draft.message_id
+            self._port.preview(Partial(run_id=run_id, message_id=message_id, text="", reasoning=""))
+        self._leave(draft)
+        self.release_held()
+
+    def say(self, said: Said) -> None:
+        draft = said.draft or Draft(message_id=self._port.kernel.platform.new_id())
+        message = self._message_of(said, draft.message_id)
+        if draft is not self._floor and self._floor is None and not self._is_storing:
+            self._show(draft, codec.repair(said.reasoning), ReasoningDelta)
+            self._show(draft, message.text, TextDelta)
+        self._leave(draft)
+        self._store_or_hold(message, must_wait=self._floor is not None)
+        self.release_held()
+
+    def end_call(self, key: str, outcome: Outcome, result: Any) -> None:
+        result = json_by_any_means(result, self._port.kernel.limits.json_depth)
+        message = Message(id=key, role="tool", call_id=key, outcome=outcome, result=result)
+        is_held = any(key in _call_keys(each) for each in self._held.values())
+        self._store_or_hold(message, must_wait=is_held)
+
+    def start_call(self, key: str) -> None:
+        if any(key in _call_keys(each) for each in self._held.values()):
+            # If the run is stopped now, the transcript must say that the tool may have run.
+            self._clear_the_floor()
+        self._link.stage(mirroring.start_call, key)
+
+    def record(self, path: str, value: Any, *, is_progress: bool = False) -> None:
+        self._link.stage(mirroring.record, path, value, size=len(codec.encode(value)))
+        if is_progress:
+            self.note_progress()
+
+    def emit(self, name: str, data: Any) -> None:
+        data = json_by_any_means(data, self._port.kernel.limits.json_depth)
+        self._link.stage(steps.emit, self._port.run.id, name, data, None, None)
+
+    def note_progress(self) -> None:
+        if self._port.run.entry == "recover":
+            self._link.stage(mirroring.note_progress)
+
+    def release_held(self) -> None:
+        if self._floor is None:
+            held, self._held = self._held, {}
+            for path, message in held.items():
+                self._store(message)
+                self.record(path, None)
+            self._pass_the_floor()
+
+    def close(self) -> None:
+        """The framework has stopped, so no reply will be finished."""
+        self._waiting.clear()
+        self._clear_the_floor()
+
+    def _clear_the_floor(self) -> None:
+        if (draft := self._floor) is not None:
+            waiting, self._waiting = self._waiting, []
+            self.take_back(draft)
+            self._waiting = [draft, *waiting] if self._is_storing else waiting
+        self.release_held()
+
+    def _message_of(self, said: Said, id: str) -> Message:
+        calls = [
+            ToolCall(
+                id=call.id, name=call.name or "unnamed", arguments=read_arguments(call.arguments)
+            )
+            for call in map(_repaired, said.calls)
+        ]
+        ids = () if said.is_question else tuple(call.id for call in calls)
+        reasoning, text = codec.repair([said.reasoning, said.text])
+        parts = [Part(type="reasoning", text=reasoning), Part(type="text", text=text)]
+        reason = said.finish_reason
+        if reason in ("stop", "tool_calls"):
+            reason = "tool_calls" if calls else "stop"
+        return Message(
+            id=id,
+            role="assistant",
+            run_id=self._port.run.id,
+            parts=tuple(part for part in parts if part.text),
+            tool_calls=tuple(calls),
+            finish_reason=reason,
+            usage=said.usage,
+            source_data=msgspec.to_builtins(Origin(codec.repair(said.key), ids, said.is_question)),
+        )
+
+    def _store_or_hold(self, message: Message, *, must_wait: bool) -> None:
+        if must_wait:
+            self._held[path := _HELD + message.id] = message
+            self.record(path, codec.decode(codec.pack(message)))
+        else:
+            self._store(message)
+
+    def _store(self, message: Message) -> None:
+        if message.role == "tool":
+            ending = message.call_id, message.outcome, message.result
+            self._link.stage(mirroring.end_call, *ending, size=len(codec.encode(message.result)))
+            return
+        message = attrs.evolve(message, run_id=self._port.run.id)
+        self._link.stage(mirroring.say, message, _call_keys(message), size=len(message.text))
+        self._is_storing = self.has_spoken = True
+
+    def _leave(self, draft: Draft) -> None:
+        if draft is self._floor:
+            self._floor = None
+        elif draft in self._waiting:
+            self._waiting.remove(draft)
+
+    def _after_commit(self) -> None:
+        self._is_storing = False
+        self._pass_the_floor()
+
+    def _pass_the_floor(self) -> None:
+        if self._floor is None and self._waiting and not self._is_storing and self._port.is_live:
+            draft = self._floor = self._waiting.pop(0)
+            self._show(draft, "".join(draft.reasoning), ReasoningDelta)
+            self._show(draft, "".join(draft.text), TextDelta)
+
+    def _show(self, draft: Draft, text: str, kind: type[TextDelta | ReasoningDelta]) -> None:
+        if text:
+            self._port.preview(
+                kind(run_id=self._port.run.id, message_id=draft.message_id, text=text)
+            )
+
+
+def _call_keys(message: Message) -> Iterable[str]:
+    return origin.call_keys if (origin := origin_of(message)) else ()
+
+
+def _repaired(call: ToolCall) -> ToolCall:
+    return attrs.evolve(call, id=codec.repair(call.id), name=codec.repair(call.name))

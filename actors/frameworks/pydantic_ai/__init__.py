@@ -1,0 +1,1 @@
+"""The driver for a Pydantic AI agent."""

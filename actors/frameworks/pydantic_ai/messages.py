@@ -1,0 +1,94 @@
+"""Between cellkeep's messages and Pydantic AI's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import pydantic_ai as ai
+
+from cellkeep.actors.frameworks.json_values import as_json
+from cellkeep.actors.frameworks.mirror import Draft, Said
+from cellkeep.actors.models.conversation import result_text
+from cellkeep.store_sqlite.values.records import FinishReason, Message, Outcome, ToolCall, Usage
+
+_FINISH_REASONS: dict[str | None, FinishReason] = {
+    "length": "length",
+    "content_filter": "filtered",
+    "tool_call": "tool_calls",
+}
+_OUTCOMES: dict[str, Outcome] = {"success": "ok", "denied": "denied", "skipped": "not_executed"}
+_THEIR_OUTCOMES: dict[str | None, Literal["success", "denied"]] = {
+    "ok": "success",
+    "denied": "denied",
+}
+
+
+def said_by(response: ai.ModelResponse, key: str, draft: Draft | None) -> Said:
+    parts = response.parts
+    return Said(
+        key=key,
+        text="".join(part.content for part in parts if isinstance(part, ai.TextPart)),
+        reasoning="".join(part.content for part in parts if isinstance(part, ai.ThinkingPart)),
+        calls=[
+            ToolCall(id=call.tool_call_id, name=call.tool_name, arguments=call.args)
+            for call in response.tool_calls
+        ],
+        usage=usage_of(response),
+        finish_reason=finish_reason_of(response),
+        draft=draft,
+    )
+
+
+def usage_of(response: ai.ModelResponse) -> Usage:
+    spent = response.usage
+    return Usage(
+        spent.input_tokens,
+        spent.output_tokens,
+        spent.cache_read_tokens,
+        spent.output_reasoning_tokens,
+    )
+
+
+def finish_reason_of(response: ai.ModelResponse) -> FinishReason:
+    return _FINISH_REASONS.get(response.finish_reason, "stop")
+
+
+def ending_of(part: ai.ToolReturnPart) -> tuple[Outcome, Any]:
+    return _OUTCOMES.get(part.outcome, "error"), as_json(part.content, fallback=repr)
+
+
+def history_from(
+    messages: Sequence[Message], files: Mapping[str | None, bytes]
+) -> list[ai.ModelMessage]:
+    """For messages that Pydantic AI has no record of, such as another agent's."""
+    history: list[ai.ModelMessage] = []
+    for message in messages:
+        if message.role == "assistant":
+            text = [ai.TextPart(message.text)] if message.text else []
+            calls = [ai.ToolCallPart(c.name, c.arguments, c.id) for c in message.tool_calls]
+            history.append(ai.ModelResponse([*text, *calls]))
+        elif history and isinstance(last := history[-1], ai.ModelRequest):
+            last.parts = [*last.parts, _request_part(message, files)]
+        else:
+            history.append(ai.ModelRequest([_request_part(message, files)]))
+    return history
+
+
+def prompt_from(message: Message, files: Mapping[str | None, bytes]) -> str | list[ai.UserContent]:
+    if not any(part.type == "file" for part in message.parts):
+        return message.text
+    return [
+        ai.BinaryContent(files[part.artifact_id], media_type=part.media_type or "")
+        if part.type == "file"
+        else part.text
+        for part in message.parts
+    ]
+
+
+def _request_part(message: Message, files: Mapping[str | None, bytes]) -> ai.ModelRequestPart:
+    if message.role == "system":
+        return ai.SystemPromptPart(message.text)
+    if message.role == "user":
+        return ai.UserPromptPart(prompt_from(message, files))
+    content = message.result if message.outcome == "ok" else result_text(message)
+    outcome = _THEIR_OUTCOMES.get(message.outcome) or "failed"
+    return ai.ToolReturnPart(message.name or "", content, message.call_id or "", outcome=outcome)

@@ -1,0 +1,72 @@
+"""Making the rows that hold a framework's own history.
+
+A history mostly grows at its end, so a new version stores only what differs from the one before.
+"""
+
+import itertools
+
+import attrs
+
+from cellkeep.store_sqlite.rules.saved import Kind, Row
+
+# A list in MessagePack starts with its length. That part is stored last, or nothing would match.
+_HEADER = 5
+_BLOCK = 4096
+
+
+@attrs.frozen
+class Version:
+    """A stored value. Reading it means reading `cost` bytes."""
+
+    number: int
+    data: bytes
+    cost: int
+
+
+def version_from(number: int, pieces: list[tuple[int, bytes]]) -> Version:
+    turned = bytearray()
+    for shared, body in pieces:
+        turned[shared:] = body
+    data = bytes(turned[-_HEADER:] + turned[:-_HEADER])
+    return Version(number, data, sum(len(body) for _, body in pieces))
+
+
+class Shelf:
+    """It numbers rows itself, since only the live run writes them."""
+
+    def __init__(self, next_number: int) -> None:
+        self._numbers = itertools.count(next_number)
+
+    def row(
+        self, space: str, name: str, kind: Kind, body: bytes, needs: tuple[int, ...] = ()
+    ) -> Row:
+        return Row(next(self._numbers), space, name, kind, body, needs)
+
+    def value(
+        self, space: str, name: str | None, data: bytes, before: Version | None
+    ) -> tuple[Row, Version]:
+        """A row with a `name` is a lasting head, and one without is a part."""
+        number, kind = next(self._numbers), Kind.PART if name is None else Kind.LASTING_HEAD
+        turned = _turned(data)
+        if before is not None:
+            shared = _common_start(turned, _turned(before.data))
+            cost = before.cost + len(data) - shared
+            if shared > len(data) // 4 and cost < 2 * len(data):
+                row = Row(number, space, name, kind, turned[shared:], (before.number,), shared)
+                return row, Version(number, data, cost)
+        return Row(number, space, name, kind, turned), Version(number, data, len(data))
+
+
+def _turned(data: bytes) -> bytes:
+    return data[_HEADER:] + data[:_HEADER]
+
+
+def _common_start(one: bytes, other: bytes) -> int:
+    length, end, block = 0, min(len(one), len(other)), _BLOCK
+    while block:
+        after = length + block
+        if after <= end and one[length:after] == other[length:after]:
+            length = after
+        else:
+            block //= 2
+    return length

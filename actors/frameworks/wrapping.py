@@ -1,0 +1,118 @@
+"""Making an `Agent` of another framework's agent."""
+
+import functools
+import importlib.metadata
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from cellkeep.actors.agents.agent import Agent, Hooks, OwnDriver
+from cellkeep.actors.extras import require
+from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
+from cellkeep.actors.middleware.hooks import as_middleware
+from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.tools.tool import OnCrash
+from cellkeep.store_sqlite.values.errors import InvalidRequestError
+
+# The oldest version that is supported, and the first that is not. pyproject.toml says the same.
+SUPPORTED = {"pydantic-ai-slim": ("2.82", "3"), "langgraph": ("1.3", "2")}
+
+
+def from_pydantic_ai(
+    agent: Any,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    deps: Any = None,
+    usage_limits: Any = None,
+    on_crash: OnCrash | Mapping[str, OnCrash] = "report",
+    middleware: Iterable[object] = (),
+    hooks: Hooks | None = None,
+) -> Agent:
+    """Give a `pydantic_ai.Agent` durable sessions. The agent itself is not changed.
+
+    name, description: as on an `Agent`. By default they are the agent's own.
+    deps: the agent's dependencies, or a plain or async function that makes them for each run from
+        an object with `session_id`, `caller`, `claims`, `context`, `state` and `deps`. By default
+        they are the runtime's `deps`.
+    usage_limits: a `pydantic_ai.UsageLimits` for each turn.
+    on_crash: "rerun" if tools are safe to run again after a crash cut them off, or a dict that
+        says so for each tool by name.
+    middleware: only `on_input` is supported, since the framework calls its own model and tools.
+
+    Raises `InvalidRequestError` if Pydantic AI is missing or its version is not supported.
+    """
+    _require("pydantic_ai", "pydantic-ai-slim", "pydantic-ai")
+    from cellkeep.actors.frameworks.pydantic_ai.agent_run import AgentRun, Settings
+
+    settings = Settings(agent, deps, usage_limits, CrashPolicy(on_crash))
+    description = (agent.render_description() or "") if description is None else description
+    run = functools.partial(AgentRun, settings)
+    return _as_agent(run, name or agent.name, description, middleware, hooks)
+
+
+def from_langgraph(
+    graph: Any,
+    *,
+    name: str | None = None,
+    description: str = "",
+    context: Any = None,
+    input: Callable[[str], Any] | None = None,
+    output: Callable[[Any], Any] | None = None,
+    on_crash: OnCrash | Mapping[str, OnCrash] = "report",
+    middleware: Iterable[object] = (),
+    hooks: Hooks | None = None,
+) -> Agent:
+    """Give a compiled LangGraph graph durable sessions. The graph itself is not changed.
+
+    name, description: as on an `Agent`. By default the name is the graph's own.
+    context: the graph's runtime context, or a function that makes it, as for `deps` in
+        `from_pydantic_ai`.
+    input: a function from the turn's text to the graph's input. A graph whose state has
+        `messages` needs none.
+    output: a function from the graph's final state to the turn's `output`.
+    on_crash, middleware: as for `from_pydantic_ai`.
+
+    Raises `InvalidRequestError` if LangGraph is missing or its version is not supported.
+    """
+    _require("langgraph.graph", "langgraph", "langgraph")
+    from cellkeep.actors.frameworks.langgraph.graph_run import GraphRun
+    from cellkeep.actors.frameworks.langgraph.settings import Settings
+
+    settings = Settings(graph, context, input, output, CrashPolicy(on_crash))
+    run = functools.partial(GraphRun, settings)
+    return _as_agent(run, name or graph.name, description, middleware, hooks)
+
+
+def _as_agent(
+    make_run: Callable[[Port], FrameworkRun],
+    name: str | None,
+    description: str,
+    middleware: Iterable[object],
+    hooks: Hooks | None,
+) -> Agent:
+    if name is None:
+        raise InvalidRequestError("The agent has no name. Give it one, as in name='support'.")
+    for each in (middleware := as_middleware(middleware)):
+        if hasattr(each, "around_model") or hasattr(each, "around_tool"):
+            raise InvalidRequestError(
+                f"The middleware {type(each).__name__} would never run, since the framework calls"
+                " its own model and tools. Only on_input works here. Use the framework's own hooks."
+            )
+    run = OwnDriver(lambda port: make_run(port).drive())
+    return Agent(name, run=run, description=description, middleware=middleware, hooks=hooks)
+
+
+def _require(module: str, package: str, extra: str) -> None:
+    require(module, extra)
+    installed, (oldest, too_new) = importlib.metadata.version(package), SUPPORTED[package]
+    if not _numbers(oldest) <= _numbers(installed) < _numbers(too_new):
+        raise InvalidRequestError(
+            f"{package} {installed} is installed, and cellkeep supports {oldest} and later, before"
+            f" {too_new}. Run: pip install '{package}>={oldest},<{too_new}'",
+            cause="unsupported_version",
+        )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
