@@ -17,7 +17,13 @@ from tests.fakes.server import fake_provider
 from tests.support.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS = {"fastapi": "fastapi", "AnthropicModel": "anthropic", "MCPServer": "mcp"}
+NEEDS = {
+    "fastapi": "fastapi",
+    "AnthropicModel": "anthropic",
+    "MCPServer": "mcp",
+    "from_pydantic_ai": "pydantic_ai",
+    "from_langgraph": "langgraph",
+}
 
 
 def snippets(language):

@@ -1,3 +1,4 @@
+import importlib.util
 import subprocess
 import sys
 
@@ -18,8 +19,20 @@ EXPECTED = {
         "Granted customer 7 500",
         "Onboarded",
     ],
+    "with_pydantic_ai": ["Waiting for approval: refund", "Refunded order"],
+    "with_langgraph": [
+        "Waiting for approval",
+        "Refunded order 7",
+        "The graph remembers 5 messages",
+    ],
+    "two_sends": ["SqliteSaver: 1 of 2 turns kept", "cellkeep: 2 of 2 turns kept"],
     "sensor": ["Analyst:", "72"],
     "custom_run": ["reserve order-7\ncharge order-7\nship order-7\nreserve ok.", "after 1 crash"],
+}
+NEEDS = {
+    "with_pydantic_ai": "pydantic_ai",
+    "with_langgraph": "langgraph",
+    "two_sends": "sqlite_vec",
 }
 
 
@@ -29,6 +42,8 @@ def test_every_example_is_run():
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_example(name, tmp_path, monkeypatch):
+    if name in NEEDS and importlib.util.find_spec(NEEDS[name]) is None:
+        pytest.skip("needs the dev extra")
     monkeypatch.delenv("MODEL", raising=False)
     command = [sys.executable, ROOT / "examples" / f"{name}.py"]
     outcome = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)

@@ -24,6 +24,9 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError, describe
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 
+# The history that goes with a longer one is read in a thread.
+_SHORT_TRANSCRIPT = 100
+
 
 @attrs.frozen
 class CrashPolicy:
@@ -83,7 +86,8 @@ class FrameworkRun(abc.ABC):
 
     async def drive(self) -> None:
         port = self.port
-        await port.commit_large(self._take_up)
+        is_short = port.view.head.message_count <= _SHORT_TRANSCRIPT
+        await (port.commit if is_short else port.commit_large)(self._take_up)
         await self.past.load(port)
         self.link = Link(port)
         self.mirror = Mirror(self.link, self.past)

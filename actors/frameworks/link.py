@@ -12,6 +12,7 @@ import contextlib
 import functools
 import math
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ from cellkeep.store_sqlite.rules import mirroring, saved
 from cellkeep.store_sqlite.rules.mirroring import Write
 
 T = TypeVar("T")
+Action = Callable[..., Awaitable[None] | None]
 Job = Callable[[], Awaitable[T]]
 
 _LONGEST_DELAY = 0.02
@@ -37,9 +39,10 @@ class Link:
         self.after_commit: Callable[[], None] = lambda: None
         self._portal = Portal(trio.lowlevel.current_trio_token())
         self._lock = threading.Lock()
-        self._inbox: collections.deque[Callable[[], Awaitable[None] | None]] = collections.deque()
+        self._inbox: collections.deque[Action] = collections.deque()
         self._unanswered: set[concurrent.futures.Future[Any]] = set()
         self._is_idle = self._is_closed = False
+        self._wakes_at = math.inf
         self._idling = trio.CancelScope()
         self._writes: list[Write] = []
         self._rows: list[saved.Row] = []
@@ -48,14 +51,36 @@ class Link:
 
     # From any thread.
 
-    def post(self, action: Callable[..., Awaitable[None] | None], *arguments: Any) -> None:
+    def post(self, action: Action, *arguments: Any) -> None:
+        """Waking trio costs more than a piece of text does, so asyncio first ends its round."""
+        self._post(functools.partial(action, *arguments), 0)
+
+    def post_write(self, action: Action, *arguments: Any) -> None:
+        """`post`, for what nobody sees before the next commit."""
+        self._post(functools.partial(action, *arguments), _LONGEST_DELAY)
+
+    def _post(self, action: Action, delay: float) -> None:
+        now, loop = time.monotonic(), asyncio._get_running_loop()
         with self._lock:
             if self._is_closed:
                 return
-            self._inbox.append(functools.partial(action, *arguments))
-            was_idle, self._is_idle = self._is_idle, False
-        if was_idle:
-            self._portal.call_soon(lambda: self._idling.cancel())
+            self._inbox.append(action)
+            if not self._is_idle:
+                return
+            if loop is not None and now + delay < self._wakes_at:
+                self._wakes_at = now + delay
+                _ = loop.call_later(delay, self._wake) if delay else loop.call_soon(self._wake)
+        # The second case is code that blocks asyncio's loop.
+        if loop is None or now > self._wakes_at + _LONGEST_DELAY:
+            self._wake()
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._wakes_at = math.inf
+            if not (self._is_idle and self._inbox):
+                return
+            self._is_idle = False
+        self._portal.call_soon(lambda: self._idling.cancel())
 
     async def call(self, job: Job[T]) -> T:
         return await asyncio.wrap_future(self._start(job))
@@ -73,7 +98,8 @@ class Link:
                 future.set_result(result)
 
         self._unanswered.add(future)
-        self.post(answer)
+        self.post_write(answer)
+        self._wake()
         if self._is_closed:
             future.cancel()
         return future

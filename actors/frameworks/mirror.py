@@ -4,9 +4,11 @@ A session shows one unfinished message at a time, and a framework may run severa
 So one reply *has the floor*, and the others gather unseen. A message that is finished in the
 meantime is *held* until the floor is free. It is in the journal, so a crash does not lose it.
 
-Everything here runs on the trio loop. Other threads reach it with `Link.post`.
+Apart from `write`, everything here runs on the trio loop. Other threads use `Link.post`.
 """
 
+import collections
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -55,6 +57,8 @@ class Draft:
     text: list[str] = attrs.Factory(list)
     reasoning: list[str] = attrs.Factory(list)
     notes: CallNotes | None = None
+    unseen: collections.deque[tuple[bool, str]] = attrs.Factory(collections.deque)
+    is_posted: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -98,13 +102,23 @@ class Mirror:
         draft.notes = notes
 
     def write(self, draft: Draft, text: str, is_reasoning: bool) -> None:
-        text = codec.repair(text)
-        (draft.reasoning if is_reasoning else draft.text).append(text)
-        if draft.notes is not None:
+        """From any thread. Pieces that come while the trio loop is busy are shown as one."""
+        draft.unseen.append((is_reasoning, text))
+        if not draft.is_posted:
+            draft.is_posted = True
+            self._link.post(self._take_in, draft)
+
+    def _take_in(self, draft: Draft) -> None:
+        draft.is_posted = False
+        pieces = [draft.unseen.popleft() for _ in range(len(draft.unseen))]
+        for is_reasoning, alike in itertools.groupby(pieces, lambda piece: piece[0]):
+            text = codec.repair("".join(text for _, text in alike))
+            (draft.reasoning if is_reasoning else draft.text).append(text)
+            if draft is self._floor:
+                self._show(draft, text, ReasoningDelta if is_reasoning else TextDelta)
+        if pieces and draft.notes is not None:
             draft.notes.note_output()
-        if draft is self._floor:
-            self._show(draft, text, ReasoningDelta if is_reasoning else TextDelta)
-        elif draft not in self._waiting:
+        if pieces and draft is not self._floor and draft not in self._waiting:
             self._waiting.append(draft)
             self._pass_the_floor()
 
@@ -190,6 +204,8 @@ class Mirror:
         ]
         ids = () if said.is_question else tuple(call.id for call in calls)
         reasoning, text = codec.repair([said.reasoning, said.text])
+        if said.draft is not None and not reasoning:
+            reasoning = "".join(said.draft.reasoning)
         parts = [Part(type="reasoning", text=reasoning), Part(type="text", text=text)]
         reason = said.finish_reason
         if reason in ("stop", "tool_calls"):

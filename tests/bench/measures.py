@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from cellkeep import connect_blocking
+from tests.bench.graphs import graph_disk, graphs
 from tests.bench.rig import (
     cpu_seconds,
     fill_with_sessions,
@@ -281,6 +282,7 @@ EVERY_ROUND = [
     over_websockets,
     methods,
     steps,
+    graphs,
     memory,
     streams,
     slow_disk,
@@ -290,6 +292,7 @@ EVERY_ROUND = [
 ]
 ONCE = [
     disk_use,
+    graph_disk,
     sleepers,
     inbox,
     long_session,

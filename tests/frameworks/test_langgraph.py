@@ -453,3 +453,21 @@ async def test_plain_nodes_of_many_sessions_do_not_wait_for_each_other():
     async with running(chain(MessagesState, meet)) as runtime:
         turns = [await runtime.session(str(number)).execute("go") for number in range(20)]
         assert {(await turn.result()).status for turn in turns} == {"completed"}
+
+
+@pytest.mark.parametrize("memory", [None, False, True])
+async def test_a_subgraph_has_the_memory_that_it_was_compiled_with(memory):
+    def add(state):
+        return {"words": [state["word"]]}
+
+    inner = chain(Tally, add, checkpointer=memory)
+
+    def outer(state):
+        return {"word": "".join(inner.invoke({"word": state["word"]})["words"])}
+
+    async with running(chain(Tally, outer), input=lambda text: {"word": text}) as runtime:
+        _, second = [await finish(runtime.session("s"), word) for word in "ab"]
+        if memory is False:
+            assert "Compile the subgraph without" in second.error.message
+        else:
+            assert second.output["word"] == ("ab" if memory else "b")

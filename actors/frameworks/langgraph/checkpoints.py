@@ -79,6 +79,23 @@ def read(tx: Transaction, space: str, id: str | None) -> Stored | None:
     return _stored(tx, saved.named(tx, space, id or ""), None)
 
 
+@attrs.frozen
+class ReadAhead:
+    """What a graph asks for as it starts."""
+
+    newest: Stored | None
+    lineage: list[Stored] | None
+
+
+def read_ahead(tx: Transaction, space: str, delta_channels: Collection[str]) -> ReadAhead:
+    if (newest := read(tx, space, None)) is None:
+        return ReadAhead(None, None)
+    lacking = [channel for channel in delta_channels if channel not in newest.body.values]
+    return ReadAhead(
+        newest, read_lineage(tx, space, newest.row.name or "", lacking) if lacking else None
+    )
+
+
 def read_lineage(tx: Transaction, space: str, id: str, channels: Sequence[str]) -> list[Stored]:
     """The ancestors of `id`, nearest first, until each of `channels` has had a value."""
     lineage: list[Stored] = []

@@ -8,7 +8,7 @@ the transcript has newer input, the graph gets that, and otherwise it resumes.
 import copy
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -32,6 +32,10 @@ from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import CallEnding
 
 _HEARD = "cellkeep_input"
+_NO_CHECKPOINTER = (
+    "LangGraph cannot run a subgraph with checkpointer=False inside a graph whose checkpoints are"
+    " synced. Compile the subgraph without that argument."
+)
 _NOT_BEGUN = CallEnding("not_executed", "Not executed, because its node was cut off.")
 
 
@@ -50,7 +54,9 @@ class GraphRun(FrameworkRun):
         self._marks = f"langgraph done\n{port.run.agent}"
 
     def read(self, tx: Transaction, unfinished: Unfinished) -> int:
-        self._newest = checkpoints.read(tx, space_of(self.port.run.agent), None)
+        space = space_of(self.port.run.agent)
+        self._read_ahead = checkpoints.read_ahead(tx, space, self._settings.delta_channels)
+        self._newest = self._read_ahead.newest
         done = saved.newest(tx, self._marks)
         self._is_midway = self._newest is not None and (
             done is None or self._newest.row.number > done.number
@@ -67,12 +73,14 @@ class GraphRun(FrameworkRun):
             return None
         except _Refused:
             return Finished(None)
-        except Exception:
+        except Exception as error:
             self._guard.mirror_unwritten()
+            if isinstance(error, AttributeError) and error.name == "_put_checkpoint_fut":
+                raise RunFailedError(_NO_CHECKPOINTER, cause="exception") from error
             raise
         output = self._settings.output_from(state)
         done = self.shelf.row(self._marks, "", Kind.LASTING_HEAD, b"")
-        self.link.post(self.link.stage_rows, [done])
+        self.link.post_write(self.link.stage_rows, [done])
         return Finished(output)
 
     async def _prepare(self) -> None:
@@ -82,13 +90,13 @@ class GraphRun(FrameworkRun):
         self._guard = tools.ToolGuard(self, self._book, settings.policy, serde)
         watching = Watching(self, self._guard, self._book, settings.has_messages)
         self._callbacks: list[BaseCallbackHandler] = [
+            watching,
             self._guard,
             tools.ToolGate(self.link),
-            watching,
         ]
         self._graph = copy.copy(settings.graph)
         self._graph.checkpointer = SessionSaver(
-            self.link, self.shelf, watching, serde, self._newest
+            self.link, self.shelf, watching, serde, self._read_ahead, settings.runs_code_next
         )
         metadata = serde.loads_typed(self._newest.body.metadata) if self._newest else {}
         self._heard: str | None = metadata.get(_HEARD)
@@ -121,12 +129,12 @@ class GraphRun(FrameworkRun):
 
     async def _stream(self, given: Any) -> tuple[Any, bool]:
         state, has_paused = None, False
-        # The callbacks take the text. "messages" is what makes a model stream it.
+        # The callbacks take the text. Only nodes get them, or LangGraph would stream nodes too.
         parts: Any = self._graph.astream(
             given,
-            self._config | {"callbacks": self._callbacks},
+            self._config | {"callbacks": AsyncCallbackManager([], self._callbacks)},
             context=self._context,
-            stream_mode=["messages", "custom", "updates", "values"],
+            stream_mode=["custom", "updates", "values"],
             subgraphs=True,
             durability="sync",
         )
@@ -145,8 +153,7 @@ class GraphRun(FrameworkRun):
             return settings.input_from(newest.text)
         unheard: list[BaseMessage] = []
         if settings.takes_messages:
-            in_state = (await self._state()).values.get(MESSAGES, []) if self._is_midway else []
-            unheard = messages.unheard(self.past, in_state)
+            unheard = messages.unheard(self.past, await self._messages_that_stay())
         if settings.input is None:
             return {MESSAGES: unheard}
         given = await resolved(settings.input(newest.text))
@@ -154,6 +161,14 @@ class GraphRun(FrameworkRun):
             return given
         own = given.get(MESSAGES, unheard[-1:])
         return given | {MESSAGES: [*unheard[:-1], *(own if isinstance(own, list) else [own])]}
+
+    async def _messages_that_stay(self) -> list[Any]:
+        """New input discards the pending writes. Naming the checkpoint leaves them out too."""
+        if not self._is_midway or self._newest is None:
+            return []
+        place = {"thread_id": self.port.session_id, "checkpoint_id": self._newest.row.name}
+        state = await self._graph.aget_state({"configurable": place})
+        return list(state.values.get(MESSAGES, ()))
 
     async def _answers(self, *, has_just_paused: bool) -> Command[Any] | None:
         """What to resume the graph with."""

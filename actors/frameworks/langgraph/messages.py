@@ -17,6 +17,9 @@ from cellkeep.actors.frameworks.past import Past, origin_of
 from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
 from cellkeep.store_sqlite.values.records import FinishReason, Message, ToolCall, Usage
 
+# It starts the key of a message that has no id yet when its node writes it.
+UNNAMED = "unnamed "
+
 _FINISH_REASONS: dict[str, FinishReason] = {
     "length": "length",
     "max_tokens": "length",
@@ -29,7 +32,7 @@ def said_by(message: AIMessage, key: str, draft: Draft | None) -> Said:
     return Said(
         key=key,
         text=text_of(message),
-        reasoning="".join(draft.reasoning) if draft and draft.reasoning else reasoning_of(message),
+        reasoning=reasoning_of(message),
         calls=[
             ToolCall(id=call["id"] or "", name=call["name"], arguments=call["args"])
             for call in message.tool_calls
@@ -75,10 +78,16 @@ def unheard(past: Past, in_state: Sequence[Any]) -> list[BaseMessage]:
     """
     ids = {getattr(message, "id", None) for message in in_state} - {None}
     ordered = [message for message in in_order(past.messages) if message.id]
-    # A node may write a reply as a plain dict, which gets its id only later.
-    texts = {text_of(m) for m in in_state[-len(ordered) :] if isinstance(m, AIMessage)} - {""}
-    is_there = [_id_of(m) in ids or bool(origin_of(m) and m.text in texts) for m in ordered]
-    last = max((number for number, there in enumerate(is_there) if there), default=-1)
+    newest = {
+        _gist(said_by(m, "", None)) for m in in_state[-len(ordered) :] if isinstance(m, AIMessage)
+    }
+
+    def is_there(message: Message) -> bool:
+        if (origin := origin_of(message)) is not None and origin.key.startswith(UNNAMED):
+            return (message.text, origin.call_ids) in newest
+        return _id_of(message) in ids
+
+    last = max((number for number, message in enumerate(ordered) if is_there(message)), default=-1)
     recent = past.as_the_framework_names_them(ordered[last + 1 :])
     waiting = {call["id"] for call in unanswered_calls(in_state)}
     converted: list[BaseMessage] = []
@@ -108,6 +117,10 @@ def _result_from(message: Message) -> ToolMessage:
         tool_call_id=message.call_id,
         status="success" if message.outcome == "ok" else "error",
     )
+
+
+def _gist(said: Said) -> tuple[str, tuple[str, ...]]:
+    return said.text, tuple(call.id for call in said.calls)
 
 
 def _id_of(message: Message) -> str:

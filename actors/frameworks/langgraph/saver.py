@@ -21,7 +21,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import START
 
 from cellkeep.actors.frameworks.langgraph import checkpoints
-from cellkeep.actors.frameworks.langgraph.checkpoints import Encoder, Stored
+from cellkeep.actors.frameworks.langgraph.checkpoints import Encoder, ReadAhead, Stored
 from cellkeep.actors.frameworks.link import Job, Link
 from cellkeep.actors.frameworks.shelf import Shelf
 from cellkeep.store_sqlite.rules import saved
@@ -54,7 +54,8 @@ class SessionSaver(BaseCheckpointSaver[int]):
         shelf: Shelf,
         watcher: Watcher,
         serde: SerializerProtocol | None,
-        newest: Stored | None,
+        read_ahead: ReadAhead,
+        runs_code_next: Callable[[Checkpoint], bool],
     ) -> None:
         super().__init__(serde=serde)
         self._link, self._shelf, self._watcher = link, shelf, watcher
@@ -62,7 +63,8 @@ class SessionSaver(BaseCheckpointSaver[int]):
         self._lock = threading.Lock()
         self._last_seen: dict[str, Stored] = {}
         # What the run read as it began, until it first writes.
-        self._read_ahead = {space_of(self._agent): newest}
+        self._read_ahead = {space_of(self._agent): read_ahead}
+        self._runs_code_next = runs_code_next
         # The spaces in which a node has finished since the last checkpoint.
         self._has_news: set[str] = set()
 
@@ -72,7 +74,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         space = self._space(config)
         if space in self._read_ahead and get_checkpoint_id(config) is None:
-            return self._as_tuple(self._read_ahead[space])
+            return self._as_tuple(self._read_ahead[space].newest)
         return self._as_tuple(await self._link.call(self._reading_one(config)))
 
     def put(
@@ -113,7 +115,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
             row = encoder.writes(get_checkpoint_id(config) or "", writes, task_id, task_path)
             if not is_input:
                 self._has_news.add(space)
-            self._link.post(self._stage_together, mirror, row)
+            self._link.post_write(self._stage_together, mirror, row)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
@@ -132,7 +134,11 @@ class SessionSaver(BaseCheckpointSaver[int]):
         """As the base class has it, but with one read rather than one for each ancestor."""
         space, id = self._space(config), get_checkpoint_id(config) or ""
         rule = functools.partial(checkpoints.read_lineage, space=space, id=id, channels=channels)
-        lineage = await self._link.call(self._reading(rule))
+        ahead = self._read_ahead.get(space)
+        if ahead and ahead.newest and ahead.newest.row.name == id and ahead.lineage is not None:
+            lineage = ahead.lineage
+        else:
+            lineage = await self._link.call(self._reading(rule))
         histories: dict[str, DeltaChannelHistory] = {}
         for channel in channels:
             has_value = (n for n, stored in enumerate(lineage) if channel in stored.body.values)
@@ -173,7 +179,10 @@ class SessionSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         changed: ChannelVersions,
     ) -> bool:
-        """Say whether it must be on disk before the graph goes on. Mere input is there already."""
+        """Say whether it must be on disk before the graph goes on.
+
+        Mere input is there already. And a tool's start, like the graph's end, is a commit anyway.
+        """
         space = self._space(config)
         # A subgraph's namespace names its task, unless the subgraph has a memory of its own.
         kind = Kind.HEAD if ":" in _namespace_of(config) else Kind.LASTING_HEAD
@@ -190,10 +199,10 @@ class SessionSaver(BaseCheckpointSaver[int]):
                 self._last_seen.get(space),
                 kind,
             )
-            self._link.post(self._link.stage_rows, rows)
+            self._link.post_write(self._link.stage_rows, rows)
             has_news = space in self._has_news
             self._has_news.discard(space)
-        return has_news
+        return has_news and bool(_namespace_of(config) or self._runs_code_next(checkpoint))
 
     def _stage_together(self, mirror: Callable[[], None], row: Row) -> None:
         mirror()

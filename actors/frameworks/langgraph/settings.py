@@ -1,13 +1,18 @@
 """A graph as the user gave it, and how a turn's text and result fit its state."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 import pydantic_core
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.base import Checkpoint
 from langgraph.graph import StateGraph
 from langgraph.graph.state import CompiledStateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
+from langgraph.types import Send
 
 from cellkeep.actors.frameworks.framework_run import CrashPolicy, unstorable
 from cellkeep.actors.frameworks.json_values import as_json
@@ -53,6 +58,24 @@ class Settings:
         if not isinstance(graph := self.graph, CompiledStateGraph):
             return None
         return list(graph.builder.schemas[graph.builder.input_schema])
+
+    @functools.cached_property
+    def delta_channels(self) -> list[str]:
+        channels = self.graph.channels.items()
+        return [name for name, channel in channels if isinstance(channel, DeltaChannel)]
+
+    def runs_code_next(self, checkpoint: Checkpoint) -> bool:
+        """Whether a node other than a `ToolNode` follows this checkpoint of the graph."""
+        graph, updated = self.graph, checkpoint.get("updated_channels")
+        if updated is None:
+            return True
+        names = {node for channel in updated for node in graph.trigger_to_nodes.get(channel, ())}
+        for value in (checkpoint["channel_values"].get(channel) for channel in updated):
+            if isinstance(value, list) and value and isinstance(value[0], Send):
+                names.update(send.node for send in value)
+        return not all(
+            isinstance(graph.nodes[name].bound, ToolNode) for name in names & graph.nodes.keys()
+        )
 
     def input_from(self, text: str) -> Any:
         """For a graph that takes no messages."""

@@ -67,6 +67,11 @@ def task_of(metadata: dict[str, Any] | None) -> str:
     return namespace_of(metadata).rpartition(":")[2]
 
 
+class _ForToolsOnly(BaseCallbackHandler):
+    run_inline = raise_error = True
+    ignore_llm = ignore_chat_model = ignore_chain = True
+
+
 @attrs.frozen
 class _Running:
     """`call_id` is `None` if a node called the tool by itself, and `key` if it is not mirrored."""
@@ -77,11 +82,8 @@ class _Running:
     key: str | None
 
 
-class ToolGuard(BaseCallbackHandler):
+class ToolGuard(_ForToolsOnly):
     """Its methods run wherever the tools do: on the asyncio loop, or in threads."""
-
-    run_inline = True
-    raise_error = True
 
     def __init__(
         self, run: FrameworkRun, book: CallBook, policy: CrashPolicy, serde: SerializerProtocol
@@ -126,7 +128,7 @@ class ToolGuard(BaseCallbackHandler):
         """The graph has stopped, and its node may never write the results that it has."""
         for key, result in list(self._unwritten.values()):
             shown = getattr(result.output, "content", result.output)
-            self._run.link.post(self._run.mirror.end_call, key, result.outcome, shown)
+            self._run.link.post_write(self._run.mirror.end_call, key, result.outcome, shown)
 
     def forget(self, *, everything: bool = False) -> None:
         """Let the tools that a node called by itself run again, when their node does."""
@@ -165,7 +167,7 @@ class ToolGuard(BaseCallbackHandler):
                 raise AlreadyRan(name, task, str(result.as_message(id or "", name).content))
             self._running[run_id] = _Running(task, path, id, key)
             if key is not None:
-                self._run.link.post(self._run.mirror.start_call, key)
+                self._run.link.post_write(self._run.mirror.start_call, key)
             self._update(path, {"state": "started"} | ({} if id else {"is_plain": True}))
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
@@ -251,22 +253,19 @@ class ToolGuard(BaseCallbackHandler):
             del self._records[path]
         else:
             self._records[path] = record
-        self._run.link.post(self._run.mirror.record, path, record)
+        self._run.link.post_write(self._run.mirror.record, path, record)
 
 
 def _path(task: str, call: str) -> str:
     return str(codec.repair(f"{_PREFIX}{task} {call}".replace("\n", " ")))
 
 
-class ToolGate(BaseCallbackHandler):
+class ToolGate(_ForToolsOnly):
     """It comes after the guard, and lets a tool start only once its note is on disk.
 
     It is a handler of its own because LangChain drops the errors of an async callback on a plain
     tool. A run that has lost its session is cancelled here, which LangChain does not drop.
     """
-
-    run_inline = True
-    raise_error = True
 
     def __init__(self, link: Link) -> None:
         self._link = link

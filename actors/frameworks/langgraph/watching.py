@@ -54,6 +54,12 @@ class Watching(BaseCallbackHandler):
         self._seen: dict[object, object] = dict.fromkeys(run.past.said)
         self._inputs: dict[str, Sequence[Any]] = {}
 
+    def tap_output_aiter(self, run_id: UUID, output: Any) -> Any:
+        """A chat model streams for a handler with these two, as for LangChain's own tracers."""
+        return output
+
+    tap_output_iter = tap_output_aiter
+
     def on_chain_start(
         self, serialized: Any, inputs: Any, *, metadata: dict[str, Any] | None = None, **_: Any
     ) -> None:
@@ -85,9 +91,9 @@ class Watching(BaseCallbackHandler):
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
         if (reply := self._replies.get(run_id)) and reply.is_shown and hasattr(chunk, "message"):
             if reasoning := messages.reasoning_of(chunk.message):
-                self._post(self._mirror.write, reply.draft, reasoning, True)
+                self._mirror.write(reply.draft, reasoning, True)
             if text := messages.text_of(chunk.message):
-                self._post(self._mirror.write, reply.draft, text, False)
+                self._mirror.write(reply.draft, text, False)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if (reply := self._replies.pop(run_id, None)) is not None:
@@ -117,7 +123,9 @@ class Watching(BaseCallbackHandler):
                         functools.partial(self._mirror.end_call, key, outcome, message.content)
                     )
             elif isinstance(message, AIMessage) and is_mirrored:
-                said = self._said(message, message.id or f"{task_id}/{number}", replies)
+                said = self._said(
+                    message, message.id or f"{messages.UNNAMED}{task_id}/{number}", replies
+                )
                 actions.append(functools.partial(self._mirror.say, said))
         for reply in replies:
             said = messages.said_by(reply.message, f"{task_id}/{reply.message.id}", reply.draft)

@@ -4,7 +4,6 @@ Its history is saved with each reply and at the end of the turn. Whatever the tr
 that, such as the results of a turn that was stopped, is converted and added.
 """
 
-import functools
 from typing import Any
 
 import attrs
@@ -79,7 +78,7 @@ class AgentRun(FrameworkRun):
         units = Units(self, self._attempt, settings.policy)
         capabilities: list[AbstractCapability[Any]] = [
             Reporting(self, units, self._history_row),
-            Durability(units, self.port.run.agent, functools.partial(link.post, self.mirror.write)),
+            Durability(units, self.port.run.agent, self.mirror.write),
         ]
         if history and self._history is None:
             # Pydantic AI adds the system prompt only to a history that is empty.
