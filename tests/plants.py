@@ -135,4 +135,8 @@ PLANTS = [
           "actors/middleware/context.py", "port.earlier_usage[per] + run.usage", "run.usage"),
     Plant("loop", "rewound notes", "loop/test_budget_and_summaries rewind_drops",
           f"{RULES}/notes.py", "WHERE position > ?\", position)", "WHERE position > ?\", 2**62)"),
+    Plant("P8", "a graph's tool guard", "frameworks/test_every_kind follows and report-tool_node",
+          "actors/frameworks/langgraph/tools.py", "if self._policy.reruns(name) else", "if True else", False),
+    Plant("P8", "an agent's cut-off tool", "frameworks/test_every_kind follows and report-pydantic",
+          "actors/frameworks/pydantic_ai/units.py", "was_cut_off=record == _STARTED", "was_cut_off=False", False),
 ]  # fmt: skip

@@ -6,7 +6,7 @@ import pydoc
 import pytest
 
 import cellkeep
-from cellkeep import aio, locks, testing
+from cellkeep import aio, frameworks, locks, testing
 
 # These take any arguments by design: a step's, a tool's, or a script's.
 TAKE_ANYTHING = {
@@ -20,7 +20,7 @@ TAKE_ANYTHING = {
 
 
 def public_functions():
-    for module in (cellkeep, aio, locks, testing):
+    for module in (cellkeep, aio, frameworks, locks, testing):
         for name in module.__all__:
             value = getattr(module, name)
             if not inspect.isclass(value):

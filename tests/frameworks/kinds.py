@@ -8,7 +8,7 @@ import os
 
 from cellkeep.frameworks import from_langgraph, from_pydantic_ai
 
-PROMPT = "Be brief."
+PROMPT = "Use the tool to answer."
 MODEL = os.environ.get("MODEL", "tiny")
 
 
@@ -18,13 +18,18 @@ def pydantic_model(url):
 
     provider = OpenAIProvider(base_url=url, api_key="sk-secret")
     provider.client.max_retries = 0
-    return OpenAIChatModel(MODEL, provider=provider)
+    return OpenAIChatModel(MODEL, provider=provider, settings={"temperature": 0})
 
 
 def langchain_model(url, **settings):
     from langchain_openai import ChatOpenAI
 
-    settings |= {"stream_usage": True, "max_retries": 0, "use_responses_api": False}
+    settings |= {
+        "temperature": 0,
+        "stream_usage": True,
+        "max_retries": 0,
+        "use_responses_api": False,
+    }
     return ChatOpenAI(model=MODEL, base_url=url, api_key="sk-secret", **settings)
 
 

@@ -1,6 +1,7 @@
 """Between cellkeep's messages and LangChain's."""
 
 import base64
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from langchain_core.messages import (
 from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import Past, origin_of
 from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
+from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED
 from cellkeep.store_sqlite.values.records import FinishReason, Message, ToolCall, Usage
 
 # It starts the key of a message that has no id yet when its node writes it.
@@ -89,13 +91,17 @@ def unheard(past: Past, in_state: Sequence[Any]) -> list[BaseMessage]:
 
     last = max((number for number, message in enumerate(ordered) if is_there(message)), default=-1)
     recent = past.as_the_framework_names_them(ordered[last + 1 :])
-    waiting = {call["id"] for call in unanswered_calls(in_state)}
-    converted: list[BaseMessage] = []
-    for message in recent:
-        waiting |= {call.id for call in message.tool_calls}
-        if message.role != "tool" or message.call_id in waiting:
-            converted.append(_converted(message, past.files))
-    return converted
+    leading = list(itertools.takewhile(lambda message: message.role == "tool", recent))
+    results = {message.call_id: message for message in leading}
+    owed = [results.get(call["id"]) or _lost_result(call) for call in unanswered_calls(in_state)]
+    return [_converted(message, past.files) for message in (*owed, *recent[len(leading) :])]
+
+
+def _lost_result(call: Any) -> Message:
+    said = f"Retention has dropped this call's result. {MAY_HAVE_HAPPENED}"
+    return Message(
+        id="", role="tool", call_id=call["id"], name=call["name"], outcome="unknown", result=said
+    )
 
 
 def unanswered_calls(in_state: Sequence[Any]) -> list[Any]:
