@@ -120,7 +120,9 @@ class FrameworkRun(abc.ABC):
 
     async def _work_to_the_end(self) -> None:
         try:
-            finished = await self.work()
+            if (finished := await self.work()) is not None:
+                limits = self.port.kernel.limits
+                finished = Finished(checked_for_storing(finished.output, "The output", limits))
         except Exception:
             # What the loop finished before it failed must not be done again by a retry.
             await self.link.call(self._keep_what_is_done)
@@ -138,7 +140,7 @@ class FrameworkRun(abc.ABC):
             self.questions.ask()
             await self.link.commit(mirroring.suspend)
             return
-        output = checked_for_storing(finished.output, "The output", self.port.kernel.limits)
+        output = finished.output
         self._add_a_reply_if_there_is_none(output)
         await self.link.commit(lambda tx: mirroring.complete(tx, output))
 

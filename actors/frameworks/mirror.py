@@ -229,13 +229,14 @@ class Mirror:
             self._store(message)
 
     def _store(self, message: Message) -> None:
+        self._is_storing = True
         if message.role == "tool":
             ending = message.call_id, message.outcome, message.result
             self._link.stage(mirroring.end_call, *ending, size=len(codec.encode(message.result)))
             return
         message = attrs.evolve(message, run_id=self._port.run.id)
         self._link.stage(mirroring.say, message, _call_keys(message), size=len(message.text))
-        self._is_storing = self.has_spoken = True
+        self.has_spoken = True
 
     def _leave(self, draft: Draft) -> None:
         if draft is self._floor:

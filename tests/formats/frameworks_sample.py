@@ -21,7 +21,8 @@ from tests.support.helpers import finish
 
 def agents(provider, shop):
     url = f"{provider.url}/v1"
-    return [kind(url, shop.tools, ["pay"], name=kind.__name__) for kind in kinds.WITH_APPROVALS]
+    stored = (kinds.pydantic_ai, kinds.create_agent)
+    return [kind(url, shop.tools, ["pay"], name=kind.__name__) for kind in stored]
 
 
 async def fill(folder):

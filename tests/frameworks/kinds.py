@@ -50,6 +50,17 @@ def create_agent(url, tools=(), approve=(), **options):
     return from_langgraph(graph, **{"name": "bot"} | options)
 
 
+def with_plain_middleware(url, tools=(), approve=(), **options):
+    """Such a graph can be run only with `invoke` or `stream`."""
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
+
+    review = HumanInTheLoopMiddleware(interrupt_on=dict.fromkeys(approve, True))
+    middleware = [review, wrap_tool_call(lambda request, handler: handler(request))]
+    graph = create_agent(langchain_model(url), tools, system_prompt=PROMPT, middleware=middleware)
+    return from_langgraph(graph, **{"name": "bot"} | options)
+
+
 def tool_node(url, tools=(), approve=(), **options):
     from langgraph.prebuilt import ToolNode
 
@@ -86,5 +97,5 @@ def loop_around(url, tools, node, state=None, **compile_options):
     return graph.add_conditional_edges("chat", tools_condition).compile(**compile_options)
 
 
-WITH_APPROVALS = [pydantic_ai, create_agent]
+WITH_APPROVALS = [pydantic_ai, create_agent, with_plain_middleware]
 ALL = [*WITH_APPROVALS, tool_node, by_hand]

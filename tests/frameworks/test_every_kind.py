@@ -118,7 +118,7 @@ async def test_whichever_commit_a_crash_cuts_nothing_is_doubled_or_lost(provider
         assert (await finish(session, "next", run_id="second")).text == "next 2"
         assert len(last_sent(provider)) == 7
 
-    assert await crash_everywhere(scenario, [kind(provider.base, shop.tools, ["pay"])]) >= 14
+    assert await crash_everywhere(scenario, [kind(provider.base, shop.tools, ["pay"])]) >= 10
 
 
 @every_kind

@@ -8,7 +8,7 @@ the transcript has newer input, the graph gets that, and otherwise it resumes.
 import copy
 from typing import Any
 
-from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -16,12 +16,13 @@ from langgraph.types import Command, StateSnapshot
 
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.frameworks.framework_run import Finished, FrameworkRun
-from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.langgraph import checkpoints, interrupts, messages, tools
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, result_from
 from cellkeep.actors.frameworks.langgraph.saver import SessionSaver, space_of
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES, Settings
+from cellkeep.actors.frameworks.langgraph.streaming import GraphStream, is_for_lack_of_async
 from cellkeep.actors.frameworks.langgraph.watching import Watching
+from cellkeep.actors.frameworks.mirror import Said
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.rules import saved
 from cellkeep.store_sqlite.rules.mirroring import Unfinished
@@ -79,16 +80,23 @@ class GraphRun(FrameworkRun):
                 raise RunFailedError(_NO_CHECKPOINTER, cause="exception") from error
             raise
         output = self._settings.output_from(state)
+        self._amend_the_reply(self._settings.conversation_in(state) or [])
         done = self.shelf.row(self._marks, "", Kind.LASTING_HEAD, b"")
         self.link.post_write(self.link.stage_rows, [done])
         return Finished(output)
+
+    def _amend_the_reply(self, in_state: list[Any]) -> None:
+        """A stored message never changes, so a guardrail's version of it comes after it."""
+        stored = self._watching.last_reply
+        if stored and (text := messages.amended_reply(stored, in_state, self._heard)) is not None:
+            self.link.post(self.mirror.say, Said(key=self.port.run.id, text=text))
 
     async def _prepare(self) -> None:
         settings, own = self._settings, self._settings.graph.checkpointer
         serde = own.serde if isinstance(own, BaseCheckpointSaver) else BaseCheckpointSaver.serde
         self._book = CallBook(self.past)
         self._guard = tools.ToolGuard(self, self._book, settings.policy, serde)
-        watching = Watching(self, self._guard, self._book, settings.has_messages)
+        watching = self._watching = Watching(self, self._guard, self._book, settings.has_messages)
         self._callbacks: list[BaseCallbackHandler] = [
             watching,
             self._guard,
@@ -115,37 +123,24 @@ class GraphRun(FrameworkRun):
         else:
             given = await self._answers(has_just_paused=False)
         while True:
+            in_a_thread = self._settings.needs_a_thread
+            stream = GraphStream(self, self._graph, self._config, self._callbacks, self._context)
             try:
-                state, has_paused = await self._stream(given)
+                await (stream.in_a_thread(given) if in_a_thread else stream.on_the_loop(given))
+            except NotImplementedError as error:
+                if in_a_thread or not is_for_lack_of_async(error):
+                    raise
+                self._settings.needs_a_thread, given = True, None
+                continue
             except (tools.AlreadyRan, tools.AlreadyCommanded) as stop:
                 await self._finish_for(stop.task, stop.tool_name)
                 given = None
                 continue
-            if not has_paused:
-                return state
+            if not stream.has_paused:
+                return stream.state
             await self._guard.wait_for_tools()
             self.questions.has_used_its_answers = True
             given = await self._answers(has_just_paused=True)
-
-    async def _stream(self, given: Any) -> tuple[Any, bool]:
-        state, has_paused = None, False
-        # The callbacks take the text. Only nodes get them, or LangGraph would stream nodes too.
-        parts: Any = self._graph.astream(
-            given,
-            self._config | {"callbacks": AsyncCallbackManager([], self._callbacks)},
-            context=self._context,
-            stream_mode=["custom", "updates", "values"],
-            subgraphs=True,
-            durability="sync",
-        )
-        async for namespace, mode, data in parts:
-            if mode == "custom":
-                self.link.post(self.mirror.emit, "custom", as_json(data, fallback=repr))
-            elif mode == "values" and not namespace:
-                state = data
-            elif mode == "updates" and not namespace:
-                has_paused = has_paused or "__interrupt__" in data
-        return state, has_paused
 
     async def _input_from(self, newest: Message) -> Any:
         settings = self._settings
@@ -155,7 +150,8 @@ class GraphRun(FrameworkRun):
         if settings.takes_messages:
             unheard = messages.unheard(self.past, await self._messages_that_stay())
         if settings.input is None:
-            return {MESSAGES: unheard}
+            kept = (await self._state()).values if settings.replaces_messages else {}
+            return {MESSAGES: [*kept.get(MESSAGES, ()), *unheard]}
         given = await resolved(settings.input(newest.text))
         if not (unheard and isinstance(given, dict)):
             return given

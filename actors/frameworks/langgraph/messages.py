@@ -97,6 +97,18 @@ def unheard(past: Past, in_state: Sequence[Any]) -> list[BaseMessage]:
     return [_converted(message, past.files) for message in (*owed, *recent[len(leading) :])]
 
 
+def amended_reply(stored: str, in_state: Sequence[Any], input_id: str | None) -> str | None:
+    """What stands in place of the last stored reply, if a later node changed or removed that."""
+    latest = list(
+        itertools.takewhile(lambda m: getattr(m, "id", None) != input_id, reversed(in_state))
+    )
+    replies = [text_of(message) for message in latest if isinstance(message, AIMessage)]
+    has_only_the_input = bool(in_state) and not latest
+    if stored in replies or not (replies or has_only_the_input):
+        return None
+    return replies[0] if replies else ""
+
+
 def _lost_result(call: Any) -> Message:
     said = f"Retention has dropped this call's result. {MAY_HAVE_HAPPENED}"
     return Message(

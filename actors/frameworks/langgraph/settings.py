@@ -6,6 +6,8 @@ from typing import Any
 
 import attrs
 import pydantic_core
+from langchain_core.messages import ToolMessage
+from langgraph.channels import LastValue
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import Checkpoint
 from langgraph.graph import StateGraph
@@ -22,13 +24,15 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedEr
 MESSAGES = "messages"
 
 
-@attrs.frozen
+@attrs.define
 class Settings:
     graph: Pregel[Any, Any, Any, Any]
     context: Any
     input: Callable[[str], Any] | None
     output: Callable[[Any], Any] | None
     policy: CrashPolicy
+    # A run sets it when it meets middleware that has no async form.
+    needs_a_thread: bool = False
 
     def __attrs_post_init__(self) -> None:
         given: object = self.graph
@@ -52,6 +56,11 @@ class Settings:
     @property
     def takes_messages(self) -> bool:
         return MESSAGES in (self._input_keys or ())
+
+    @property
+    def replaces_messages(self) -> bool:
+        """With no reducer, the input must hold the whole conversation."""
+        return isinstance(self.graph.channels.get(MESSAGES), LastValue)
 
     @property
     def _input_keys(self) -> list[str] | None:
@@ -96,11 +105,20 @@ class Settings:
             cause="invalid_input",
         )
 
+    def conversation_in(self, state: Any) -> list[Any] | None:
+        """The state's messages, unless it keeps something else under that name."""
+        found = state.get(MESSAGES) if self.has_messages and isinstance(state, dict) else None
+        is_chat = isinstance(found, list) and not any(isinstance(each, str) for each in found)
+        return found if is_chat else None
+
     def output_from(self, state: Any) -> Any:
         if self.output is not None:
             state = self.output(state)
-        elif self.has_messages and isinstance(state, dict) and MESSAGES in state:
-            state = state.get("structured_response")
+        elif (conversation := self.conversation_in(state)) is not None:
+            last = conversation[-1] if conversation else None
+            # A tool with `return_direct` has the last word.
+            direct = last.content if isinstance(last, ToolMessage) else None
+            state = state.get("structured_response", direct)
         try:
             return as_json(state)
         except pydantic_core.PydanticSerializationError as error:

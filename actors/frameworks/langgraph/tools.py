@@ -2,8 +2,8 @@
 
 LangGraph runs a node again from its top after a crash or an `interrupt()`. So each tool is noted in
 the journal before it starts and when it ends. If it comes up again, the callback that LangChain
-fires before a tool raises `AlreadyRan`. A `ToolNode` turns that into a `ToolMessage`, and the
-recorded result is written into that message before the graph stores it.
+fires before a tool raises `AlreadyRan`. A `ToolNode` turns that into a `ToolMessage` with the
+recorded content, and the rest of the result is written into it before the graph stores it.
 """
 
 import asyncio
@@ -38,9 +38,24 @@ _PREFIX = "tool "
 class AlreadyRan(ToolInvocationError):
     """It has this base because a `ToolNode` answers that with a message, and raises the rest."""
 
-    def __init__(self, tool: str, task: str, message: str) -> None:
-        Exception.__init__(self, message)
-        self.tool_name, self.task, self.message = tool, task, message
+    def __init__(self, tool: str, task: str, outcome: Outcome, real: ToolMessage) -> None:
+        Exception.__init__(self, str(real.content))
+        self.tool_name, self.task, self._outcome, self._real = tool, task, outcome, real
+        self._has_given_content = False
+
+    @property
+    def message(self) -> Any:  # type: ignore[override]
+        """A `ToolNode` reads this, unless it has a handler of errors that writes its own text."""
+        self._has_given_content = True
+        return self._real.content
+
+    def restore(self, message: ToolMessage) -> Outcome:
+        real = self._real
+        message.status = real.status
+        # Otherwise middleware has changed the result, perhaps to hide something.
+        if message.content == real.content or not self._has_given_content:
+            message.content, message.artifact = real.content, real.artifact
+        return self._outcome
 
 
 class AlreadyCommanded(GraphBubbleUp):
@@ -74,12 +89,16 @@ class _ForToolsOnly(BaseCallbackHandler):
 
 @attrs.frozen
 class _Running:
-    """`call_id` is `None` if a node called the tool by itself, and `key` if it is not mirrored."""
+    """`call_id` is `None` if a node called the tool by itself, and `key` if it is not mirrored.
+
+    `attempt` is LangChain's id of the node's run, which is new each time that the node is retried.
+    """
 
     task: str
     path: str
     call_id: str | None
     key: str | None
+    attempt: UUID | None
 
 
 class ToolGuard(_ForToolsOnly):
@@ -92,9 +111,9 @@ class ToolGuard(_ForToolsOnly):
         self._lock = threading.RLock()
         self._running: dict[UUID, _Running] = {}
         self._records = {p: r for p, r in run.past.records.items() if p.startswith(_PREFIX) and r}
-        self._written_here: set[str] = set()
+        self._written_here: dict[str, UUID | None] = {}
         self._tasks_begun: set[str] = set()
-        self._substitutes: dict[str, Result] = {}
+        self._substitutes: dict[str, AlreadyRan] = {}
         self._unwritten: dict[str, tuple[str, Result]] = {}
         self._idle: concurrent.futures.Future[None] | None = None
         if run.port.run.entry == "retry":
@@ -108,11 +127,9 @@ class ToolGuard(_ForToolsOnly):
         """For a result that a node wrote. If it stands for a recorded one, it becomes that."""
         path = _path(task, message.tool_call_id)
         self._unwritten.pop(path, None)
-        if (result := self._substitutes.pop(path, None)) is None:
+        if (substitute := self._substitutes.pop(path, None)) is None:
             return "ok" if message.status == "success" else "error"
-        real = result.as_message(message.tool_call_id, message.name)
-        message.content, message.status, message.artifact = real.content, real.status, real.artifact
-        return result.outcome
+        return substitute.restore(message)
 
     def result_for(self, task: str, call_id: str) -> Result | None:
         return self._recorded(_path(task, call_id)) or self._book.result_of(call_id)
@@ -144,6 +161,7 @@ class ToolGuard(_ForToolsOnly):
         input_str: str,
         *,
         run_id: UUID,
+        parent_run_id: UUID | None = None,
         metadata: dict[str, Any] | None = None,
         inputs: dict[str, Any] | None = None,
         tool_call_id: str | None = None,
@@ -158,14 +176,14 @@ class ToolGuard(_ForToolsOnly):
                 id = next((id for id in alike if _path(task, id) not in self._written_here), None)
             path, key = _path(task, id or name), self._book.key_of(id) if is_mirrored else None
             self._skip_used_answers(task)
-            if (
-                result := self._instead_of_running(_Running(task, path, id, key), name)
-            ) is not None:
+            running = _Running(task, path, id, key, parent_run_id)
+            if (result := self._instead_of_running(running, name)) is not None:
                 if isinstance(result.output, Command):
                     raise AlreadyCommanded(name, task)
-                self._substitutes[path] = result
-                raise AlreadyRan(name, task, str(result.as_message(id or "", name).content))
-            self._running[run_id] = _Running(task, path, id, key)
+                real = result.as_message(id or "", name)
+                self._substitutes[path] = AlreadyRan(name, task, result.outcome, real)
+                raise self._substitutes[path]
+            self._running[run_id], self._written_here[path] = running, parent_run_id
             if key is not None:
                 self._run.link.post_write(self._run.mirror.start_call, key)
             self._update(path, {"state": "started"} | ({} if id else {"is_plain": True}))
@@ -199,8 +217,9 @@ class ToolGuard(_ForToolsOnly):
     def _instead_of_running(self, tool: _Running, name: str) -> Result | None:
         state = self._records.get(tool.path, {}).get("state")
         if tool.path in self._written_here:
-            # The graph's own retries may repeat a failure, and a node may call a tool twice.
-            return self._recorded(tool.path) if tool.call_id and state == "ok" else None
+            # A node's retry may repeat only a failure. Within one attempt, a repeat is meant.
+            is_retry = tool.call_id and self._written_here[tool.path] != tool.attempt
+            return self._recorded(tool.path) if is_retry and state == "ok" else None
         if tool.call_id and state in ("ok", "error"):
             return self._recorded(tool.path)
         if tool.key and (given_up := self._book.result_of(tool.call_id)):
@@ -246,7 +265,6 @@ class ToolGuard(_ForToolsOnly):
 
     def _update(self, path: str, changes: dict[str, Any]) -> None:
         self._write(path, self._records.get(path, {}) | changes)
-        self._written_here.add(path)
 
     def _write(self, path: str, record: dict[str, Any] | None) -> None:
         if record is None:

@@ -18,14 +18,15 @@ from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Overwrite
 
 from cellkeep.actors.frameworks.framework_run import FrameworkRun
+from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.langgraph import messages
 from cellkeep.actors.frameworks.langgraph.calls import CallBook
 from cellkeep.actors.frameworks.langgraph.saver import Writes
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES
 from cellkeep.actors.frameworks.langgraph.tools import ToolGuard, namespace_of, task_of
 from cellkeep.actors.frameworks.mirror import Draft, Request, Said
+from cellkeep.actors.frameworks.past import origin_of
 from cellkeep.actors.models.model import ToolSpec
-from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import NO_USAGE
 
 _NOT_A_RESULT = ("__error__", "__interrupt__", "__resume__")
@@ -53,6 +54,12 @@ class Watching(BaseCallbackHandler):
         # A node may return messages that the state has already. Those are not new.
         self._seen: dict[object, object] = dict.fromkeys(run.past.said)
         self._inputs: dict[str, Sequence[Any]] = {}
+        # What subgraphs have said, and where. A crash loses the place, so `None` is any.
+        self._said_inside: list[tuple[str | None, str]] = []
+        last = [m.text for m in run.past.messages[-1:] if origin_of(m) and not m.tool_calls]
+        self.last_reply = last[0] if last else None
+        if last and run.port.run.entry == "recover":
+            self._said_inside.append((None, last[0]))
 
     def tap_output_aiter(self, run_id: UUID, output: Any) -> Any:
         """A chat model streams for a handler with these two, as for LangChain's own tracers."""
@@ -126,6 +133,11 @@ class Watching(BaseCallbackHandler):
                 said = self._said(
                     message, message.id or f"{messages.UNNAMED}{task_id}/{number}", replies
                 )
+                if self._is_passed_up(said, task_id):
+                    continue
+                if namespace:
+                    self._said_inside.append((namespace, said.text))
+                self.last_reply = None if said.calls else said.text
                 actions.append(functools.partial(self._mirror.say, said))
         for reply in replies:
             said = messages.said_by(reply.message, f"{task_id}/{reply.message.id}", reply.draft)
@@ -146,6 +158,13 @@ class Watching(BaseCallbackHandler):
                 except (ValueError, NotImplementedError):
                     continue  # The graph keeps something else under that name.
         return new
+
+    def _is_passed_up(self, said: Said, task: str) -> bool:
+        """A node that runs another agent often returns a copy of that agent's reply."""
+        return not (said.draft or said.calls) and any(
+            text == said.text and (place is None or task in place)
+            for place, text in self._said_inside
+        )
 
     def _said(self, message: AIMessage, key: str, replies: list[_Reply]) -> Said:
         """It takes the reply that the message came from out of `replies`."""
@@ -185,7 +204,7 @@ def _request_of(
         spec = offered.get("function", offered) if isinstance(offered, dict) else {}
         if isinstance(spec, dict) and isinstance(name := spec.get("name"), str):
             schema = spec.get("parameters") or spec.get("input_schema") or {}
-            tools.append(ToolSpec(name, str(spec.get("description") or ""), codec.repair(schema)))
+            tools.append(ToolSpec(name, str(spec.get("description") or ""), as_json(schema, repr)))
     return Request(
         model=str(facts.get("ls_model_name") or (serialized or {}).get("name") or "model"),
         provider=str(facts.get("ls_provider") or "langchain"),

@@ -1,7 +1,8 @@
 """One run of a Pydantic AI agent.
 
 Its history is saved with each reply and at the end of the turn. Whatever the transcript has after
-that, such as the results of a turn that was stopped, is converted and added.
+that, such as the results of a turn that was stopped, is converted and added. The exception is
+a prompt that the agent *refused*, by failing before it asked a model, as a guardrail does.
 """
 
 from typing import Any
@@ -57,6 +58,7 @@ class AgentRun(FrameworkRun):
         super().__init__(port)
         self._settings = settings
         self._space = f"pydantic-ai\n{port.run.agent}"
+        self._refusals = f"pydantic-ai refused\n{port.run.agent}"
         self._history: Version | None = None
         self._history_position = 0
 
@@ -67,6 +69,8 @@ class AgentRun(FrameworkRun):
         if row := saved.newest(tx, self._space, self._start):
             self._history = version_from(row.number, saved.pieces(tx, row.number))
             self._history_position = row.position
+        refusals = saved.newest(tx, self._refusals)
+        self._refused: list[str] = codec.decode(refusals.body) if refusals else []
         # One message earlier, since the history may end in a reply whose results follow.
         return self._history_position - 1
 
@@ -96,9 +100,12 @@ class AgentRun(FrameworkRun):
                     capabilities=capabilities,
                     infer_name=False,
                 )
-        except (WaitsForAnswers, BaseExceptionGroup, ai.UserError):
-            # The last is raised for a deferred call if the output type has no room for one.
-            if not self.questions.has_unasked:
+        except (WaitsForAnswers, BaseExceptionGroup, Exception) as error:
+            # `UserError` is raised for a deferred call if the output type has no room for one.
+            may_wait = isinstance(error, WaitsForAnswers | BaseExceptionGroup | ai.UserError)
+            if not (may_wait and self.questions.has_unasked):
+                if prompt is not None and not units.has_asked_a_model:
+                    await link.call(self._note_the_refusal)
                 raise
         if self.questions.has_unasked:
             return None
@@ -118,7 +125,16 @@ class AgentRun(FrameworkRun):
         prompt = None
         if new and new[-1].role == "user":
             prompt = messages.prompt_from(new.pop(), past.files)
+        new = [message for message in new if message.id not in self._refused]
         return prompt, history + messages.history_from(new, past.files)
+
+    async def _note_the_refusal(self) -> None:
+        *earlier, prompt = (message.id for message in self.past.messages if message.role == "user")
+        body = codec.encode([*(id for id in earlier if id in self._refused), prompt])
+        self.link.stage_rows(
+            [self.shelf.row(self._refusals, prompt, saved.Kind.LASTING_HEAD, body)]
+        )
+        await self.link.commit(saved.end_turn)
 
     def _history_row(self, history: list[ai.ModelMessage]) -> saved.Row:
         try:

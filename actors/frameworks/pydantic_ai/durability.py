@@ -2,9 +2,11 @@
 
 import contextvars
 import dataclasses
+import functools
 from collections.abc import AsyncIterable, Callable, Sequence
 from typing import Any
 
+import pydantic
 import pydantic_ai as ai
 from pydantic_ai import durable_exec as durable
 from pydantic_ai.agent import AbstractAgent, WrapperAgent
@@ -23,12 +25,25 @@ def _unstorable_result(error: Exception) -> BaseException:
     return unstorable("The result of a tool", error, advice)
 
 
+_adapter_for = functools.cache(pydantic.TypeAdapter[Any])
+
+
+class _AsModelsSeeIt(durable.DurabilityCodec):
+    """Pydantic AI's own JSON codec drops the aliases that it would have shown the model."""
+
+    def dump(self, tp: Any, value: Any) -> Any:
+        return _adapter_for(tp).dump_python(value, mode="json", by_alias=True)
+
+    def load(self, tp: Any, payload: Any) -> Any:
+        return _adapter_for(tp).validate_python(payload)
+
+
 class Durability(durable.BaseDurabilityCapability[Any]):
     engine_spec = durable.DurabilityEngineSpec(
         engine_name="cellkeep",
         durable_unit_noun="step",
         durable_container_noun="turn",
-        codec=durable.JSON_CODEC,
+        codec=_AsModelsSeeIt(),
         serialization_failure=_unstorable_result,
         wrapped_toolset_kinds=frozenset({"function"}),
         toolset_lifecycles={"function": "enter-never"},

@@ -43,6 +43,7 @@ class Units:
         self._counts: collections.Counter[str] = collections.Counter()
         self.drafts: list[Draft] = []
         self.cut_off: set[str] = set()
+        self.has_asked_a_model = False
 
     def message_key(self, ctx: ai.RunContext[Any]) -> str:
         return f"{self._attempt}/{ctx.run_step}"
@@ -59,6 +60,7 @@ class Units:
         path = self.path(_name_of(operation, params))
         record = self._run.past.records.get(path)
         is_new = not isinstance(record, dict)
+        self.has_asked_a_model |= isinstance(operation.operation_id, durable.ModelRequestId)
         if isinstance(operation.operation_id, durable.ToolsetCallToolId) and is_new:
             record = await self._call_tool(path, operation, params, was_cut_off=record == _STARTED)
         elif isinstance(operation.operation_id, durable.ModelRequestId) and is_new:
@@ -98,6 +100,9 @@ class Units:
     ) -> dict[str, Any]:
         link, mirror = self._run.link, self._run.mirror
         self.take_back_drafts()
+        if params.run_context.run_step > 1:
+            # Readers must get the last step's results before this reply's text.
+            await link.call(link.commit)
         self.drafts.append(draft := Draft(_request_of(operation.operation_id, params)))
         link.post(mirror.begin, draft)
 
