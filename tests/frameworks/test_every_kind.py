@@ -294,3 +294,20 @@ async def test_call_ids_that_a_model_repeats_and_results_too_large_to_keep_inlin
         assert [(m.outcome, bool(m.artifact_id)) for m in await results(session)] == [
             ("ok", True)
         ] * 4
+
+
+@pytest.mark.parametrize("kind", kinds.ALL)
+async def test_a_rewind_to_results_that_a_crash_left_runs_no_tool_again(provider, shop, kind):
+    async with open_test_runtime([kind(provider.base, shop.tools)]) as runtime:
+        session = runtime.session("s")
+        turn = await session.execute("call look stuck")
+        await eventually(lambda: len(shop.ran) == 2)
+        await runtime.crash()
+        text = (await turn.result()).text
+        at = {each.message_count: each.id for each in (await session.checkpoints()).checkpoints}
+        shop.release.set()
+        again = await (await session.resume(checkpoint_id=at[4])).result()
+    assert sorted(shop.ran) == ["look", "stuck"]
+    assert "cut off" in text
+    assert "cut off" in again.text
+    assert "[unknown] [unknown]" not in again.text

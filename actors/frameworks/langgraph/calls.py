@@ -27,7 +27,8 @@ class Result:
 
 def result_from(ending: CallEnding) -> Result:
     text = ending.result if isinstance(ending.result, str) else codec.to_text(ending.result)
-    return Result(ending.outcome, text if ending.outcome == "ok" else f"[{ending.outcome}] {text}")
+    mark = "" if ending.outcome == "ok" else f"[{ending.outcome}] "
+    return Result(ending.outcome, mark + text.removeprefix(mark))
 
 
 class CallBook:
@@ -35,8 +36,12 @@ class CallBook:
 
     def __init__(self, past: Past) -> None:
         self._calls = {known.id: (key, known) for key, known in past.calls.items() if known.id}
+        # After a rewind to their results, the graph may stand just before the node that made them.
+        last = [message for message in past.messages if message.role != "tool"][-1:]
+        self._latest = {call.id for message in last for call in message.tool_calls}
 
     def add(self, message_key: str, call: ToolCall) -> None:
+        self._latest.clear()
         known = KnownCall(call.id, call, None, None, False)
         self._calls[call.id] = call_key(message_key, call.id), known
 
@@ -56,11 +61,15 @@ class CallBook:
         self._calls = {id: each for id, each in self._calls.items() if each[1].ending is None}
 
     def like(self, name: str, arguments: Any) -> list[str]:
-        """The ids of such calls that never got a result from their tool, the open ones first."""
+        """The ids of such calls that the graph may not have a result for, the open ones first."""
         found = [
             known
             for _, known in list(self._calls.values())
             if (known.call.name, known.call.arguments) == (name, arguments)
-            and (known.ending is None or known.ending.outcome != "ok")
+            and (
+                known.ending is None
+                or known.ending.outcome != "ok"
+                or known.call.id in self._latest
+            )
         ]
         return [known.id for known in sorted(found, key=lambda known: known.ending is not None)]
