@@ -9,8 +9,8 @@ import attrs
 
 from cellkeep.store_sqlite.rules.saved import Kind, Row
 
-# A list in MessagePack starts with its length. That part is stored last, or nothing would match.
-_HEADER = 5
+# A value in MessagePack starts with its lengths. That part is stored last, or nothing would match.
+_HEADER = 16
 _BLOCK = 4096
 
 

@@ -55,6 +55,9 @@ class Stored:
         kind, value = self.body.values[channel]
         return kind, self.versions[value].data if isinstance(value, int) else value
 
+    def version_of(self, channel: str) -> Version | None:
+        return self.versions.get(_number_in(self.body.values, channel))
+
     def writes(
         self, serde: SerializerProtocol, channels: Collection[str] | None = None
     ) -> list[PendingWrite]:
@@ -134,6 +137,8 @@ class Encoder:
     shelf: Shelf
     serde: SerializerProtocol
     space: str
+    # Each `DeltaChannel`'s last snapshot, which the checkpoints since then do not hold.
+    snapshots: Mapping[str, Version] = attrs.Factory(dict)
 
     def checkpoint(
         self,
@@ -151,12 +156,13 @@ class Encoder:
         earlier = before.body.values if before else {}
         is_parent = before is not None and before.row.name == parent_id
         for channel, value in checkpoint["channel_values"].items():
-            base = before.versions.get(_number_in(earlier, channel)) if before else None
+            base = before.version_of(channel) if before else None
             if is_parent and channel in earlier and channel not in changed:
                 values[channel] = earlier[channel]
             elif len((typed := self._typed(channel, value))[1]) <= _INLINE_BYTES:
                 values[channel], base = typed, None
             else:
+                base = base or self.snapshots.get(channel)
                 row, base = self.shelf.value(self.space, None, typed[1], base)
                 rows.append(row)
                 values[channel] = typed[0], row.number

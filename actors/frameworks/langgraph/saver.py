@@ -23,7 +23,7 @@ from langgraph.constants import START
 from cellkeep.actors.frameworks.langgraph import checkpoints
 from cellkeep.actors.frameworks.langgraph.checkpoints import Encoder, ReadAhead, Stored
 from cellkeep.actors.frameworks.link import Job, Link
-from cellkeep.actors.frameworks.shelf import Shelf
+from cellkeep.actors.frameworks.shelf import Shelf, Version
 from cellkeep.store_sqlite.rules import saved
 from cellkeep.store_sqlite.rules.saved import Kind, Row
 from cellkeep.store_sqlite.transaction import Transaction
@@ -62,6 +62,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
         self._agent, self._session_id = link.port.run.agent, link.port.session_id
         self._lock = threading.Lock()
         self._last_seen: dict[str, Stored] = {}
+        self._snapshots: dict[str, dict[str, Version]] = {}
         # What the run read as it began, until it first writes.
         self._read_ahead = {space_of(self._agent): read_ahead}
         self._runs_code_next = runs_code_next
@@ -147,6 +148,8 @@ class SessionSaver(BaseCheckpointSaver[int]):
             histories[channel] = history = DeltaChannelHistory(writes=writes)
             if since_seed and channel in since_seed[0].body.values:
                 history["seed"] = self.serde.loads_typed(since_seed[0].typed(channel))
+                if (version := since_seed[0].version_of(channel)) is not None:
+                    self._snapshots.setdefault(space, {})[channel] = version
         return histories
 
     def list(
@@ -191,7 +194,8 @@ class SessionSaver(BaseCheckpointSaver[int]):
             self._read_ahead.clear()
             if _namespace_of(config):
                 self._watcher.saw(checkpoint["channel_values"])
-            rows, self._last_seen[space] = Encoder(self._shelf, self.serde, space).checkpoint(
+            encoder = Encoder(self._shelf, self.serde, space, self._snapshots.get(space, {}))
+            rows, self._last_seen[space] = encoder.checkpoint(
                 checkpoint,
                 metadata,
                 changed,
@@ -252,6 +256,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
             await self._link.commit()
             self._read_ahead.clear()
             self._last_seen.clear()
+            self._snapshots.clear()
             prefix = self._space({"configurable": {"thread_id": thread_id}})
             await self._link.commit(lambda tx: saved.drop_spaces(tx, prefix))
 
