@@ -7,11 +7,12 @@ new name. All of those must spell the name out, so the statement's text is check
 """
 
 import contextlib
+import itertools
 import math
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cellkeep.store_sqlite.values.errors import MethodError
@@ -26,6 +27,7 @@ _FREES_SPACE = re.compile(r"\s*(DELETE|DROP)\b", re.IGNORECASE)
 _USERS_MARK = "/* cell */ "
 _STEPS_BETWEEN_LOOKS = 1000
 _BYTES_FOR_EACH_VALUE = 16
+_SECONDS_TO_COUNT = 0.2
 _NO_PAGE_LIMIT = 2**30 - 1
 
 _MODULES = {"fts3", "fts4", "fts4aux", "fts5", "fts5vocab", "geopoly", "rtree", "rtree_i32"}
@@ -130,22 +132,54 @@ class Sandbox:
         self, query: str, parameters: Sequence[Any] | Mapping[str, Any], deadline: float
     ) -> list[Row]:
         """Raises `sqlite3.Error`, which is `SQLITE_INTERRUPT` once `deadline` has passed."""
-        if found := RESERVED.search(query):
-            raise sqlite3.ProgrammingError(
-                f"{_is_reserved(found[0])} If it is only text, pass it as a parameter."
-            )
-        if found := _REVEALING_NAMES.search(query):
-            raise sqlite3.ProgrammingError(f"A method cannot read {found[0]}.")
+        _check_text(query)
         if _FREES_SPACE.match(query):
             with self.size_limited(with_headroom=True):
                 return self._run(query, parameters, deadline)
         return self._run(query, parameters, deadline)
 
+    def read(
+        self, query: str, first: int, limit: int, deadline: float
+    ) -> tuple[list[str], list[Row], int | None]:
+        """Give the columns, a page of rows, and their count if there is time to find it.
+
+        A statement that would write raises `SQLITE_READONLY`.
+        """
+        _check_text(query)
+        if not self._page_size:
+            self._install()
+        self._db.execute("PRAGMA query_only = ON")
+        try:
+            with self._explained(), self._as_the_user(deadline), self._cursor(query, ()) as cursor:
+                columns = [column[0] for column in cursor.description or ()]
+                skipped = sum(1 for _ in itertools.islice(cursor, first))
+                rows = self._fetch(itertools.islice(cursor, limit))
+                self._deadline = min(deadline, time.monotonic() + _SECONDS_TO_COUNT)
+                with contextlib.suppress(sqlite3.OperationalError):
+                    return columns, rows, skipped + len(rows) + sum(1 for _ in cursor)
+                return columns, rows, None
+        finally:
+            self._db.execute("PRAGMA query_only = OFF")
+
     def _run(self, query: str, parameters: Any, deadline: float) -> list[Row]:
+        with (
+            self._explained(),
+            self._as_the_user(deadline),
+            self._cursor(query, parameters) as each,
+        ):
+            rows = self._fetch(each)
+        if self._touched_schema:
+            self.schema_changes += 1
+            self._check_names()
+            self._check_no_parent_was_dropped()
+            self._may_defer = self._may_defer or self._has_deferred_keys()
+        return rows
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         self._refusal, self._dropped, self._touched_schema = None, None, False
         try:
-            with self._as_the_user(deadline):
-                rows = self._fetch(_USERS_MARK + query, parameters)
+            yield
         except sqlite3.Error as error:
             if self._refusal is not None:
                 raise sqlite3.ProgrammingError(self._refusal) from None
@@ -154,12 +188,6 @@ class Sandbox:
             if isinstance(error, sqlite3.IntegrityError):
                 self._check_no_parent_was_dropped()
             raise
-        if self._touched_schema:
-            self.schema_changes += 1
-            self._check_names()
-            self._check_no_parent_was_dropped()
-            self._may_defer = self._may_defer or self._has_deferred_keys()
-        return rows
 
     @contextlib.contextmanager
     def _as_the_user(self, deadline: float) -> Iterator[None]:
@@ -217,16 +245,19 @@ class Sandbox:
     def _has_deferred_keys(self) -> bool:
         return bool(self._db.execute(_DEFERRING_TABLES).fetchall())
 
-    def _fetch(self, query: str, parameters: Any) -> list[Row]:
+    def _cursor(self, query: str, parameters: Any) -> "contextlib.closing[sqlite3.Cursor]":
+        cursor = self._db.cursor()
+        cursor.row_factory = Row
+        return contextlib.closing(cursor.execute(_USERS_MARK + query, parameters))
+
+    def _fetch(self, found: Iterable[Row]) -> list[Row]:
         rows, room = [], self._limits.query_bytes
-        with contextlib.closing(self._db.cursor()) as cursor:
-            cursor.row_factory = Row
-            for row in cursor.execute(query, parameters):
-                rows.append(row)
-                room -= _BYTES_FOR_EACH_VALUE * len(row)
-                room -= sum(len(value) for value in row if isinstance(value, str | bytes))
-                if room < 0:
-                    raise self._too_large()
+        for row in found:
+            rows.append(row)
+            room -= _BYTES_FOR_EACH_VALUE * len(row)
+            room -= sum(len(value) for value in row if isinstance(value, str | bytes))
+            if room < 0:
+                raise self._too_large()
         return rows
 
     def _authorize(
@@ -246,6 +277,15 @@ class Sandbox:
             self._dropped = first
         self._touched_schema = self._touched_schema or action in _ON_THE_SCHEMA
         return sqlite3.SQLITE_OK
+
+
+def _check_text(query: str) -> None:
+    if found := RESERVED.search(query):
+        raise sqlite3.ProgrammingError(
+            f"{_is_reserved(found[0])} If it is only text, pass it as a parameter."
+        )
+    if found := _REVEALING_NAMES.search(query):
+        raise sqlite3.ProgrammingError(f"A method cannot read {found[0]}.")
 
 
 def _is_reserved(name: str) -> str:

@@ -1,6 +1,6 @@
 """The table of operations. Python, HTTP and the websocket all serve exactly these."""
 
-from cellkeep.actors.api import procedures
+from cellkeep.actors.api import inspection, procedures
 from cellkeep.actors.api.operation import BaseOperation, EntryOperation, Operation
 from cellkeep.actors.api.policy import (
     Policy,
@@ -11,6 +11,7 @@ from cellkeep.actors.api.policy import (
 from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.store_sqlite.board import artifacts, claims, documents, facts, locks
 from cellkeep.store_sqlite.cells import invocations
+from cellkeep.store_sqlite.inspection import cells, margins, shared, traces, turns
 from cellkeep.store_sqlite.rules import (
     alarms,
     answers,
@@ -105,18 +106,34 @@ class Operations(BoardOperations):
     )
 
 
-OPERATIONS: dict[str, BaseOperation] = {
-    name: row
-    for table in reversed(Operations.__mro__)
-    for name, row in vars(table).items()
-    if isinstance(row, BaseOperation)
-}
+class InspectorOperations:
+    """What only the inspector reads. They are private, so no handle or document has them."""
+
+    _turns = Operation(turns.turns, Policy("read"))
+    _margins = Operation(margins.margins, Policy("read"))
+    _shared = Operation(shared.shared, Policy("read"))
+    _methods = Operation(inspection.methods, Policy("invoke", only_reads=True))
+    # These show instructions, code or whole tables.
+    _trace = Operation(traces.trace, Policy("admin", only_reads=True))
+    _sent = Operation(traces.sent, Policy("admin", only_reads=True))
+    _doing = Operation(traces.doing, Policy("admin", only_reads=True, is_small=True))
+    _cell = Operation(cells.cell, Policy("admin", only_reads=True))
+    _query = Operation(cells.query, Policy("admin", only_reads=True))
+
+
+def _rows_of(*tables: type) -> dict[str, BaseOperation]:
+    found = {name: row for table in tables for name, row in vars(table).items()}
+    return {name: row for name, row in found.items() if isinstance(row, BaseOperation)}
+
+
+OPERATIONS = _rows_of(BoardOperations, Operations)
+_EVERY_OPERATION = OPERATIONS | _rows_of(InspectorOperations)
 
 
 def find_operation(name: str) -> BaseOperation:
-    if name not in OPERATIONS:
+    if name not in _EVERY_OPERATION:
         raise NotFoundError(
             f"There is no operation {name!r:.80}. The operations are: {', '.join(OPERATIONS)}.",
             cause="unknown_operation",
         )
-    return OPERATIONS[name]
+    return _EVERY_OPERATION[name]

@@ -101,4 +101,6 @@ def _as_model_error(error: Exception) -> ModelError:
     if isinstance(error, ModelError):
         return error
     passing = isinstance(error, ConnectionError | TimeoutError)
-    return ModelError(f"The model raised {describe(error)}", cause="exception", retryable=passing)
+    made = ModelError(f"The model raised {describe(error)}", cause="exception", retryable=passing)
+    made.__cause__ = error
+    return made

@@ -208,7 +208,7 @@ class Actor:
 
     async def _apply_and_commit(self, rules: list[Rule], now: float, are_small: bool) -> Batch:
         file, stream, in_thread = self._file, self.stream, self._platform.in_storage_thread
-        draft = self._task.with_model_calls(stream.draft()) if self._task else stream.draft()
+        draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
         apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
         if self._around.kernel.cells and not are_small:
             return await self._method_thread.run(file, apply, self._commit)

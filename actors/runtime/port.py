@@ -19,8 +19,9 @@ from cellkeep.actors import logs
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.history import Bounds, SizeOf, Window
 from cellkeep.actors.runtime.interfaces import Kernel, OwnActor
+from cellkeep.actors.runtime.work_log import WorkLog
 from cellkeep.store_sqlite.disk.session_file import View
-from cellkeep.store_sqlite.rules import model_calls, transcript
+from cellkeep.store_sqlite.rules import model_calls, transcript, work_notes
 from cellkeep.store_sqlite.rules.fence import fence
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import OverloadedError, RunSupersededError
@@ -28,6 +29,7 @@ from cellkeep.store_sqlite.values.events import Preview
 from cellkeep.store_sqlite.values.model_calls import NewModelCall
 from cellkeep.store_sqlite.values.records import Message, TurnResult, Usage
 from cellkeep.store_sqlite.values.stored import NewInput, StoredRun
+from cellkeep.store_sqlite.values.work_notes import WorkNote
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,6 +62,7 @@ class Port:
         self.middleware: Sequence[object] = ()
         # The model calls that no commit has stored yet.
         self.model_calls: list[CallNotes] = []
+        self.work_log = WorkLog(kernel.platform.now)
         # What the turn's or the session's other runs spent, once middleware has asked.
         self.earlier_usage: dict[str, Usage] = {}
         # Set once a commit may have to wait for middleware, which it cannot do on the loop.
@@ -147,23 +150,30 @@ class Port:
         self.check_fence()
         ended = [notes for notes in self.model_calls if notes.is_over]
         self.model_calls = [notes for notes in self.model_calls if not notes.is_over]
-        fenced = self._fenced(rule, [notes.record() for notes in ended])
+        work = self.work_log.take_ended()
+        fenced = self._fenced(rule, [notes.record() for notes in ended], work)
         request = self._actor.mailbox.put(fenced, is_small=is_small and not self.needs_threads)
         try:
             answer: R = await request.outcome()
         except Exception:
             self.model_calls[:0] = ended
+            self.work_log.put_back(work)
             raise
         self._on_commit()
         return answer
 
     def _fenced(
-        self, rule: Callable[[Transaction], R], calls: Sequence[NewModelCall] = ()
+        self,
+        rule: Callable[[Transaction], R],
+        calls: Sequence[NewModelCall] = (),
+        work: Sequence[WorkNote] = (),
     ) -> Callable[[Transaction], R]:
         def fenced(tx: Transaction) -> R:
             run = fence(tx.run, self.run.id)
             if calls:
                 model_calls.store(tx, run, calls)
+            if work:
+                work_notes.store(tx, run.id, work)
             return rule(tx)
 
         return fenced

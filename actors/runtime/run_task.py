@@ -38,12 +38,13 @@ class RunTask:
     def note_change(self) -> None:
         self._port.on_change()
 
-    def with_model_calls(self, draft: Draft | None) -> Draft | None:
-        """For a commit that may stop the run, and must then store them in its place."""
-        if not self._port.model_calls:
+    def with_records(self, draft: Draft | None) -> Draft | None:
+        """For a trace, and for a commit that may stop the run and must store them in its place."""
+        work = self._port.work_log.unstored()
+        if not (self._port.model_calls or work):
             return draft
         records = tuple(notes.record() for notes in self._port.model_calls)
-        return attrs.evolve(draft or Draft(self.run.id), model_calls=records)
+        return attrs.evolve(draft or Draft(self.run.id), model_calls=records, work_notes=work)
 
     async def drive(self, driver: Driver) -> None:
         with self._scope:
@@ -101,6 +102,7 @@ class RunTask:
         if self._scope.cancel_called:
             return  # It lost the session, or its file; neither is a failure of the run.
         self._around.observer.run_raised(self._actor.session_id, self.run.id, error)
+        self._port.work_log.failed("run", self.run.id, error)
         if not isinstance(error, CellkeepError):
             error = RunFailedError(describe(error), cause="exception")
         try:

@@ -50,6 +50,7 @@ async def invoke(
         if isinstance(error, CutOffError):
             return "unknown", f"{error} {MAY_HAVE_HAPPENED}"
         if not timer.cancel_called:
+            port.work_log.failed("tool", call.id, error)
             is_async = bound is not None and user_code.is_async(bound.function)
             return "error", _complaint(port, tool.name, error, is_async)
     finally:

@@ -24,12 +24,14 @@ async def until_one_succeeds(
             await tasks.commit(waiting.note_backoff_ended, place.path)
             recorder.waiters.release(place.path)
             recorder.enter(step, place.path, around)
+        port.work_log.begin_step(place.path, step.name, len(around.enclosing), step.arguments)
         try:
             return await tasks.call(place.path, functools.partial(step.function, *step.arguments))
         except Exception as error:
             failures = 1 + (pause.failures if pause else 0)
             if failures > retries or recorder.replay.divergence or not port.is_live:
                 raise
+            port.work_log.end_attempt(place.path, error)
             seconds = backoff * 2.0 ** min(failures - 1, 100)
             seconds = min(seconds, max(backoff, _LONGEST_BACKOFF_SECONDS))
             port.log.warning(

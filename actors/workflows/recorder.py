@@ -163,13 +163,16 @@ class Recorder:
                     result, f"The result of step {path}", port.kernel.limits
                 )
         except tasks.cancelled:
-            if port.is_live and -math.inf < deadline <= tasks.now():
+            is_late = -math.inf < deadline <= tasks.now()
+            port.work_log.end_step(path, "timed out" if is_late else "cancelled")
+            if port.is_live and is_late:
                 self._failures[path] = deadline
                 await end(Record("timed out", None, {}))
             elif port.is_live:
                 await end(Record("timed out", None, {"cancelled": True}))
             raise
         except Exception as error:
+            port.work_log.end_step(path, "error", error=error)
             if error is not self.replay.divergence:
                 self._note_failure(step, path, error)
                 note = {"wait": True} if step.is_wait else {}
@@ -179,6 +182,7 @@ class Recorder:
             raise
         finally:
             self.here.invocation.is_open = False
+        port.work_log.end_step(path, "ok", result)
         outer = around.invocation
         earlier, outer.effects = outer.effects, steps.Effects()
         effects = earlier + self.here.invocation.effects

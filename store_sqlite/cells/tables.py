@@ -37,11 +37,11 @@ class TablesCopy:
 def read_copy(tx: Transaction) -> TablesCopy | None:
     if tx.head.cell is None:
         return None
-    objects = _objects(tx.db)
-    names = [name for kind, name, _ in objects if kind == "table"]
+    found = objects(tx.db)
+    names = [name for kind, name, _ in found if kind == "table"]
     # The counters of AUTOINCREMENT come last, because inserting the other rows sets them too.
     names += ["_ck_migrations", "sqlite_sequence"]
-    return TablesCopy(tx.head.cell, objects, [_read_rows(tx, name) for name in names])
+    return TablesCopy(tx.head.cell, found, [_read_rows(tx, name) for name in names])
 
 
 def write_copy(tx: Transaction, copy: TablesCopy) -> None:
@@ -78,12 +78,12 @@ def write_copy(tx: Transaction, copy: TablesCopy) -> None:
 
 def drop_all(db: sqlite3.Connection) -> None:
     """Foreign keys must be off."""
-    for kind, name, _ in _objects(db):
+    for kind, name, _ in objects(db):
         if kind in ("virtual", "table", "view"):
             db.execute(f"DROP {'VIEW' if kind == 'view' else 'TABLE'} IF EXISTS {quoted(name)}")
 
 
-def _objects(db: sqlite3.Connection) -> list[tuple[str, str, str]]:
+def objects(db: sqlite3.Connection) -> list[tuple[str, str, str]]:
     return [row for row in db.execute(_OBJECTS).fetchall() if not RESERVED.match(row[1])]
 
 

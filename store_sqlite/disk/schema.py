@@ -88,6 +88,7 @@ CREATE TABLE _ck_notes (
 CREATE TABLE _ck_model_calls (
     number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, seq INTEGER NOT NULL, setup INTEGER NOT NULL,
     instructions INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE TABLE _ck_work_notes (run_id TEXT NOT NULL, seq INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE TABLE _ck_texts (digest INTEGER PRIMARY KEY, body TEXT NOT NULL);
 CREATE TABLE _ck_saved (
     number INTEGER PRIMARY KEY, position INTEGER NOT NULL, space TEXT NOT NULL, name TEXT,

@@ -12,6 +12,7 @@ from cellkeep.store_sqlite.rules import (
     runs,
     traces,
     transcript,
+    work_notes,
 )
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.events import RunFinished, RunTerminated, StatusChanged
@@ -42,7 +43,7 @@ def stop(
     tx: Transaction, run: StoredRun, status: Ending, error: Failure | None = None
 ) -> StoredRun:
     """End a run from outside, keeping the text that subscribers have seen."""
-    draft, run = tx.draft, _with_model_calls(tx, run)
+    draft, run = tx.draft, _with_its_records(tx, run)
     if draft is not None and draft.run_id == run.id and draft.text:
         message = Message(
             id=draft.message_id, role="assistant", run_id=run.id, text=draft.text, interrupted=True
@@ -71,7 +72,7 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
     """Close the live run that `winner` replaces or continues."""
     if not goes_on:
         calls.give_up(tx, "a newer run took the session")
-        run = _with_model_calls(tx, run)
+        run = _with_its_records(tx, run)
         traces.turn_ended(tx, runs.with_status(run, "superseded"))
     if run.status == "suspended":
         runs.save(tx, runs.with_status(run, "continued" if goes_on else "superseded"))
@@ -91,9 +92,10 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
         report_to_parent(tx)
 
 
-def _with_model_calls(tx: Transaction, run: StoredRun) -> StoredRun:
+def _with_its_records(tx: Transaction, run: StoredRun) -> StoredRun:
     if tx.draft is None or tx.draft.run_id != run.id:
         return run
+    work_notes.store(tx, run.id, tx.draft.work_notes)
     return model_calls.store(tx, run, tx.draft.model_calls)
 
 

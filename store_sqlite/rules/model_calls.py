@@ -17,6 +17,7 @@ from cellkeep.store_sqlite.values.model_calls import (
     ModelAttempt,
     ModelCallRecord,
     NewModelCall,
+    Sent,
 )
 from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
 from cellkeep.store_sqlite.values.stored import StoredRun
@@ -25,6 +26,9 @@ _PAGE = """SELECT number, run_id, seq, (SELECT body FROM _ck_texts WHERE digest 
     (SELECT body FROM _ck_texts WHERE digest = instructions), body FROM _ck_model_calls
     WHERE number > ?1 AND (?2 IS NULL OR run_id IN (SELECT value FROM json_each(?2)))
     ORDER BY number LIMIT ?3"""
+_BRIEFLY = """SELECT number, run_id,
+    (SELECT json_extract(body, '$[0]') FROM _ck_texts WHERE digest = setup), body
+    FROM _ck_model_calls WHERE run_id IN (SELECT value FROM json_each(?)) ORDER BY number"""
 _IDS_AS_THEY_WERE = """SELECT id FROM (SELECT position, id, seq FROM _ck_messages
     UNION ALL SELECT position, id, seq FROM _ck_rewound WHERE until > ?1)
     WHERE seq <= ?1 AND position >= ?2 AND position < ?3 ORDER BY position"""
@@ -59,6 +63,19 @@ def model_calls(
         found.append(_record(tx, *row))
         room -= len(codec.encode(found[-1]))
     return ModelCallPage(tuple(found), None)
+
+
+def of_runs(tx: Transaction, run_ids: list[str]) -> list[tuple[int | None, str, str, CallFacts]]:
+    """Each call's number, run, model and facts."""
+    rows = tx.db.execute(_BRIEFLY, (codec.to_text(run_ids),))
+    return [(n, run, model, codec.unpack(body, CallFacts)) for n, run, model, body in rows]
+
+
+def what_was_sent(tx: Transaction, number: int) -> tuple[int, Sent]:
+    """The newest event at the time of a call, and which messages it held."""
+    query = "SELECT seq, body FROM _ck_model_calls WHERE number = ?"
+    seq, body = tx.db.execute(query, (number,)).fetchone()
+    return seq, codec.unpack(body, CallFacts).sent
 
 
 def store(tx: Transaction, run: StoredRun, calls: Iterable[NewModelCall]) -> StoredRun:

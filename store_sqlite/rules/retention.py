@@ -1,7 +1,15 @@
 """Dropping a session's old events and messages, so that its file stops growing."""
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.rules import journal, model_calls, notes, queue, saved, transcript
+from cellkeep.store_sqlite.rules import (
+    journal,
+    model_calls,
+    notes,
+    queue,
+    saved,
+    transcript,
+    work_notes,
+)
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, RunFinished
 from cellkeep.store_sqlite.values.limits import Limits
@@ -37,6 +45,7 @@ def trim(tx: Transaction) -> None:
         return
     transcript.keep_beginning(tx)
     model_calls.trim(tx)
+    work_notes.trim(tx)
     # An old checkpoint would keep an old state alive, and a state can be large.
     tx.write(
         "DELETE FROM _ck_checkpoints WHERE state_seq BETWEEN 1 AND ? AND state_seq != ?"

@@ -18,6 +18,7 @@ from cellkeep.store_sqlite.rules import (
     traces,
     transcript,
     waits,
+    work_notes,
 )
 from cellkeep.store_sqlite.rules.fence import fence
 from cellkeep.store_sqlite.rules.journal import Journal, Record
@@ -46,6 +47,7 @@ from cellkeep.store_sqlite.values.stored import (
     StoredRun,
     Written,
 )
+from cellkeep.store_sqlite.values.work_notes import WorkNote, raised_by
 
 _MOST_CUT_OFFS = 2
 _CUT_OFF = (
@@ -136,6 +138,8 @@ def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> Ca
         ending = CallEnding("ok", result)
     except methods.REFUSALS as error:
         ending = CallEnding("error", failures.for_session_tokens(error).message)
+        note = WorkNote("tool", call.id, ended_at=tx.now, outcome="error", raised=raised_by(error))
+        work_notes.store(tx, run_id, [note])
     if call.plan.is_wrapped:
         calls.save(tx, attrs.evolve(call, ending=ending))
     else:

@@ -16,6 +16,9 @@ class MethodCode:
     is_public: bool
     check: Callable[[dict[str, Any]], dict[str, Any]]
     run: Callable[[Any, dict[str, Any]], Any]
+    # Its docstring, and the JSON Schema of its arguments.
+    about: str = ""
+    schema: Mapping[str, Any] = attrs.field(factory=dict, eq=False)
 
 
 @attrs.frozen(kw_only=True)

@@ -89,5 +89,9 @@ class NewModelCall:
     provider: str
 
     @property
+    def model(self) -> str:
+        return str(msgspec.json.decode(self.setup)[0])
+
+    @property
     def usage(self) -> Usage:
         return Usage(*self.facts.usage)

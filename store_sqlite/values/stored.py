@@ -20,6 +20,7 @@ from cellkeep.store_sqlite.values.records import (
     SessionStatus,
     Usage,
 )
+from cellkeep.store_sqlite.values.work_notes import WorkNote
 
 
 @attrs.define
@@ -262,12 +263,13 @@ class Send:
 
 @attrs.frozen
 class Draft:
-    """What a run has only in memory: the text that subscribers have seen, and its model calls."""
+    """What a run has only in memory: the text that subscribers have seen, and its records."""
 
     run_id: str
     message_id: str = ""
     text: str = ""
     model_calls: tuple[NewModelCall, ...] = ()
+    work_notes: tuple[WorkNote, ...] = ()
 
 
 @attrs.frozen(kw_only=True)

@@ -1,17 +1,42 @@
+import contextlib
 import os
 import shutil
 
 import pytest
 
+from cellkeep import connect_blocking
+from tests.support.helpers import ROOT
+from tests.support.processes import ServerProcess
+
+APP = ROOT / "tests/inspector/app.py"
+# Playwright drives a stock Firefox through WebDriver BiDi, which cannot override these yet.
+_AS_IT_IS = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
+
 
 @pytest.fixture(scope="module")
-def browser():
+def browsers():
+    """Gives a function that launches a browser by name, once."""
     playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs chromium on the PATH")
-    playwright.expect.set_options(timeout=20_000)
+    playwright.expect.set_options(timeout=6_000)
+    launched = {}
+
+    def launch(name):
+        if (path := shutil.which(name) or shutil.which(f"{name}-esr")) is None:
+            pytest.skip(f"needs {name} on the PATH")
+        how = {"channel": "moz-firefox"} if name == "firefox" else {"args": ["--disable-quic"]}
+        if name not in launched:
+            launched[name] = getattr(driver, name).launch(executable_path=path, **how)
+        return launched[name]
+
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        yield launch
+        for each in launched.values():
+            each.close()
+
+
+@pytest.fixture
+def browser(request, browsers):
+    return browsers(getattr(request, "param", "chromium"))
 
 
 @pytest.fixture
@@ -24,7 +49,8 @@ def expect(browser):
 @pytest.fixture
 def tabs(browser):
     """Open pages. Any error in their consoles fails the test, bar those that it expects."""
-    context, errors, expected = browser.new_context(viewport={"width": 1200, "height": 760}), [], []
+    context = browser.new_context(viewport={"width": 1200, "height": 760}, **_AS_IT_IS)
+    errors, expected = [], []
     context.on("console", lambda message: message.type == "error" and errors.append(message.text))
     context.on("weberror", lambda error: errors.append(str(error.error)))
 
@@ -38,6 +64,17 @@ def tabs(browser):
     found = [error for error in errors if not any(text in error for text in expected)]
     context.close()
     assert found == []
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory):
+    """One server for the tests of a module, each of which uses sessions of its own."""
+    server = ServerProcess(APP, tmp_path_factory.mktemp("desk"))
+    server.start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(server.kill)
+        server.client = stack.enter_context(connect_blocking(server.url))
+        yield server
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from cellkeep import (
     create_token,
     tool,
 )
-from cellkeep.actors.api.operations import OPERATIONS
+from cellkeep.actors.api.operations import OPERATIONS, InspectorOperations
 from cellkeep.testing import call
 from cellkeep.transport.server.serving import ALL_ROUTES
 from tests.support.helpers import finish, results, scripted, served, stored_events
@@ -36,6 +36,11 @@ OPERATIONS_BY_SCOPE = {
     "invoke": "invoke",
     "admin": "fork delete compare_and_set_status model_calls set_labels",
 }
+INSPECTOR_READS = {
+    "read": "_turns _margins _shared",
+    "invoke": "_methods",
+    "admin": "_trace _sent _doing _cell _query",
+}
 USER = {"id": "m", "role": "user", "content": "x", "parts": [{"type": "text", "text": "x"}]}
 ROUTES = {
     "GET /v1/agents": ({"read"}, None),
@@ -43,6 +48,7 @@ ROUTES = {
     "GET /v1/sessions": ({"admin"}, None),
     "GET /v1/pending": ({"admin"}, None),
     "POST /v1/sends": ({"admin"}, {}),
+    "POST /inspector/_markdown": ({"read"}, {"texts": []}),
     "GET /metrics": ({"admin"}, None),
     "GET /v1/sessions/{id}": ({"read"}, None),
     "GET /v1/sessions/{id}/events": ({"read"}, None),
@@ -55,7 +61,7 @@ ROUTES = {
     "POST /v1/ag-ui/{agent}": ({"read"}, {"threadId": "s", "runId": "r", "messages": []}),
     **{
         f"POST /v1/sessions/{{id}}/{name}": ({scope}, {"unknown": 1})
-        for scope, names in OPERATIONS_BY_SCOPE.items()
+        for scope, names in (*OPERATIONS_BY_SCOPE.items(), *INSPECTOR_READS.items())
         for name in names.split()
     },
 }
@@ -76,6 +82,8 @@ def token(session_id="s", secret=ADMIN, **options):
 
 def test_the_tables_above_cover_every_route_and_operation():
     assert sorted(" ".join(OPERATIONS_BY_SCOPE.values()).split()) == sorted(OPERATIONS)
+    private = {row.name for row in vars(InspectorOperations).values() if hasattr(row, "policy")}
+    assert set(" ".join(INSPECTOR_READS.values()).split()) == private
     served_routes = {f"{min(route.methods)} {route.path}" for route in ALL_ROUTES}
     unlisted = served_routes - ROUTES.keys() - {"POST /v1/sessions/{id}/{operation}"}
     assert all(

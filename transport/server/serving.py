@@ -19,7 +19,13 @@ from cellkeep.actors.runtime.pool import spare_descriptors
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, OverloadedError, TransportError
 from cellkeep.transport import wire
 from cellkeep.transport.adapters import ag_ui, ai_sdk
-from cellkeep.transport.server import artifact_routes, operator_routes, routes, static_routes
+from cellkeep.transport.server import (
+    artifact_routes,
+    markdown_route,
+    operator_routes,
+    routes,
+    static_routes,
+)
 from cellkeep.transport.server.connection import Connection
 from cellkeep.transport.server.gate import Authorize, Gate
 from cellkeep.transport.server.peers import Forwarder
@@ -30,7 +36,7 @@ from cellkeep.transport.server.sockets import serve_socket
 _POLITE_REFUSALS = 16
 
 # `routes` follows `artifact_routes`, or it would take "artifacts" for an operation's name.
-_MODULES = (artifact_routes, routes, ai_sdk, ag_ui, operator_routes, static_routes)
+_MODULES = (artifact_routes, routes, ai_sdk, ag_ui, operator_routes, markdown_route, static_routes)
 ALL_ROUTES: list[BaseRoute] = [route for module in _MODULES for route in module.ROUTES]
 
 FilePath = str | os.PathLike[str]

@@ -217,10 +217,17 @@ export interface Client {
   }>;
 }
 
-/** `token` may be a function, which is asked before each request. `timeout` is in milliseconds. */
+/**
+ * `token` may be a function, which is asked before each request. `timeout` is in milliseconds.
+ * `parse` replaces `JSON.parse`, for example to keep integers above 2^53 exact.
+ */
 export function connect(
   url: string | URL,
-  options?: { token?: string | (() => string | Promise<string>); timeout?: number },
+  options?: {
+    token?: string | (() => string | Promise<string>);
+    timeout?: number;
+    parse?: (text: string) => unknown;
+  },
 ): Client;
 export function viewOf(snapshot?: Snapshot): View;
 export function reduce(view: View, event: SessionEvent): View;

@@ -6,6 +6,9 @@ const SETTLING = new Set([
   "run_finished", "run_started", "call_pending", "status_changed", "input_withdrawn", "reset",
 ]);
 
+// For each client and session, the write that the next one waits for.
+const lastWrites = new WeakMap();
+
 export class CellkeepError extends Error {
   constructor({ message, ...fields }) {
     super(message);
@@ -30,10 +33,12 @@ export function connect(url, options = {}) {
 }
 
 class Client {
-  constructor(url, { token, timeout = 120_000 }) {
+  constructor(url, { token, timeout = 120_000, parse = JSON.parse }) {
     this.url = String(url).replace(/\/+$/, "");
     this.token = token;
     this.timeout = timeout;
+    this.parse = parse;
+    lastWrites.set(this, new Map());
   }
 
   session(id) {
@@ -51,7 +56,7 @@ class Client {
   async request(path, body, signal = AbortSignal.timeout(this.timeout)) {
     const post = body === undefined ? {} : { method: "POST", body: JSON.stringify(body) };
     const response = await this.fetch(path, { ...post, signal });
-    return response.json().catch(() => {
+    return response.text().then((text) => this.parse(text)).catch(() => {
       throw transportError("TransportError", "The server's answer was cut short.", true);
     });
   }
@@ -81,7 +86,7 @@ class Session {
   }
 
   submit(call_id, answer) {
-    return this.#persist("submit", { ...answer, call_id });
+    return this.#write("submit", { ...answer, call_id });
   }
 
   async invoke(method, args = {}, { request_id } = {}) {
@@ -98,7 +103,10 @@ class Session {
     // Minted outside the retries, so that every resend is the same run.
     const run_id = args.run_id ?? newId();
     try {
-      return await this.#persist(operation, { ...args, run_id });
+      if (args.wait !== true) return await this.#write(operation, { ...args, run_id });
+      // Waiting for the result must not hold up later writes, so that is a second request.
+      const { replayed } = await this.#write(operation, { ...args, run_id, wait: false });
+      return { ...(await this.#persist(operation, { ...args, run_id })), replayed };
     } catch (error) {
       if (!isOutage(error)) throw error;
     }
@@ -176,19 +184,28 @@ class Session {
 
   async #once(operation, idName, args) {
     const id = args[idName] ?? newId();
-    return this.#persist(operation, { ...args, [idName]: id }).catch((error) => {
+    return this.#write(operation, { ...args, [idName]: id }).catch((error) => {
       if (!isOutage(error)) throw error;
       error.message += ` It may or may not have happened. Send it again with ${idName} ${id}.`;
       throw Object.assign(error, { [idName]: id, retryable: id === args[idName] });
     });
   }
 
+  // One at a time, or an outage would shuffle them. The time in line counts towards the timeout.
+  #write(operation, args) {
+    const [line, deadline] = [lastWrites.get(this.client), AbortSignal.timeout(this.client.timeout)];
+    const send = () => this.#persist(operation, args, null, deadline);
+    const answer = line.has(this.id) ? line.get(this.id).then(send) : send();
+    const settled = answer.catch(() => {}).then(() => line.get(this.id) === settled && line.delete(this.id));
+    line.set(this.id, settled);
+    return answer;
+  }
+
   // Only for what is safe to send twice.
-  async #persist(operation, args, keepTrying) {
-    const deadline = keepTrying ? undefined : AbortSignal.timeout(this.client.timeout);
+  async #persist(operation, args, keepTrying, deadline = keepTrying ? null : AbortSignal.timeout(this.client.timeout)) {
     for (let failures = 0; ; failures++) {
       try {
-        return await this.client.request(`${this.path}/${operation}`, args, deadline);
+        return await this.client.request(`${this.path}/${operation}`, args, deadline ?? undefined);
       } catch (error) {
         // After a lost answer, "try again later" does not mean that nothing was done.
         if (!(isOutage(error) || (failures > 0 && error.retryable))) throw error;
@@ -218,7 +235,7 @@ class Session {
     await new Promise((ended) => {
       socket.onclose = socket.onerror = ended;
       socket.onmessage = ({ data }) => {
-        const frame = JSON.parse(data);
+        const frame = client.parse(data);
         farewell = frame.error;
         if (frame.hello) feed.opened();
         if (frame.events) feed.take(frame.events, frame.cursor);
@@ -243,7 +260,7 @@ class Session {
       const events = [];
       for (const line of blocks.flatMap((block) => block.split("\n"))) {
         if (line.startsWith("id: ")) cursor = line.slice(4);
-        if (line.startsWith("data: ")) events.push(JSON.parse(line.slice(6)));
+        if (line.startsWith("data: ")) events.push(this.client.parse(line.slice(6)));
       }
       const failure = events.at(-1)?.type ? null : events.pop();
       if (events.length) feed.take(events, cursor);

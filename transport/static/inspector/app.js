@@ -1,88 +1,99 @@
-// Start-up, the token, the theme, and which view the address names.
+// Start-up, the frame of the page, and which view the address names.
 import { connect } from "../cellkeep.js";
-import { ask, button, empty, fill, h } from "./dom.js";
-import { showList } from "./list.js";
-import { showSession } from "./session.js";
-import { showTour } from "./tour.js";
+import { button, clearNotices, drawNotices, holdMovedButtons, notify } from "./actions.js";
+import { h, onRedraw, redraw, render } from "./dom.js";
+import { inboxView } from "./inbox.js";
+import { listView } from "./list.js";
+import { isOffline } from "./loading.js";
+import { startMarkdown } from "./markdown.js";
+import { outbox } from "./outbox.js";
+import { empty, sessionHref, sessionLink } from "./parts.js";
+import { restorePlace } from "./place.js";
+import { sessionView } from "./session.js";
+import { signIn, signOut } from "./signin.js";
+import { tourView } from "./tour.js";
+import { counted, inWords, parseExactly } from "./words.js";
 
-const main = document.getElementById("main");
-const client = connect(new URL(".", location.href), { token: () => sessionStorage.token });
-const outages = new Set();
+const root = document.getElementById("app");
+const client = connect(new URL(".", location.href), { token: () => sessionStorage.token, parse: parseExactly });
+const app = { client };
 
-const app = {
-  client,
-  agents: [],
-  hasTour: false,
-  setOnline(source, online) {
-    online ? outages.delete(source) : outages.add(source);
-    document.getElementById("connection").textContent = outages.size ? "Reconnecting…" : "";
-  },
-};
+// A view has `draw`. It may have `show`, which gets the rest of the address, and `leave`.
+let view = null;
+let address = [];
 
-function setUpTheme() {
-  const root = document.documentElement;
-  root.dataset.theme = localStorage.theme ?? "";
-  document.getElementById("theme").onclick = () => {
-    const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-    root.dataset.theme = localStorage.theme = (root.dataset.theme || system) === "dark" ? "light" : "dark";
-  };
+function switchTheme() {
+  const { dataset } = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  dataset.theme = localStorage.theme = (dataset.theme || system) === "dark" ? "light" : "dark";
 }
 
-async function signIn() {
-  const health = await (await fetch("healthz")).json(); // With trouble, it comes as a 503.
-  app.hasTour = health.demo;
-  let question = health.needs_token && !sessionStorage.token && "This server needs its admin token.";
-  for (;;) {
-    if (question) {
-      const token = await ask(question, { confirm: "Sign in", field: "Token", type: "password" });
-      if (token === null) throw new Error("This server needs a token.");
-      sessionStorage.token = token.trim().replace(/[^ -~]/g, "?");
-    }
-    try {
-      return (await client.request("/v1/agents")).agents;
-    } catch (error) {
-      if (error.code !== "unauthorized") throw error;
-      question = `${error.message} Try again.`;
-    }
-  }
-}
-
-function parseAddress() {
-  const [, page, id = "", tab] = location.hash.split("/");
+function readAddress() {
   try {
-    return { page, id: decodeURIComponent(id), tab };
+    return location.hash.split("/").slice(1).map(decodeURIComponent);
   } catch {
-    return {};
+    return [];
   }
 }
 
-function route(list) {
-  let leave = () => {};
-  return () => {
-    leave();
-    const { page, id, tab } = parseAddress();
-    const isSession = page === "s" && id;
-    const isTour = page === "tour" && app.hasTour;
-    document.body.dataset.page = isSession || isTour ? page : "home";
-    document.title = isSession ? `${id} · cellkeep` : "cellkeep";
-    list.select(isSession ? id : null);
-    if (isSession) leave = showSession(main, app, id, tab);
-    else if (isTour) leave = showTour(main, app);
-    else {
-      leave = () => {};
-      const tour = app.hasTour && h("p.empty", h("a", { href: "#/tour" }, "Take the tour"));
-      fill(main, empty("Choose a session, or start one with New. Press / to search."), tour);
-    }
-  };
+function viewFor([page, id]) {
+  if (page === "s" && id) return sessionView(app, id);
+  if (page === "inbox" && app.inbox) return app.inbox;
+  if (page === "tour" && app.hasTour) return tourView(app);
+  const tour = app.hasTour && empty(h("a", { href: "#/tour" }, "Take the tour"));
+  return { isHome: true, draw: () => [h("h1.unseen", "cellkeep"), empty("Choose a session, or start one with New. Press / to search."), tour] };
 }
 
-setUpTheme();
+function route() {
+  const before = address;
+  address = readAddress();
+  const [page, id] = address;
+  if (app.ownSession && page !== "s") return location.replace(sessionHref(app.ownSession));
+  if (!view || page !== before[0] || id !== before[1]) {
+    view?.leave?.();
+    clearNotices();
+    view = viewFor(address);
+  }
+  document.title = page === "s" && id ? `${id} · cellkeep` : "cellkeep";
+  view.show?.(...address.slice(2));
+  redraw();
+}
+
+function drawTop() {
+  const link = (page, ...text) => h("a", { href: `#/${page}`, "aria-current": address[0] === page && "page" }, text);
+  const waiting = outbox.count() > 0 && ` ${counted(outbox.count(), "thing")} to send.`;
+  return h("header.top",
+    h("a.skip", { href: "#main", onclick: (event) => (event.preventDefault(), document.getElementById("main").focus()) }, "Skip to the content"),
+    h("a.brand", { href: "#/" }, h("img", { src: "inspector/icon.svg", alt: "" }), "cellkeep"),
+    app.inbox && link("inbox", "Inbox", app.inbox.drawCount()),
+    app.hasTour && app.inbox && link("tour", "Tour"),
+    h("span", { id: "connection", role: "status" }, isOffline() && ["Reconnecting…", waiting]),
+    app.needsToken && button("Sign out", signOut, { small: true }),
+    button("Theme", switchTheme, { small: true }),
+  );
+}
+
+function draw() {
+  const id = address[0] === "s" ? address[1] : null;
+  const isElsewhere = app.ownSession && id !== app.ownSession;
+  const content = isElsewhere ? empty("Your token opens only ", sessionLink(app.ownSession), ". Sign out to use another.") : view?.draw();
+  root.dataset.page = view?.isHome ? "home" : app.list ? "view" : "alone";
+  render(root, drawTop(), app.list?.draw(id), h("main", { id: "main", tabindex: -1 }, content), h(".notices", { role: "alert" }, drawNotices()));
+  restorePlace();
+  holdMovedButtons();
+}
+
+document.documentElement.dataset.theme = localStorage.theme ?? "";
+addEventListener("unhandledrejection", ({ reason }) => notify(reason));
 try {
-  app.agents = await signIn();
-  document.getElementById("tour-link").hidden = !app.hasTour;
-  const show = route(showList(document.getElementById("list"), app));
-  addEventListener("hashchange", show);
-  show();
+  const health = await (await fetch("healthz")).json(); // With trouble, it comes as a 503.
+  Object.assign(app, { hasTour: health.demo, needsToken: health.needs_token }, await signIn(client, health.needs_token));
+  if (app.can("admin")) Object.assign(app, { list: listView(app), inbox: inboxView(app) });
+  startMarkdown(client);
+  outbox.start(client);
+  onRedraw(draw);
+  addEventListener("hashchange", route);
+  route();
 } catch (error) {
-  fill(main, h("p.empty", h("span.error", error.message), " ", button("Try again", () => location.reload())));
+  render(root, h("main", empty(h("span.error", inWords(error)), " ", button("Try again", () => location.reload()))));
 }

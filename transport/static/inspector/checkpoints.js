@@ -1,17 +1,41 @@
-// Going back to a checkpoint, from the chat or from the timeline.
-import { ask, button, sessionHref } from "./dom.js";
+// Going again: a retry, a rewind, or a fork.
+import { ask, button } from "./actions.js";
+import { sessionHref } from "./parts.js";
 
-export function checkpointButtons(session, locate) {
+export function retryButton(session, run_id, status, where) {
+  const [label, operation] = { failed: ["Retry", "retry"], interrupted: ["Resume", "resume"] }[status] ?? [];
+  // It names the run, so that a late press cannot start a newer turn again.
+  return label && button(label, () => session.call(operation, { expect: { run_id } }), { about: `${where} ${run_id}`, weighty: true });
+}
+
+export function rewindButton(session, about, locate) {
   async function rewind() {
-    const checkpoint_id = await locate();
-    const question = "Drop the later messages, put the state back, and run again from here?";
-    if ((await ask(question, { confirm: "Rewind" })) !== null) await session.call("resume", { checkpoint_id });
+    const [checkpoint_id, { status, run }] = await Promise.all([locate(), session.call("snapshot", { limit: 0 })]);
+    const isLive = ["active", "paused"].includes(status);
+    const question = `${isLive ? "Stop the current turn, drop" : "Drop"} the later messages, put the state back, and run again from here? Tools will run again.`;
+    async function submit() {
+      if (isLive) await session.call("interrupt", { turn_id: run.turn_id });
+      return session.call("resume", { checkpoint_id });
+    }
+    await ask(question, { confirm: "Rewind", submit });
   }
+  return button("Rewind", rewind, { about, small: true });
+}
+
+/** One that `runs` starts a turn in the copy, and shows its trace. */
+export function forkButton(session, about, locate, { label = "Fork", runs = false } = {}) {
   async function fork() {
     const checkpoint_id = await locate();
-    const options = { confirm: "Fork", field: "Session id", value: `${session.id}-fork` };
-    const to = await ask("Copy the session up to here into a new one.", options);
-    if (to) location.hash = sessionHref((await session.call("fork", { to, checkpoint_id })).id);
+    const fields = [{ label: "Session id", initial: `${session.id.replace(/(-fork-\w+)$|[~/].*/, "")}-fork-${Math.random().toString(36).slice(2, 6)}` }];
+    const question = `Copy the session up to here into a new one${runs ? ", and run it there. Tools will run again" : ""}.`;
+    const submit = (to) => session.call("fork", { to: to.trim(), checkpoint_id });
+    const forked = await ask(question, { confirm: "Fork", fields, submit });
+    if (!forked) return;
+    location.hash = sessionHref(forked.id, runs ? "trace" : "chat");
+    if (!runs) return;
+    const copy = session.client.session(forked.id);
+    const { checkpoints } = await copy.call("checkpoints", { limit: 1 });
+    await copy.call("resume", { checkpoint_id: checkpoints[0].id });
   }
-  return [button("Rewind", rewind, ".small"), button("Fork", fork, ".small")];
+  return button(label, fork, { about, small: !runs });
 }

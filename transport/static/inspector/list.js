@@ -1,87 +1,113 @@
 // The list of sessions. It reads the index, so it wakes nobody.
-import { ago, ask, badge, button, bytes, fill, h, keyed, sessionHref } from "./dom.js";
+import { ask, button } from "./actions.js";
+import { h } from "./dom.js";
+import { loader, poll, setOnline } from "./loading.js";
+import { badge, dotted, empty, labels, loaded, sessionHref } from "./parts.js";
+import { field, fold, kept, options, scroller, scrollToEnd } from "./place.js";
+import { ago, bytes } from "./words.js";
 
 const PAGE = 50;
 const REFRESH_MS = 1500;
+const STATUSES = ["active", "paused", "failed", "interrupted", "completed", "new"];
 
-export function showList(root, app) {
-  let pages = [null];
-  let next = null;
-  let selected = null;
-  let asked = 0;
+export function listView(app) {
+  const cursors = () => kept.get("list pages", [null]);
+  const filter = (name) => kept.get(`list ${name}`, "").trim() || undefined;
+  let isPointedAt = false;
+  let shown = [];
 
-  const turnTo = (path) => ((pages = path), (rows.scrollTop = 0), refresh());
-  const search = h("input.grow", {
-    type: "search", placeholder: "Search sessions", "aria-label": "Search sessions",
-    oninput: () => turnTo([null]),
+  const page = loader(async () => {
+    const query = { search: filter("search"), status: filter("status"), agent: filter("agent"), labels: readLabels(filter("labels")) };
+    const answer = app.client.sessions({ ...query, after: cursors().at(-1), limit: PAGE });
+    answer.then(() => setOnline("list", true), (error) => setOnline("list", !error.retryable));
+    return { ...(await answer), asked: JSON.stringify([query, cursors()]) };
   });
-  const rows = h("ul");
-  const notice = h("p.empty", "Loading…");
-  const newer = button("Newer", () => turnTo(pages.slice(0, -1)));
-  const older = button("Older", () => turnTo([...pages, next]));
-  const pager = h(".row", { hidden: true }, newer, h(".grow"), older);
-  fill(root, h(".row", search, button("New", startSession, ".primary")), notice, rows, pager);
+  const turnTo = (path) => (kept.set("list pages", path), scrollToEnd("list"), page.refresh());
+  const changed = () => turnTo([null]);
+  page.refresh();
+  poll(page.refresh, REFRESH_MS);
 
   async function startSession() {
-    const value = `session-${Math.random().toString(36).slice(2, 7)}`;
-    const id = await ask("Name the new session.", { confirm: "Open", field: "Session id", value });
+    const fields = [{ label: "Session id", initial: `session-${Math.random().toString(36).slice(2, 7)}` }];
+    const submit = async (id) => (await app.client.session(id.trim()).call("snapshot", { limit: 0 })).id;
+    const id = await ask("Name the new session.", { confirm: "Open", fields, submit });
     if (id) location.hash = sessionHref(id);
   }
 
-  async function refresh() {
-    const ticket = ++asked;
-    try {
-      const page = await app.client.sessions({ search: search.value.trim(), after: pages.at(-1), limit: PAGE });
-      if (ticket === asked) draw(page);
-      app.setOnline("list", true);
-    } catch (error) {
-      if (error.retryable) return app.setOnline("list", false);
-      if (error.code === "unauthorized") return location.reload();
-      notice.hidden = false;
-      fill(notice, h("span.error", error.message));
-    }
+  /** The newest come first, but rows under the pointer keep their places. */
+  function inOrder({ sessions, asked }) {
+    const fresh = new Map(sessions.map((info) => [info.id, info]));
+    const holds = isPointedAt && shown.asked === asked;
+    const rows = holds ? [...new Map([...shown.map((info) => [info.id, info]), ...fresh]).values()].slice(0, PAGE) : sessions;
+    return (shown = Object.assign([...rows], { asked }));
   }
 
-  function draw(page) {
-    next = page.next;
-    const focused = rows.contains(document.activeElement) && document.activeElement;
-    const items = keyed(rows, page.sessions, (info) => info.id, (info) => h("li", h("a", { href: sessionHref(info.id) })));
-    page.sessions.forEach((info, index) => describe(items[index].firstChild, info));
-    if (focused) focused.focus({ preventScroll: true });
-    notice.hidden = items.length > 0;
-    notice.textContent = search.value ? "No session matches." : "No sessions yet.";
-    newer.disabled = pages.length === 1;
-    older.disabled = !next;
-    pager.hidden = newer.disabled && older.disabled;
-    mark();
+  function drawFilters() {
+    const names = ["status", "agent", "labels"].filter(filter);
+    return fold("list filters", names.length ? `Filtered by ${names.join(" and ")}` : "Filters", () =>
+      h(".filters",
+        field("select", "list status", { "aria-label": "Status", changed }, options([["", "Any status"], ...STATUSES.map((name) => [name])])),
+        field("select", "list agent", { "aria-label": "Of the agent", changed }, options([["", "Any agent"], ...app.agents.map(({ name }) => [name])])),
+        field("input", "list labels", { "aria-label": "Labels", placeholder: "Labels, such as owner=ada, tier=pro", changed }),
+      ),
+    );
   }
 
-  function mark() {
-    for (const item of rows.children) item.firstChild.ariaCurrent = item.key === selected ? "page" : null;
+  function drawRows(data, selected) {
+    const rows = inOrder(data);
+    const isFiltered = ["search", "status", "agent", "labels"].some(filter);
+    if (!rows.length) return empty(isFiltered ? "No session matches." : "No sessions yet.");
+    // The list is one stop for Tab. The arrow keys move within it.
+    const stop = rows.some((info) => info.id === selected) ? selected : rows[0].id;
+    return h("ul", rows.map((info) => drawRow(info, info.id === selected, info.id === stop)));
   }
 
-  root.addEventListener("keydown", (event) => {
-    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-    const stops = [search, ...rows.querySelectorAll("a")];
-    const target = step && stops[stops.indexOf(event.target) + step];
-    if (target) event.preventDefault(), target.focus();
-  });
+  function draw(selected) {
+    const next = page.data?.next;
+    const pointer = { onpointerenter: (event) => (isPointedAt = event.pointerType === "mouse"), onpointerleave: () => (isPointedAt = false) };
+    return h("nav", { id: "list", "aria-label": "Sessions", onkeydown: moveByArrow },
+      h(".row",
+        field("input.grow", "list search", { type: "search", placeholder: "Search sessions", "aria-label": "Search sessions", changed }),
+        button("New", startSession, { primary: true }),
+      ),
+      drawFilters(),
+      scroller("list", { tabindex: null, ...pointer }, loaded(page, (data) => drawRows(data, selected))),
+      (next || cursors().length > 1) && h(".row",
+        button("Newer", () => turnTo(cursors().slice(0, -1)), { disabled: cursors().length === 1 }),
+        h(".grow"),
+        button("Older", () => turnTo([...cursors(), next]), { disabled: !next }),
+      ),
+    );
+  }
+
   addEventListener("keydown", (event) => {
-    if (event.key === "/" && !event.target.matches("input, textarea")) event.preventDefault(), search.focus();
+    if (event.key !== "/" || event.target.matches("input, textarea, dialog *")) return;
+    event.preventDefault();
+    document.querySelector("#list input").focus();
   });
-  (async function poll() {
-    if (!document.hidden) await refresh();
-    setTimeout(poll, REFRESH_MS);
-  })();
-  return { select: (id) => ((selected = id), mark()) };
+  return { draw };
 }
 
-function describe(link, info) {
-  const watchers = info.subscribers && `${info.subscribers} watching`;
-  const facts = [info.awake ? "awake" : "asleep", bytes(info.size), watchers, ago(info.updated_at)];
-  const line = facts.filter(Boolean).join(" · ");
-  // Redrawing under the pointer would swallow a click.
-  if (link.shown === info.status + line) return;
-  link.shown = info.status + line;
-  fill(link, h(".row", h("strong.grow", { title: info.id }, info.id), badge(info.status)), h(".quiet", line));
+function readLabels(text = "") {
+  const pairs = text.split(",").filter((pair) => pair.trim()).map((pair) => /^([^=]+)=(.*)$/.exec(pair));
+  if (pairs.includes(null)) throw new Error("Write each label as name=value, with commas between them.");
+  return Object.fromEntries(pairs.map(([, name, value]) => [name.trim(), value.trim()]));
+}
+
+function moveByArrow(event) {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  const stops = [...event.currentTarget.querySelectorAll("[type=search], li a")];
+  const target = step && stops.includes(event.target) && stops[stops.indexOf(event.target) + step];
+  if (target) event.preventDefault(), target.focus();
+}
+
+function drawRow(info, isSelected, isStop) {
+  const watchers = info.subscribers > 0 && `${info.subscribers} watching`;
+  return h("li", { key: info.id },
+    h("a", { href: sessionHref(info.id), "aria-current": isSelected && "page", tabindex: isStop ? 0 : -1 },
+      h(".row", h("strong.grow", info.id), badge(info.status)),
+      h(".quiet", dotted(info.agent, info.awake ? "awake" : "asleep", bytes(info.size), watchers, ago(info.updated_at))),
+      h(".row.tight", labels(info.labels)),
+    ),
+  );
 }

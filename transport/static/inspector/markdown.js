@@ -1,58 +1,63 @@
-// A small Markdown that makes nodes. It has no raw HTML, and an image is only a link to one.
-import { h, table } from "./dom.js";
+// The server parses Markdown into a tree of elements. Until it answers, the text shows as it is.
+import { h, redraw } from "./dom.js";
 
-const INLINE = /`([^`\n]+)`|\*\*([^*\n]+)\*\*|\*([^*\s][^*\n]*)\*|!?\[([^[\]\n]+)\]\((https?:\/\/[^\s()]+)\)/g;
-const ITEM = /^\s*(?:[-*+]|(\d+)[.)])\s+/;
-const HEADING = /^#{1,6}\s+/;
-const FENCE = /^\s*```/;
+// The server takes no more at once.
+const MOST_CHARACTERS = 100_000;
+const MOST_TEXTS = 200;
+const MOST_KEPT = 6000;
+const PAUSE_MS = 100;
 
-function inline(text) {
-  const nodes = [];
-  let from = 0;
-  for (const found of text.matchAll(INLINE)) {
-    const [whole, code, strong, emphasis, label, href] = found;
-    nodes.push(text.slice(from, found.index));
-    if (href) nodes.push(h("a", { href, rel: "noreferrer noopener", target: "_blank" }, label));
-    else nodes.push(code ? h("code", code) : strong ? h("strong", inline(strong)) : h("em", emphasis));
-    from = found.index + whole.length;
+// By message: the text that was last parsed, and its elements.
+const parsed = new Map();
+const wanted = new Map();
+let client;
+let isAsking = false;
+
+export const startMarkdown = (given) => void (client = given);
+
+/** It changes when `markdown` has something new to give for this message. */
+export const markdownOf = (id) => parsed.get(id);
+
+export function markdown(id, text) {
+  const known = parsed.get(id);
+  if (known?.text !== text && text && text.length <= MOST_CHARACTERS) {
+    wanted.set(id, text);
+    queueMicrotask(askForAll);
   }
-  return [...nodes, text.slice(from)];
+  // While a reply grows, its last tree is a moment behind.
+  const isUsable = known?.elements && text.startsWith(known.text) && text.length <= MOST_CHARACTERS;
+  if (!isUsable) return h(".plain", text);
+  return h(".markdown", known.elements, hasFailed && h(".plain", text.slice(known.text.length)));
 }
 
-export function markdown(text) {
-  const lines = text.split(/\r?\n/);
-  const blocks = [];
-  let at = 0;
-  const takeWhile = (test) => {
-    const start = at;
-    while (at < lines.length && test(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const isProse = (line) => line.trim() && ![FENCE, HEADING, ITEM, /^>/].some((mark) => mark.test(line));
-  while (at < lines.length) {
-    const line = lines[at];
-    if (!line.trim()) {
-      at++;
-    } else if (FENCE.test(line)) {
-      at++;
-      blocks.push(h("pre", takeWhile((next) => !FENCE.test(next)).join("\n")));
-      at++;
-    } else if (HEADING.test(line)) {
-      blocks.push(h("h2", inline(lines[at++].replace(HEADING, ""))));
-    } else if (ITEM.test(line)) {
-      const start = line.match(ITEM)[1];
-      const items = takeWhile((next) => ITEM.test(next)).map((item) => h("li", inline(item.replace(ITEM, ""))));
-      blocks.push(h(start ? "ol" : "ul", { start }, items));
-    } else if (line.startsWith(">")) {
-      const quoted = takeWhile((next) => next.startsWith(">")).map((next) => next.replace(/^> ?/, ""));
-      blocks.push(h("blockquote", h("p", inline(quoted.join("\n")))));
-    } else if (line.startsWith("|") && /^\|[\s:|-]+$/.test(lines[at + 1] ?? "")) {
-      const cells = (row) => row.trim().replace(/^\||\|$/g, "").split("|").map((cell) => inline(cell.trim()));
-      const [head, , ...rows] = takeWhile((next) => next.startsWith("|")).map(cells);
-      blocks.push(table(head, rows));
-    } else {
-      blocks.push(h("p", inline(takeWhile(isProse).join("\n"))));
+let hasFailed = false;
+
+async function askForAll() {
+  if (isAsking) return;
+  isAsking = true;
+  while (wanted.size) {
+    let room = MOST_CHARACTERS;
+    const batch = [...wanted].slice(-MOST_TEXTS).reverse().filter(([, text]) => text.length <= room && (room -= text.length) >= 0);
+    const texts = batch.map(([, text]) => text.toWellFormed());
+    const answer = await client.request("/inspector/_markdown", { texts }).catch((error) => (error.retryable ? null : { trees: [] }));
+    hasFailed = !answer;
+    for (const [index, [id, text]] of answer ? batch.entries() : []) {
+      parsed.delete(id);
+      parsed.set(id, { text, elements: answer.trees[index]?.map(elementOf) });
+      if (wanted.get(id) === text) wanted.delete(id);
+      if (parsed.size > MOST_KEPT) parsed.delete(parsed.keys().next().value);
     }
+    redraw();
+    await new Promise((wake) => setTimeout(wake, answer ? PAUSE_MS : 10 * PAUSE_MS));
   }
-  return blocks;
+  isAsking = false;
+}
+
+function elementOf(node) {
+  if (typeof node === "string") return node;
+  const [tag, attributes, ...children] = node;
+  // The page has headings of its own, and a reply's come under them.
+  const level = /^h(\d)$/.exec(tag)?.[1];
+  const element = h(level ? `h${Math.min(6, +level + 1)}` : tag, { ...attributes, tabindex: tag === "pre" ? 0 : null }, children.map(elementOf));
+  return tag === "table" ? h(".wide", { tabindex: 0 }, element) : element;
 }

@@ -1,82 +1,112 @@
-// One session: its heading, why it waits, its controls, and the current tab.
+// One session: its stream, and the tab that the address names.
+import { cellTab } from "./cell.js";
 import { chatTab } from "./chat.js";
-import { ask, badge, button, clock, coalesced, fill, h, keyed, sessionHref, sessionLink } from "./dom.js";
-import { alarmsTab, eventsTab, sharedTab, stateTab } from "./panels.js";
-import { timelineTab } from "./timeline.js";
+import { h, redraw } from "./dom.js";
+import { drawHeading } from "./heading.js";
+import { loader, poll, setOnline } from "./loading.js";
+import { empty, sessionHref } from "./parts.js";
+import { alarmsTab, eventsTab, stateTab } from "./panels.js";
+import { kept } from "./place.js";
+import { sharedTab } from "./shared.js";
+import { traceTab } from "./trace.js";
+import { inWords } from "./words.js";
 
-// A tab gives its `nodes`. `onView` hears of every event, and `onSnapshot` follows stored changes.
+const MESSAGES = 200;
+const WHILE_ACTIVE_MS = 700;
+
+// A tab has `draw`. It may have `show`, which gets the rest of the address, and `refresh`, which
+// follows each stored event. `tick` is for what no event tells of.
 const TABS = {
   chat: ["Chat", chatTab],
-  timeline: ["Timeline", timelineTab],
+  trace: ["Trace", traceTab],
+  cell: ["Cell", cellTab],
   state: ["State", stateTab],
-  events: ["Events", eventsTab],
-  alarms: ["Alarms", alarmsTab],
   shared: ["Shared", sharedTab],
+  alarms: ["Alarms", alarmsTab],
+  events: ["Events", eventsTab],
 };
 
-export function showSession(root, app, id, tabName) {
+export function sessionView(app, id) {
   const session = app.client.session(id);
-  const current = Object.hasOwn(TABS, tabName) ? tabName : "chat";
-  const tab = TABS[current][1](session, app);
-  const [facts, controls, why] = [h(".row.grow"), h(".row"), h(".why", { hidden: true })];
-  const links = Object.entries(TABS).map(([name, [label]]) =>
-    h("a", { href: sessionHref(id, name), "aria-current": name === current && "page" }, label),
-  );
-  const tabs = h("nav.tabs", { "aria-label": "Views" }, links);
-  const wasOnTabs = root.querySelector(".tabs")?.contains(document.activeElement);
-  fill(root, h(".heading", h(".row", h("h1", id), facts, controls), why, tabs), tab.nodes);
-  if (wasOnTabs) tabs.querySelector("[aria-current]").focus();
+  const limit = () => kept.get(`${id} messages`, MESSAGES);
+  const tabs = {};
+  let current = "chat";
+  let stopWatching = () => {};
+  let failure = null;
 
-  let left = false;
-  const refresh = coalesced(async () => {
-    if (left) return;
-    const snapshot = await session.call("snapshot", { limit: 0 });
-    const parent = snapshot.parent && h("span.quiet", "child of ", sessionLink(snapshot.parent));
-    fill(facts, badge(snapshot.status), h("span.quiet", snapshot.run?.agent), parent);
-    keyed(controls, controlsFor(session, snapshot), ([label]) => label, (control) => button(...control));
-    why.hidden = !fill(why, reasons(snapshot).map((line) => h("div", line))).hasChildNodes();
-    await tab.onSnapshot?.(snapshot);
+  const facts = loader(async () => {
+    const messages = current === "chat" ? Math.max(limit(), context.view?.messages.length ?? 0) : 0;
+    const [snapshot, margins] = await Promise.all([session.call("snapshot", { limit: 0 }), session.call("_margins", { messages })]);
+    return { ...snapshot, margins };
   });
-  const stop = session.watch(
-    (view, events) => {
-      tab.onView?.(view, events);
-      if (events.some((event) => event.seq || event.type === "reset")) refresh();
-    },
-    {
-      presence: false,
-      onStatus(status, error) {
-        app.setOnline("session", status !== "reconnecting");
-        if (status === "live") refresh();
-        if (status === "failed") fill(root, h("p.empty", h("span.error", error.message)));
-      },
-    },
-  );
-  return () => ((left = true), stop(), app.setOnline("session", true));
-}
+  const doing = loader(() => session.call("_doing"));
+  const methods = loader(async () => (app.can("invoke") ? (await session.call("_methods")).methods : []));
+  const context = { app, session, facts, doing, methods, view: null, showEarlier, name: (what) => `${id} ${what}` };
 
-function controlsFor(session, { status, epoch, run }) {
-  async function remove() {
-    const question = `Delete ${session.id}, its sub-agents' sessions and its artifacts?`;
-    if ((await ask(question, { confirm: "Delete" })) === null) return;
-    await session.call("delete");
-    location.hash = "#/";
+  function refresh() {
+    facts.refresh();
+    if (app.can("admin")) doing.refresh();
+    tabs[current]?.refresh?.();
   }
-  return [
-    ["active", "paused"].includes(status) && ["Stop", () => session.call("interrupt")],
-    run && status === "interrupted" && ["Resume", () => session.call("resume")],
-    run && status === "failed" && ["Retry", () => session.call("retry")],
-    epoch && ["Delete", remove],
-  ].filter(Boolean);
-}
 
-function reasons({ pending, children, queued, alarms, run, status }) {
-  const until = (call) => (call.deadline ? `, until ${clock(call.deadline)}` : "");
-  const need = (call) => (call.kind === "approval" ? "approval of" : "the client to run");
-  return [
-    status === "failed" && run?.error && h("span.error", `Failed: ${run.error.message}`),
-    ...pending.map((call) => `Waits for ${need(call)} ${call.name}${until(call)}.`),
-    ...children.map((child) => ["Waits for the sub-agent in ", sessionLink(child), "."]),
-    queued.length > 0 && `Queued inputs: ${queued.length}. They start when this turn ends.`,
-    alarms.length > 0 && `Wakes at ${clock(alarms[0].due)} for the alarm ${alarms[0].name}.`,
-  ].filter(Boolean);
+  function watch() {
+    stopWatching();
+    stopWatching = session.watch(
+      (view, events) => {
+        context.view = view;
+        redraw();
+        // A rewind may go back past all that the page holds.
+        if (events.some((event) => event.type === "rewound")) watch();
+        if (events.some((event) => event.seq || event.type === "reset")) refresh();
+      },
+      {
+        presence: false,
+        limit: limit(),
+        onStatus(status, error) {
+          failure = status === "failed" ? error : null;
+          setOnline("session", status !== "reconnecting");
+          if (error?.code === "unauthorized") location.reload();
+          if (status === "live") methods.refresh(), refresh();
+        },
+      },
+    );
+  }
+
+  function showEarlier() {
+    kept.set(`${id} messages`, context.view.messages.length + MESSAGES);
+    watch();
+  }
+
+  const stopPolling = poll(() => {
+    const isActive = facts.data?.status === "active";
+    if (isActive && app.can("admin")) doing.refresh();
+    tabs[current].tick?.(isActive);
+  }, WHILE_ACTIVE_MS);
+  watch();
+  methods.refresh();
+
+  function drawTabs() {
+    const hasCell = methods.data?.length > 0 || facts.data?.cell || current === "cell";
+    const links = Object.entries(TABS).filter(([name]) => name !== "cell" || hasCell).map(([name, [label]]) =>
+      h("a", { key: name, href: sessionHref(id, name, ...kept.get(`${id} ${name} address`, [])), "aria-current": name === current && "page" }, label),
+    );
+    return h("nav.tabs", { "aria-label": "Views" }, links);
+  }
+
+  return {
+    show(name, ...rest) {
+      current = name === "timeline" ? "trace" : Object.hasOwn(TABS, name) ? name : "chat";
+      // A tab's link leads back to where the reader was in it. On the tab itself it leads to its top.
+      for (const [other, tab] of Object.entries(tabs)) kept.set(`${id} ${other} address`, other === current ? null : tab.address);
+      const tab = (tabs[current] ??= TABS[current][1](context));
+      tab.address = rest;
+      tab.show?.(...rest);
+      refresh();
+    },
+    draw() {
+      if (failure) return empty(h("span.error", inWords(failure)), " ", h("a", { href: "#/" }, "Back to the sessions"));
+      return [drawHeading(context, drawTabs()), tabs[current].draw()];
+    },
+    leave: () => (stopWatching(), stopPolling(), setOnline("session", true)),
+  };
 }

@@ -1,88 +1,91 @@
-// Runs as bars. Each turn has its own time scale, because turns lie far apart.
-import { checkpointButtons } from "./checkpoints.js";
-import { badge, button, clock, duration, empty, fill, h, keyed, table } from "./dom.js";
+// A trace's spans as a waterfall: one row each, with a bar on a shared scale of time.
+import { h } from "./dom.js";
+import { badge, dotted } from "./parts.js";
+import { clock, duration, tokens } from "./words.js";
 
-const RUNS = 20;
+// The share of the time at work that one pause may take up.
+const LONGEST_PAUSE = 0.25;
+
 const ENTRIES = {
-  execute: "won the entry", resume: "won the resume", retry: "won the retry", spawn: "spawned by its parent",
+  execute: "started by a message", resume: "resumed", retry: "retried", spawn: "started by its parent",
   alarm: "started by an alarm", continue: "continued after a wait", recover: "recovered after a restart",
 };
+const WAITS = { approval: "approval of", client_tool: "the client's", signal: "the signal" };
+const ENDINGS = {
+  "cut off": "The reply reached its token limit before it was complete.",
+  filtered: "The provider's content filter stopped the reply.",
+  refusal: "The model refused to answer.",
+};
 
-export function timelineTab(session) {
-  const [turns, points] = [h("div"), h("div")];
-  let limit = RUNS;
-  const more = button("Show earlier runs", () => ((limit += RUNS), onSnapshot()));
-  more.hidden = true;
-
-  async function onSnapshot() {
-    const [{ runs }, { checkpoints }] = await Promise.all([
-      session.call("runs", { limit }),
-      session.call("checkpoints", { limit: 2 * limit }),
-    ]);
-    const events = runs.length ? await eventsAfter(session, runs[0].start_seq - 1) : [];
-    const byRun = Map.groupBy(events, (event) => event.run_id);
-    const groups = [...Map.groupBy(runs, (run) => run.turn_id).values()].reverse();
-    fill(turns, runs.length ? groups.map((group) => drawTurn(group, byRun)) : empty("No runs yet."));
-    more.hidden = runs.length < limit;
-    keyed(points, checkpoints.length ? [checkpoints] : [], (all) => String(all.map(({ id }) => id)), (all) =>
-      h("div", h("h2", "Checkpoints"), table(["Id", "Kind", "Messages", "Time", ""], all.toReversed().map((point) => [
-        point.id, point.kind, point.message_count, clock(point.time),
-        h(".row", checkpointButtons(session, () => point.id)),
-      ]))),
+/** `opened` gives what to show under a row, if anything. */
+export function drawWaterfall(spans, now, hrefOf, opened) {
+  const endOf = (span) => Math.max(span.started_at, span.ended_at ?? now);
+  const { place, isSqueezed } = scaleOf(spans, endOf);
+  const rows = spans.map((span) => {
+    const [left, right] = [place(span.started_at), place(endOf(span))];
+    const isPlain = ["ok", "completed", "running", "received"].includes(span.status);
+    const bar = h(".bar", { "data-tone": isPlain ? span.kind : span.status, style: { left: `${100 * left}%`, width: `${100 * (right - left)}%` } });
+    const [details, note] = [opened(span), noteOn(span)];
+    return h("li", { key: span.id, "data-anchor": span.id, "data-kind": span.kind },
+      h("a.span", { href: hrefOf(span), "aria-expanded": String(Boolean(details)), "data-focus": span.id },
+        h(".name", { style: { paddingLeft: `${Math.min(span.depth, 5) * 0.8}rem` } }, h("span.kind", { "data-tone": span.kind }, span.kind), " ", titleOf(span)),
+        h(".state", badge(span.status)),
+        h(".time", lengthOf(span, now)),
+        h(".track", { "aria-hidden": "true" }, bar),
+        note.length > 0 && !details && h(".note", { style: { paddingLeft: `${Math.min(span.depth, 5) * 0.8}rem` } }, note),
+      ),
+      details,
     );
-  }
-  return { nodes: h(".scroll", { tabindex: 0 }, turns, more, points), onSnapshot };
+  });
+  return [h("ol.waterfall", rows), isSqueezed && h("p.quiet", "Long pauses are drawn shorter than they were.")];
 }
 
-async function eventsAfter(session, after) {
-  const page = await session.call("read_events", { after, limit: 5000 });
-  if (page.events[0]?.type === "reset") return [];
-  return page.more ? [...page.events, ...(await eventsAfter(session, page.cursor))] : page.events;
+export function titleOf({ kind, name, facts }) {
+  if (kind !== "wait") return name;
+  if (facts.for === "time") return name ? `to try ${name} again` : "in a sleep";
+  return `for ${WAITS[facts.for]} ${name}`;
 }
 
-function drawTurn(runs, byRun) {
-  const endOf = (run) => run.ended_at ?? Date.now() / 1000;
-  const [start, end] = [runs[0].started_at, Math.max(...runs.map(endOf))];
-  const percent = (seconds) => `${Math.min(100, Math.max(0, (100 * seconds) / (end - start || 1)))}%`;
-
-  function lane(kind, label, from, to, tone) {
-    const bar = h(".bar", { "data-tone": tone, title: duration(to - from) });
-    Object.assign(bar.style, { left: percent(from - start), width: percent(Math.min(to, end) - from) });
-    return h(`.lane${kind}`, h("span", { title: label }, label), h(".track", bar));
-  }
-
-  const input = byRun.get(runs[0].id)?.findLast((event) => event.message?.role === "user")?.message.text;
-  const title = h("strong.grow", input?.slice(0, 100) ?? `Turn ${runs[0].turn_id}`);
-  return h("section.turn", h(".row", title, h("span.quiet", `${clock(start)} · ${duration(end - start)}`)),
-    runs.map((run) => {
-      const events = byRun.get(run.id) ?? [];
-      return [
-        h(".row.outcome", badge(run.status), h("span.quiet", story(run, events))),
-        lane("", `run ${run.id}`, run.started_at, endOf(run), run.status),
-        spans(run, events).map(([label, from, to, tone]) => lane(".inner", label, from, to, tone)),
-      ];
-    }),
-  );
+function lengthOf({ kind, status, started_at, ended_at }, now) {
+  if (kind === "signal") return "";
+  if (ended_at !== null) return duration(ended_at - started_at, 2);
+  return status === "waiting" ? "" : duration(Math.floor(10 * (now - started_at)) / 10, 2);
 }
 
-function story(run, events) {
-  const cut = events.find((event) => event.type === "run_terminated");
-  const ending = cut && (cut.reason === "recovered" ? "lost with its process" : `superseded by ${cut.by}`);
-  const caller = run.caller && `for ${run.caller}`;
-  return [ENTRIES[run.entry], caller, ending, run.error?.message].filter(Boolean).join(" · ");
+/** What a reader should see of a span without opening it. */
+export function factsOn({ kind, status, facts, usage, ended_at }) {
+  return [
+    ENTRIES[facts.entry],
+    facts.caller && `for ${facts.caller}`,
+    facts.ended_by && (facts.ended_by === "recovered" ? "lost with its process" : "replaced by a newer run"),
+    facts.stop_reason && `stopped because: ${facts.stop_reason}`,
+    facts.asked_by && `asked by ${facts.asked_by}`,
+    facts.is_repaired && "some of the history was left out",
+    facts.is_tried_again && "tried again",
+    facts.by && `by ${facts.by}`,
+    kind === "wait" && ended_at === null && (facts.until ? `until ${clock(facts.until)}` : "with no deadline"),
+    kind !== "run" && usage && tokens(usage),
+    kind === "model" && ENDINGS[status] && h("span.error", ENDINGS[status]),
+  ];
 }
 
-function spans(run, events) {
-  const found = [];
-  let stepBegan = run.started_at;
-  let callsBegan = run.started_at;
-  for (const { type, time, message, name } of events) {
-    if (type === "step_recorded") found.push([`step ${name}`, stepBegan, time, "tool"]);
-    else if (message?.role === "assistant") found.push(["reply", stepBegan, (callsBegan = time), "model"]);
-    else if (message?.role === "tool") {
-      found.push([`${message.name}: ${message.outcome}`, callsBegan, time, message.outcome === "ok" ? "tool" : message.outcome]);
-    } else continue;
-    stepBegan = time;
-  }
-  return found;
+function noteOn(span) {
+  const { error } = span;
+  return dotted(...factsOn(span), error && h("span.error", error.message), error?.where && h("code", error.where));
+}
+
+/** A day's wait for an approval must not flatten the seconds of work around it. */
+function scaleOf(spans, endOf) {
+  const work = spans.filter(({ kind, status }) => !["run", "wait", "sub-agent"].includes(kind) && status !== "waiting");
+  const times = [...new Set(spans.flatMap((span) => [span.started_at, endOf(span)]))].sort((a, b) => a - b);
+  const pieces = times.slice(1).map((end, index) => ({
+    length: end - times[index],
+    isWork: work.some((span) => span.started_at < end && endOf(span) > times[index]),
+  }));
+  const atWork = pieces.reduce((sum, { length, isWork }) => sum + (isWork ? length : 0), 0);
+  const longest = Math.max(0.05, atWork * LONGEST_PAUSE);
+  const reached = new Map([[times[0], 0]]);
+  let total = 0;
+  for (const [index, { length, isWork }] of pieces.entries()) reached.set(times[index + 1], (total += isWork ? length : Math.min(length, longest)));
+  return { place: (time) => reached.get(time) / (total || 1), isSqueezed: pieces.some(({ length, isWork }) => !isWork && length > longest) };
 }

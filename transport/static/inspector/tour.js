@@ -1,34 +1,47 @@
 // The guided tour of `cellkeep demo`. The server runs each stop, except the one that kills it.
-import { badge, button, fill, h, sessionHref } from "./dom.js";
+import { button } from "./actions.js";
+import { h, redraw } from "./dom.js";
+import { loader } from "./loading.js";
+import { badge, loaded, sessionLink } from "./parts.js";
+import { kept, scroller } from "./place.js";
+import { inWords } from "./words.js";
 
-export function showTour(root, app) {
-  const stops = h("div");
-  const intro = h("p", "Each stop runs on the real runtime and checks one promise. Its evidence appears beside it.");
-  fill(root, h(".scroll", h("h1", "A tour of the promises"), intro, stops));
-  app.client.request("/demo").then(
-    (demo) => fill(stops, demo.stops.map((stop, index) => drawStop(app, stop, index + 1))),
-    (error) => fill(stops, h("p.error", error.message)),
-  );
-  return () => {};
+// Stops run one after another, since one of them kills the server.
+let last = Promise.resolve();
+const underWay = new Map();
+
+export function tourView(app) {
+  const demo = loader(() => app.client.request("/demo"));
+  demo.refresh();
+  const intro = h("p", "Each stop runs on the real runtime and checks one promise. Its evidence appears with it.");
+  const stops = () => loaded(demo, (data) => data.stops.map((stop, index) => drawStop(app, stop, index + 1)));
+  return { draw: () => scroller("tour", { role: "group", "aria-label": "Tour" }, h("h1", "A tour of the promises"), intro, stops()) };
 }
 
 function drawStop(app, { name, title, text }, number) {
-  const [evidence, verdict] = [h("pre", "Not run yet."), h("span.row")];
-  async function run() {
-    fill(verdict, badge("running"));
-    const show = (lines) => fill(evidence, lines.join("\n"));
-    try {
-      const outcome = await (name === "kill" ? killMidReply(app, show) : app.client.request(`/demo/${name}`, {}));
-      show(outcome.evidence);
-      const link = h("a", { href: sessionHref(outcome.session, "timeline") }, "See its timeline");
-      fill(verdict, badge(outcome.held ? "held" : "broken"), link);
-    } catch (error) {
-      show([error.message]);
-      fill(verdict, badge("error"));
-    }
+  const outcome = kept.get(`tour ${name}`, { evidence: ["Not run yet."] });
+  const verdict = underWay.get(name) ?? outcome.verdict;
+  function start() {
+    underWay.set(name, "waiting");
+    redraw();
+    return (last = last.then(() => run(app, name)));
   }
-  const about = h("div", h("h2", `${number}. ${title}`), h("p", text), h(".row", button("Run", run, ".primary"), verdict));
-  return h("section.stop", { "data-stop": name }, about, h("div", { "aria-live": "polite" }, evidence));
+  const link = !underWay.has(name) && outcome.session && sessionLink(outcome.session, "See its trace", "trace");
+  const about = h("div", h("h2", `${number}. ${title}`), h("p", text), h(".row", button("Run", start, { about: name, primary: true }), verdict && badge(verdict), link));
+  return h("section.stop", { key: name, "data-stop": name, "data-anchor": name }, about, h("div", { "aria-live": "polite" }, h("pre.whole", outcome.evidence.join("\n"))));
+}
+
+async function run(app, name) {
+  const keep = (outcome) => kept.set(`tour ${name}`, outcome);
+  underWay.set(name, "running");
+  redraw();
+  try {
+    const { held, evidence, session } = await (name === "kill" ? killMidReply(app, (lines) => keep({ evidence: lines })) : app.client.request(`/demo/${name}`, {}));
+    keep({ verdict: held ? "held" : "broken", evidence, session });
+  } catch (error) {
+    keep({ verdict: "error", evidence: [inWords(error), "Press Run to try this stop again."] });
+  }
+  underWay.delete(name);
 }
 
 async function killMidReply(app, show) {

@@ -1,0 +1,48 @@
+"""A run's work notes, which it keeps until its next commit."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from cellkeep.store_sqlite.values.work_notes import WorkNote, excerpt, raised_by
+
+
+class WorkLog:
+    """A custom run on asyncio writes to it from that loop's thread."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._open: dict[str, WorkNote] = {}
+        self._ended: list[WorkNote] = []
+
+    def begin_step(self, path: str, name: str, depth: int, arguments: tuple[Any, ...]) -> None:
+        began = round(self._now(), 3)
+        self._open[path] = WorkNote("step", name, began, depth=depth, input=excerpt(*arguments))
+
+    def end_step(
+        self, path: str, outcome: str, result: Any = None, error: BaseException | None = None
+    ) -> None:
+        if (note := self._open.pop(path, None)) is not None:
+            output = excerpt(result) if outcome == "ok" else ""
+            self._end(replace(note, outcome=outcome, output=output), error)
+
+    def end_attempt(self, path: str, error: BaseException) -> None:
+        if (note := self._open.pop(path, None)) is not None:
+            self._end(replace(note, kind="attempt", outcome="error"), error)
+
+    def failed(self, kind: Literal["tool", "run"], id: str, error: BaseException) -> None:
+        self._end(WorkNote(kind, id, outcome="error"), error)
+
+    def take_ended(self) -> list[WorkNote]:
+        return [self._ended.pop(0) for _ in range(len(self._ended))]
+
+    def put_back(self, notes: list[WorkNote]) -> None:
+        self._ended[:0] = notes
+
+    def unstored(self) -> tuple[WorkNote, ...]:
+        return (*self._ended, *self._open.copy().values())
+
+    def _end(self, note: WorkNote, error: BaseException | None) -> None:
+        raised = None if error is None else raised_by(error)
+        self._ended.append(replace(note, ended_at=round(self._now(), 3), raised=raised))
