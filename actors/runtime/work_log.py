@@ -16,9 +16,13 @@ class WorkLog:
         self._open: dict[str, WorkNote] = {}
         self._ended: list[WorkNote] = []
 
-    def begin_step(self, path: str, name: str, depth: int, arguments: tuple[Any, ...]) -> None:
+    def begin_step(
+        self, path: str, name: str, depth: int, seq: int, arguments: tuple[Any, ...]
+    ) -> None:
         began = round(self._now(), 3)
-        self._open[path] = WorkNote("step", name, began, depth=depth, input=excerpt(*arguments))
+        self._open[path] = WorkNote(
+            "step", name, began, depth=depth, seq=seq, input=excerpt(*arguments)
+        )
 
     def end_step(
         self, path: str, outcome: str, result: Any = None, error: BaseException | None = None

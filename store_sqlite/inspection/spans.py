@@ -32,6 +32,8 @@ class TraceSpan:
     name: str
     run_id: str | None
     started_at: float
+    # Where it began among the events. It orders spans that began in the same millisecond.
+    seq: float = 0
     ended_at: float | None = None
     status: str = "running"
     depth: int = 1
@@ -49,7 +51,9 @@ def of_turn(tx: Transaction, runs: list[StoredRun]) -> list[TraceSpan]:
     records = model_calls.of_runs(tx, ids)
     if (draft := tx.draft) is not None and draft.run_id == ids[-1]:
         notes += [(draft.run_id, note) for note in draft.work_notes]
-        records += [(None, draft.run_id, call.model, call.facts) for call in draft.model_calls]
+        records += [
+            (None, draft.run_id, tx.head.seq, call.model, call.facts) for call in draft.model_calls
+        ]
     raised = {(note.kind, note.name): note.raised for _, note in notes if note.raised}
     story = _Story(runs, raised)
     for body in tx.values(_EVENTS, *turns.seqs_of(tx, runs)):
@@ -57,14 +61,9 @@ def of_turn(tx: Transaction, runs: list[StoredRun]) -> list[TraceSpan]:
     story.finish(tx)
     spans = [*_model_spans(records, story.replies), *_step_spans(notes), *story.spans]
     by_run: dict[str | None, list[TraceSpan]] = collections.defaultdict(list)
-    for span in sorted(spans, key=lambda span: (span.started_at, _is_later(span), span.depth)):
+    for span in sorted(spans, key=lambda span: (span.started_at, span.seq, span.depth)):
         by_run[span.run_id] += [span, *span.attempts]
     return [span for run in runs for span in (story.runs[run.id], *by_run[run.id])]
-
-
-def _is_later(span: TraceSpan) -> bool:
-    """Times are in milliseconds. Of two that began in one, the one that ended then came first."""
-    return span.ended_at != span.started_at
 
 
 def _error_of(failure: Failure | None) -> Raised | None:
@@ -72,9 +71,9 @@ def _error_of(failure: Failure | None) -> Raised | None:
 
 
 def _model_spans(
-    records: list[tuple[int | None, str, str, CallFacts]], replies: dict[str | None, Message]
+    records: list[tuple[int | None, str, int, str, CallFacts]], replies: dict[str | None, Message]
 ) -> Iterator[TraceSpan]:
-    for count, (number, run_id, model, facts) in enumerate(records):
+    for count, (number, run_id, seq, model, facts) in enumerate(records):
         is_live = number is None and facts.finish_reason is None
         failure = facts.attempts[-1].error if facts.attempts else None
         status = _MODEL_ENDINGS.get(facts.finish_reason) or str(facts.finish_reason)
@@ -86,18 +85,20 @@ def _model_spans(
             name=model,
             run_id=run_id,
             started_at=facts.started_at,
+            seq=seq,
             ended_at=None if is_live else facts.started_at + facts.seconds,
             status=status,
             error=_error_of(failure),
             usage=Usage(*facts.usage),
             facts={
                 "number": number,
+                "cause": failure and failure.cause,
                 "asked_by": facts.asked_by,
                 "is_repaired": bool(facts.sent.left_out),
             },
             details={"reply": replies.get(facts.message_id)},
         )
-        for place, attempt in enumerate(facts.attempts, 1):
+        for place, attempt in enumerate(facts.attempts if is_live or facts.attempts[1:] else (), 1):
             is_last = attempt.error is None
             span.attempts.append(
                 attrs.evolve(
@@ -131,6 +132,7 @@ def _step_spans(notes: list[tuple[str, WorkNote]]) -> Iterator[TraceSpan]:
                 name=note.name,
                 run_id=run_id,
                 started_at=note.started_at,
+                seq=note.seq,
                 ended_at=note.ended_at,
                 status="running" if note.ended_at is None else note.outcome,
                 depth=1 + note.depth,
@@ -169,7 +171,7 @@ class _Story:
             case events.CallAnswered():
                 self._end_wait(event.call_id, event.time, event.answer, by=event.by)
                 if event.answer == "approved" and (call := self._calls.get(event.call_id)):
-                    call.started_at = event.time
+                    call.started_at, call.seq = event.time, event.seq
                     call.run_id = None  # It is the run that goes on which calls it.
             case events.RunStarted():
                 for call in self._calls.values():
@@ -216,6 +218,7 @@ class _Story:
     def _add(self, event: events.NumberedEvent, kind: str, name: str) -> TraceSpan:
         id = f"{kind}-{event.seq}"
         span = TraceSpan(id=id, kind=kind, name=name, run_id=self._run_id, started_at=event.time)
+        span.seq = event.seq - 0.5
         self.spans.append(span)
         return span
 

@@ -26,7 +26,7 @@ _PAGE = """SELECT number, run_id, seq, (SELECT body FROM _ck_texts WHERE digest 
     (SELECT body FROM _ck_texts WHERE digest = instructions), body FROM _ck_model_calls
     WHERE number > ?1 AND (?2 IS NULL OR run_id IN (SELECT value FROM json_each(?2)))
     ORDER BY number LIMIT ?3"""
-_BRIEFLY = """SELECT number, run_id,
+_BRIEFLY = """SELECT number, run_id, seq,
     (SELECT json_extract(body, '$[0]') FROM _ck_texts WHERE digest = setup), body
     FROM _ck_model_calls WHERE run_id IN (SELECT value FROM json_each(?)) ORDER BY number"""
 _IDS_AS_THEY_WERE = """SELECT id FROM (SELECT position, id, seq FROM _ck_messages
@@ -65,10 +65,12 @@ def model_calls(
     return ModelCallPage(tuple(found), None)
 
 
-def of_runs(tx: Transaction, run_ids: list[str]) -> list[tuple[int | None, str, str, CallFacts]]:
-    """Each call's number, run, model and facts."""
+def of_runs(
+    tx: Transaction, run_ids: list[str]
+) -> list[tuple[int | None, str, int, str, CallFacts]]:
+    """Each call's number, run, newest event, model and facts."""
     rows = tx.db.execute(_BRIEFLY, (codec.to_text(run_ids),))
-    return [(n, run, model, codec.unpack(body, CallFacts)) for n, run, model, body in rows]
+    return [(n, run, seq, name, codec.unpack(body, CallFacts)) for n, run, seq, name, body in rows]
 
 
 def what_was_sent(tx: Transaction, number: int) -> tuple[int, Sent]:

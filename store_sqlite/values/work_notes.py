@@ -32,7 +32,7 @@ class WorkNote(msgspec.Struct, omit_defaults=True, frozen=True):
     """`name` is a step's name, a tool call's id, or a run's id.
 
     An `attempt` is a failure of a step that will be tried again. `depth` counts the steps around
-    a step. One that is still at work has no `ended_at`.
+    a step, and `seq` is the newest event when it began. One that is at work has no `ended_at`.
     """
 
     kind: Literal["step", "attempt", "tool", "run"]
@@ -41,6 +41,7 @@ class WorkNote(msgspec.Struct, omit_defaults=True, frozen=True):
     ended_at: float | None = None
     outcome: str = "ok"
     depth: int = 0
+    seq: int = 0
     input: str = ""
     output: str = ""
     raised: Raised | None = None

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cellkeep import connect_blocking
 from tests.bench.graphs import graph_disk, graphs
+from tests.bench.inspector import inspector
 from tests.bench.rig import (
     cpu_seconds,
     fill_with_sessions,
@@ -295,6 +296,7 @@ ONCE = [
     graph_disk,
     sleepers,
     inbox,
+    inspector,
     long_session,
     start_up,
     edge,

@@ -100,6 +100,11 @@ def sell(ctx, item: str, count: int = 1, size: Literal["s", "l"] | None = None) 
 
 
 @shop.method
+def sell_later(ctx) -> None:
+    ctx.set_alarm("restock", sell, {"item": "tea"}, delay=999)
+
+
+@shop.method
 def fill(ctx, items: list[str], times: int) -> None:
     for number in range(times):
         ctx.sql("INSERT INTO sales VALUES (?, ?, NULL)", items[number % len(items)], number)

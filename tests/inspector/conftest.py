@@ -9,8 +9,6 @@ from tests.support.helpers import ROOT
 from tests.support.processes import ServerProcess
 
 APP = ROOT / "tests/inspector/app.py"
-# Playwright drives a stock Firefox through WebDriver BiDi, which cannot override these yet.
-_AS_IT_IS = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +21,7 @@ def browsers():
     def launch(name):
         if (path := shutil.which(name) or shutil.which(f"{name}-esr")) is None:
             pytest.skip(f"needs {name} on the PATH")
+        # That channel drives a stock Firefox, through WebDriver BiDi.
         how = {"channel": "moz-firefox"} if name == "firefox" else {"args": ["--disable-quic"]}
         if name not in launched:
             launched[name] = getattr(driver, name).launch(executable_path=path, **how)
@@ -49,7 +48,7 @@ def expect(browser):
 @pytest.fixture
 def tabs(browser):
     """Open pages. Any error in their consoles fails the test, bar those that it expects."""
-    context = browser.new_context(viewport={"width": 1200, "height": 760}, **_AS_IT_IS)
+    context = browser.new_context(viewport={"width": 1200, "height": 760})
     errors, expected = [], []
     context.on("console", lambda message: message.type == "error" and errors.append(message.text))
     context.on("weberror", lambda error: errors.append(str(error.error)))

@@ -44,7 +44,7 @@ def test_a_button_that_a_live_update_has_just_moved_ignores_the_pointer(desk, ta
     _, second = session.execute("refunds", agent="desk").result().pending
     page = tabs(address(desk, "moved"))
     place = pointed_at(button(page, "Approve").nth(1))
-    page.clock.install()  # So that no time passes between the move and the click.
+    # However slow this machine is, the click comes before the button has stood still for long.
     page.evaluate(
         "() => { const set = setTimeout; setTimeout = (f, ms) => ms == 500 || set(f, ms) }"
     )
@@ -61,11 +61,8 @@ def test_a_double_click_on_stop_does_not_resume(desk, tabs, expect, browser):
     session = desk.client.session(f"stop-{browser.browser_type.name}")
     session.execute("slow", agent="desk")
     page = tabs(address(desk, session.id))
-    page.mouse.click(*(place := pointed_at(button(page, "Stop"))))
-    pointed_at(button(page, "Resume"))
-    page.mouse.move(*place)
-    page.mouse.down(click_count=2)
-    page.mouse.up(click_count=2)
+    page.mouse.dblclick(*pointed_at(button(page, "Stop")), delay=100)
+    expect(button(page, "Resume")).to_be_enabled()
     say(page, "hi")
     expect(page.locator("article").last).to_contain_text("heard hi")
     assert [run.entry for run in session.runs().runs] == ["execute", "execute"]

@@ -77,7 +77,7 @@ def test_fork_and_try_again_leaves_the_failure_as_it_is(desk, tabs, expect):
         session.execute(text, agent="desk").result()
     page = tabs(address(desk, "broke"))
     page.get_by_role("link", name="See why").click()
-    expect(span(page, "scripted")).to_contain_text("No credit.")
+    expect(span(page, "model scripted")).to_contain_text("No credit.")
     let_go(desk, "mended")
     press(page, "Fork and try again")
     page.get_by_label("Session id").fill("mended")
@@ -93,7 +93,7 @@ def test_a_cell_s_forms_tables_queries_and_connections(desk, tabs, expect, brows
     session = desk.client.session(f"shop-{browser.browser_type.name}")
     session.invoke("shop.fill", {"items": ["tea"], "times": 60})
     page = tabs(address(desk, session.id, "cell"), expecting=["400", "422"])
-    page.get_by_text("shop.sell").click()
+    page.get_by_text("shop.sell", exact=True).click()
     form = page.get_by_role("group", name="shop.sell")
     for item, count, said in [
         ("tea", "1,5", "count takes a whole number"),

@@ -59,7 +59,7 @@ def test_every_view_fits_and_has_no_serious_violation(desk, tabs, expect, shoot)
         page.evaluate("(hash) => (location.hash = hash)", url.partition("#")[2])
         expect(page.locator("#app")).to_contain_text(text)
         if name == "cell":
-            page.get_by_text("shop.sell").click()
+            page.get_by_text("shop.sell", exact=True).click()
         for width, theme in itertools.product((390, 1200), ("dark", "light")):
             page.set_viewport_size({"width": width, "height": 760})
             page.evaluate("(theme) => (document.documentElement.dataset.theme = theme)", theme)

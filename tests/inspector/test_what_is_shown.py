@@ -4,6 +4,7 @@ import re
 
 from cellkeep import connect_blocking
 from tests.inspector.app import HUGE
+from tests.inspector.conftest import APP
 from tests.inspector.pages import (
     address,
     button,
@@ -77,14 +78,14 @@ def test_large_integers_are_exact(desk, tabs, expect, browser):
     press(page, "Answer")
     expect(page.locator("article").last).to_contain_text(f"ok: {{'at': {HUGE}}}")
     go_to(page, "State")
-    expect(page.locator("main pre")).to_contain_text(str(HUGE))
+    expect(page.locator("pre.whole")).to_contain_text(str(HUGE))
 
 
 def test_alarms_and_shared_state_are_exact_labelled_and_paged(desk, tabs, expect):
     session = desk.client.session("board")
     session.execute("note", agent="desk").result()
     session.set_alarm("digest", "Send the digest", every=5400)
-    session.set_alarm("restock", method="shop.sell", arguments={"item": "tea"}, delay=999)
+    session.invoke("shop.sell_later")
     for number in range(250):
         session.add_work(f"item-{number}", max_attempts=1)
     for number in range(60):
@@ -125,12 +126,11 @@ def test_work_is_shown_as_it_happens_and_failures_stay(desk, tabs, expect):
 
 
 def test_a_sub_agent_and_a_large_result_keep_their_links(server_process, tabs, expect):
-    app = "from tests.inspector.app import desk\n"
-    server = server_process(app, "--limit", "keep_events=100")
+    server = server_process(APP, "--limit", "keep_events=100")
     with connect_blocking(server.url) as client:
         session = client.session("s")
         for text in ("delegate", "export"):
-            session.execute(text).result()
+            session.execute(text, agent="desk").result()
         for version in range(600):
             session.add_fact("n", version, author="a")
     page = tabs(address(server, "s"))

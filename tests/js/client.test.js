@@ -54,6 +54,24 @@ test("a kill in mid-reply is followed from the cursor, and a send in the outage 
   assert.deepEqual(seen.seqs, seen.seqs.map((_, index) => index + 1));
 });
 
+test("what is sent in an outage arrives in order, and waiting for one result holds up nothing", async (t) => {
+  const session = open();
+  const seen = watch(session, t);
+  await until(() => seen.statuses.includes("live"));
+  await session.send("crash");
+  go(session.id);
+  await until(() => seen.statuses.includes("reconnecting"));
+  const texts = [..."12345678"];
+  const sent = await Promise.all(texts.map((text) => session.send(text, { on_busy: "enqueue" })));
+  await session.result(sent.at(-1).run.id);
+  const { messages } = await session.call("messages");
+  assert.deepEqual(messages.filter((m) => m.role === "user").map((m) => m.text), ["crash", ...texts]);
+
+  const other = open();
+  const [slow] = await Promise.all([other.send("slow", { wait: true }), other.send("hi", { on_busy: "interrupt" })]);
+  assert.deepEqual([slow.result.status, slow.replayed], ["interrupted", false]);
+});
+
 test("errors keep their type, and a wrong token ends a subscription", async () => {
   const session = open();
   const { run } = await session.send("slow");

@@ -97,6 +97,20 @@ class World:
             for turn_id in sorted({run.turn_id for run in (await session.runs(limit=999)).runs}):
                 result = (await session.read_turn(turn_id)).result
                 self.checker.check_usage(session.id, codec.copy(result))
+                await self.check_trace(session, result)
+
+    async def check_trace(self, session, result):
+        """The inspector's account of a turn agrees with the turn's result."""
+        trace = await session._calls.call(session.id, "_trace", {"turn_id": result.turn_id})
+        spans, turn = trace["spans"], trace["turn"]
+        is_over = result.status not in ("running", "suspended")
+        self.checker.require(
+            len({span.id for span in spans}) == len(spans)
+            and (turn.status, turn.usage) == (result.status, result.usage)
+            and not (is_over and any(span.ended_at is None for span in spans)),
+            "progress",
+            f"the trace of {result} is {trace}",
+        )
 
     async def talk_to_everyone(self):
         for session_id in self.checker.living():

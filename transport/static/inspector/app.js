@@ -37,6 +37,8 @@ function readAddress() {
 }
 
 function viewFor([page, id]) {
+  const own = app.ownSession;
+  if (own && id !== own) return { draw: () => empty("Your token opens only ", sessionLink(own), ". Sign out to use another.") };
   if (page === "s" && id) return sessionView(app, id);
   if (page === "inbox" && app.inbox) return app.inbox;
   if (page === "tour" && app.hasTour) return tourView(app);
@@ -75,10 +77,8 @@ function drawTop() {
 
 function draw() {
   const id = address[0] === "s" ? address[1] : null;
-  const isElsewhere = app.ownSession && id !== app.ownSession;
-  const content = isElsewhere ? empty("Your token opens only ", sessionLink(app.ownSession), ". Sign out to use another.") : view?.draw();
   root.dataset.page = view?.isHome ? "home" : app.list ? "view" : "alone";
-  render(root, drawTop(), app.list?.draw(id), h("main", { id: "main", tabindex: -1 }, content), h(".notices", { role: "alert" }, drawNotices()));
+  render(root, drawTop(), app.list?.draw(id), h("main", { id: "main", tabindex: -1 }, view?.draw()), h(".notices", { role: "alert" }, drawNotices()));
   restorePlace();
   holdMovedButtons();
 }

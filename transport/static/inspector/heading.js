@@ -3,7 +3,7 @@ import { ask, button } from "./actions.js";
 import { retryButton } from "./checkpoints.js";
 import { h } from "./dom.js";
 import { newId, outbox } from "./outbox.js";
-import { badge, dotted, labels, quiet, sessionHref, sessionLink } from "./parts.js";
+import { badge, dotted, labels, quiet, sessionLink } from "./parts.js";
 import { clock, counted, jsonOrText } from "./words.js";
 
 const MOST_LINES = 6;
@@ -64,7 +64,7 @@ function work({ facts, doing }) {
   ];
 }
 
-function waits({ app, session, facts: { data: { pending, waits, margins } } }) {
+function waits({ app, session, tab, facts: { data: { pending, waits, margins } } }) {
   const need = (call) => (call.kind === "approval" ? "approval of" : "the client to run");
   const send = (name) => app.can("state") && button("Send it", () => sendSignal(session, name), { about: name, small: true });
   const says = {
@@ -72,9 +72,9 @@ function waits({ app, session, facts: { data: { pending, waits, margins } } }) {
     signal: (wait) => [`Waits for the signal “${wait.name}”${until(wait.until)}. `, send(wait.name)],
     child: (wait) => ["Waits for the sub-agent ", margins.children[wait.call_id] ? sessionLink(margins.children[wait.call_id], wait.name) : wait.name, "."],
   };
-  const answer = (call) => !location.hash.startsWith(sessionHref(session.id)) && [" ", sessionLink(session.id, "Answer it")];
   return [
-    ...pending.map((call) => line(`Waits for ${need(call)} ${call.name}${call.deadline ? until(call.deadline) : ""}.`, answer(call))),
+    // The chat has a card for each.
+    ...(tab === "chat" ? [] : pending).map((call) => line(`Waits for ${need(call)} ${call.name}${until(call.deadline)}. `, sessionLink(session.id, "Answer it"))),
     ...waits.filter((wait) => says[wait.kind]).map((wait) => line(says[wait.kind](wait))),
   ];
 }

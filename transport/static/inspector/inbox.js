@@ -18,7 +18,7 @@ export function inboxView(app) {
     return { calls, next };
   });
   const turnTo = (path) => (kept.set("inbox pages", path), scrollToEnd("inbox"), page.refresh());
-  const cards = questionCards(app, (call) => dotted(["in ", sessionLink(call.session_id)], call.agent, `asked ${ago(call.asked_at)}`, ...labels(call.labels)));
+  const cards = questionCards(app, (call) => dotted(["in ", sessionLink(call.session_id)], call.agent, `asked ${ago(call.asked_at)}`, labels(call.labels).length > 0 && labels(call.labels)));
   page.refresh();
   poll(page.refresh, REFRESH_MS);
 

@@ -96,6 +96,7 @@ export function sessionView(app, id) {
   return {
     show(name, ...rest) {
       current = name === "timeline" ? "trace" : Object.hasOwn(TABS, name) ? name : "chat";
+      context.tab = current;
       // A tab's link leads back to where the reader was in it. On the tab itself it leads to its top.
       for (const [other, tab] of Object.entries(tabs)) kept.set(`${id} ${other} address`, other === current ? null : tab.address);
       const tab = (tabs[current] ??= TABS[current][1](context));

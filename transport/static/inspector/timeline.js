@@ -80,7 +80,7 @@ function scaleOf(spans, endOf) {
   const times = [...new Set(spans.flatMap((span) => [span.started_at, endOf(span)]))].sort((a, b) => a - b);
   const pieces = times.slice(1).map((end, index) => ({
     length: end - times[index],
-    isWork: work.some((span) => span.started_at < end && endOf(span) > times[index]),
+    isWork: end - times[index] < 1 || work.some((span) => span.started_at < end && endOf(span) > times[index]),
   }));
   const atWork = pieces.reduce((sum, { length, isWork }) => sum + (isWork ? length : 0), 0);
   const longest = Math.max(0.05, atWork * LONGEST_PAUSE);

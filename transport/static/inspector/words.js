@@ -42,7 +42,11 @@ export function ago(time) {
   return seconds < 60 ? "just now" : `${duration(seconds, 1)} ago`;
 }
 
-export const clock = (time) => new Date(time * 1000).toLocaleString();
+export function clock(time) {
+  const date = new Date(time * 1000);
+  return date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
 export const bytes = (size) => (size < 1e3 ? `${size} B` : size < 1e6 ? `${Math.ceil(size / 1e3)} kB` : `${(size / 1e6).toFixed(1)} MB`);
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
