@@ -54,7 +54,8 @@ test("a kill in mid-reply is followed from the cursor, and a send in the outage 
   assert.deepEqual(seen.seqs, seen.seqs.map((_, index) => index + 1));
 });
 
-test("what is sent in an outage arrives in order, and waiting for one result holds up nothing", async (t) => {
+// The first release's client kept no order.
+test("what is sent in an outage arrives in order, and waiting for one result holds up nothing", { skip: Boolean(file) }, async (t) => {
   const session = open();
   const seen = watch(session, t);
   await until(() => seen.statuses.includes("live"));
