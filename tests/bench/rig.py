@@ -14,11 +14,17 @@ from pathlib import Path
 
 from cellkeep import open_runtime_blocking
 from cellkeep.store_sqlite.disk.folder import Folder
+from tests.released import RELEASES
+from tests.support.helpers import ROOT
 from tests.support.processes import CELLKEEP, free_port, service
 
 HERE = Path(__file__).parent
 CONTENDERS = HERE / "contenders"
-NPM_PEERS = ["workerd@1.20261211.1", "ws@8.23.4"]
+NPM_PEERS = [
+    *("workerd@1.20261211.1", "ws@8.23.4", "esbuild@0.28.2"),
+    *("agents@0.33.0", "@cloudflare/ai-chat@0.12.2", "ai@6.0.347", "zod@4.6.7", "react@19.3.1"),
+]
+BUNDLING = "--bundle --format=esm --conditions=workerd,worker,browser --log-level=error --external:cloudflare:workers --external:node:* --external:path --alias:cloudflare:email=./email.js"
 WORKERD_CONFIG = """
 using Workerd = import "/workerd/workerd.capnp";
 const config :Workerd.Config = (
@@ -26,9 +32,12 @@ const config :Workerd.Config = (
     (name = "main", worker = (
       modules = [(name = "worker.js", esModule = embed "worker.js")],
       compatibilityDate = "2026-01-01",
-      bindings = [(name = "SESSIONS", durableObjectNamespace = "Session"), (name = "BATCH", json = "%s")],
+      compatibilityFlags = [%s],
+      globalOutbound = "loopback",
+      bindings = [(name = "SESSIONS", durableObjectNamespace = "Session"), (name = "BATCH", json = "%s"), (name = "PROVIDER", text = "%s")],
       durableObjectNamespaces = [(className = "Session", uniqueKey = "bench", enableSql = true, preventEviction = true)],
       durableObjectStorage = (localDisk = "disk"))),
+    (name = "loopback", network = (allow = ["local"])),
     (name = "disk", disk = (path = "data", writable = true))],
   sockets = [(name = "http", address = "127.0.0.1:%d", http = (), service = "main")]);
 """
@@ -62,6 +71,27 @@ class Rig:
             ],
         ):
             subprocess.run(command, check=True, stdout=sys.stderr)
+        self._bundle_the_agents_sdk()
+        (self.home / "released").mkdir(exist_ok=True)
+        archive = subprocess.check_output(["git", "archive", RELEASES[0]], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", self.home / "released"], input=archive, check=True)
+
+    def _bundle_the_agents_sdk(self):
+        shutil.copy(CONTENDERS / "agents_sdk.js", self.home)
+        (self.home / "email.js").write_text("export class EmailMessage {}")
+        bundle = ["node_modules/.bin/esbuild", "agents_sdk.js", "--outfile=agents_bundle.js"]
+        subprocess.run([*bundle, *BUNDLING.split()], cwd=self.home, check=True)
+
+    def environment_of(self, contender):
+        """The released commit runs on the same interpreter and libraries."""
+        released = {"PYTHONPATH": str(self.home / "released")} if contender == "released" else {}
+        return {**os.environ, **released}
+
+    @contextlib.contextmanager
+    def provider(self):
+        port = free_port()
+        with service(["node", CONTENDERS / "provider.mjs", port], port, self.home):
+            yield f"http://127.0.0.1:{port}/v1"
 
     @contextlib.contextmanager
     def folder(self):
@@ -84,14 +114,18 @@ class Rig:
             return measured | {"bytes": size_of(folder)}
 
     @contextlib.contextmanager
-    def server(self, name, *options, **settings):
+    def server(self, name, *options, provider="", env=None, **settings):
         port = free_port()
+        settings["env"] = self.environment_of(name) | {"PROVIDER": provider} | (env or {})
         with self.folder() as folder:
             (folder / "data").mkdir()
-            if name == "workerd":
-                shutil.copy(CONTENDERS / "worker.js", folder)
+            if name in ("workerd", "Agents SDK"):
+                is_bare = name == "workerd"
+                script = CONTENDERS / "worker.js" if is_bare else self.home / "agents_bundle.js"
+                shutil.copy(script, folder / "worker.js")
+                flags, packs = "" if is_bare else '"nodejs_compat"', json.dumps("batch" in options)
                 (folder / "config.capnp").write_text(
-                    WORKERD_CONFIG % (json.dumps("batch" in options), port)
+                    WORKERD_CONFIG % (flags, packs, provider, port)
                 )
                 (binary,) = self.home.glob("node_modules/@cloudflare/workerd-*/bin/workerd")
                 command = [binary, "serve", "config.capnp"]
@@ -127,9 +161,9 @@ def serve_command(data, port):
     return [*CELLKEEP, "serve", app, "--data", data, "--port", str(port), "--log-level", "warning"]
 
 
-def seconds_to_start(data):
-    began = time.perf_counter()
-    with subprocess.Popen(serve_command(data, 0), stdout=subprocess.PIPE) as server:
+def seconds_to_start(data, env=None):
+    began, command = time.perf_counter(), serve_command(data, 0)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=data, env=env) as server:
         assert b"http://" in server.stdout.readline()
         took = time.perf_counter() - began
         server.terminate()
@@ -169,5 +203,5 @@ def megabytes(pid, field="VmRSS"):
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """Of all its threads, in the kernel too. This is Linux's clock for another process."""
+    return time.clock_gettime((~pid << 3) | 2)

@@ -1,11 +1,11 @@
 """The benchmark's agents and cell, for `cellkeep serve` and for the runs in process."""
 
-import time
+import os
 
-import trio
 from workload import DELTA, DELTAS, RESULT
 
-from cellkeep import Agent, Cell, CellContext, tool
+import cellkeep
+from cellkeep import Agent, OpenAIModel, tool
 
 
 class Model:
@@ -26,22 +26,17 @@ async def burst(ctx, count):
         await ctx.text(DELTA)
 
 
-async def paced(ctx, count):
-    """50 deltas a second, each stamped with the time at which it was due."""
-    began, wall = trio.current_time(), time.time()
-    for number in range(int(count)):
-        await trio.sleep_until(began + number / 50)
-        await ctx.text(f"{(wall + number / 50) * 1000:.1f} ")
+# The released commit has no cells.
+if hasattr(cellkeep, "Cell"):
+    TABLE = "CREATE TABLE readings (id INTEGER PRIMARY KEY, time REAL, value REAL)"
+    sensor = cellkeep.Cell("sensor", [TABLE])
 
-
-sensor = Cell("sensor", ["CREATE TABLE readings (id INTEGER PRIMARY KEY, time REAL, value REAL)"])
-
-
-@sensor.method
-def record(ctx: CellContext, value: float) -> int:
-    return ctx.sql("INSERT INTO readings VALUES (NULL, ?, ?) RETURNING id", ctx.now, value)[0][0]
+    @sensor.method
+    def record(ctx, value: float) -> int:
+        insert = "INSERT INTO readings VALUES (NULL, ?, ?) RETURNING id"
+        return ctx.sql(insert, ctx.now, value)[0][0]
 
 
 bench = Agent("bench", Model(), tools=[lookup], history_messages=1000)
 fan_out = Agent("burst", run=burst)
-stream = Agent("paced", run=paced)
+live = Agent("live", OpenAIModel("live", base_url=os.environ.get("PROVIDER") or "http://unused"))

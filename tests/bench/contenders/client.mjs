@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import http from "node:http";
 import { createRequire } from "node:module";
+import { setTimeout as sleep } from "node:timers/promises";
 
 const WebSocket = createRequire(`${process.cwd()}/`)("ws");
 const [port, measure, ...numbers] = process.argv.slice(2);
@@ -44,6 +45,40 @@ function open(id, onDelta = () => {}) {
   );
 }
 
+// As the SDK's own client does, but it sends only the new message, which is less work for the server.
+function openAgent(id) {
+  const socket = new WebSocket(`ws://127.0.0.1:${port}/agents/sessions/${prefix}${id}`, { perMessageDeflate: false });
+  const session = {
+    deltas: 0,
+    send({ input }) {
+      const body = JSON.stringify({ messages: [{ id: randomUUID(), role: "user", parts: [{ type: "text", text: input }] }] });
+      socket.send(JSON.stringify({ type: "cf_agent_use_chat_request", id: randomUUID(), init: { method: "POST", body } }));
+      return new Promise((done) => (session.done = done));
+    },
+  };
+  socket.on("message", (data) => {
+    const { type, body, done, error } = JSON.parse(data);
+    if (type !== "cf_agent_use_chat_response") return;
+    assert.ok(!error, body);
+    if (body && JSON.parse(body).type === "text-delta") session.deltas++;
+    if (done) session.done();
+  });
+  return new Promise((ready) => socket.on("open", () => ready(session)));
+}
+
+async function converse(connect, atOnce, inARow, turns) {
+  const { seconds, client_cpu } = await timed(() =>
+    times(atOnce, async (lane) => {
+      for (let number = 0; number < inARow; number++) {
+        const session = await connect(`${lane}-${number}`);
+        for (let turn = 0; turn < turns; turn++) await session.send({ input: "q".repeat(100) });
+        assert.equal(session.deltas, 40 * turns);
+      }
+    }),
+  );
+  return { turns_per_second: (atOnce * inARow * turns) / seconds, client_cpu };
+}
+
 async function timed(work) {
   const [began, cpu] = [performance.now(), process.cpuUsage()];
   await work();
@@ -53,17 +88,17 @@ async function timed(work) {
 
 const MEASURES = {
   async turns(atOnce, inARow, turns) {
-    const { seconds, client_cpu } = await timed(() =>
-      times(atOnce, async (lane) => {
-        for (let number = 0; number < inARow; number++) {
-          const session = await open(`${lane}-${number}`);
-          for (let turn = 0; turn < turns; turn++) await session.send({ input: "q".repeat(100) });
-          assert.equal(session.deltas, 40 * turns);
-        }
-      }),
-    );
+    const measured = await converse(open, atOnce, inARow, turns);
     await times(atOnce, async (lane) => assert.equal((await request(`${lane}-0?limit=0`)).message_count, 4 * turns));
-    return { turns_per_second: (atOnce * inARow * turns) / seconds, client_cpu };
+    return measured;
+  },
+
+  // It stores a whole reply, with its tool's result, as one message.
+  async agent_turns(atOnce, inARow, turns) {
+    const measured = await converse(openAgent, atOnce, inARow, turns);
+    const stored = (lane) => fetch(`http://127.0.0.1:${port}/agents/sessions/${prefix}${lane}-0/get-messages`);
+    await times(atOnce, async (lane) => assert.equal((await (await stored(lane)).json()).length, 2 * turns));
+    return measured;
   },
 
   // Each caller has a socket of its own, and waits for one answer before its next call.
@@ -102,8 +137,10 @@ const MEASURES = {
     const delays = [];
     const note = (due) => delays.push(performance.timeOrigin + performance.now() - Number(due));
     const all = await times(count, (at) => open(at, note));
-    await Promise.all(all.map((each) => each.send({ agent: "paced", input: `${deltas}` })));
-    return { lost: count * deltas - delays.length, p50: percentile(delays, 0.5), p99: percentile(delays, 0.99) };
+    // People do not all press Enter in the same instant, so they start within a second.
+    await Promise.all(all.map((each, at) => sleep((1000 * at) / count).then(() => each.send({ agent: "live", input: `${deltas}` }))));
+    assert.equal(delays.length, count * deltas);
+    return { p50: percentile(delays, 0.5), p99: percentile(delays, 0.99) };
   },
 
   // One session's turns, while four sockets send another session requests as fast as it answers.

@@ -35,6 +35,8 @@ export class Session extends DurableObject {
     await this.store({ role: "user", text: args.input });
     if (args.agent === "burst") {
       await this.store(this.model(this.history, Number(args.input)));
+    } else if (args.agent === "live") {
+      await this.store(await this.ask());
     } else {
       await this.store({ ...this.model(this.history, 20), tool_calls: [{ name: "lookup", arguments: {} }] });
       await this.store({ role: "tool", result: "r".repeat(200) });
@@ -56,6 +58,21 @@ export class Session extends DurableObject {
     const message_id = crypto.randomUUID().slice(0, 16);
     for (let sent = 0; sent < deltas; sent++) this.emit({ type: "text_delta", message_id, text: DELTA });
     return { id: message_id, role: "assistant", text: DELTA.repeat(deltas) };
+  }
+
+  async ask() {
+    const [message_id, messages] = [crypto.randomUUID().slice(0, 16), this.history.map(({ role, text }) => ({ role, content: text }))];
+    const response = await fetch(`${this.env.PROVIDER}/chat/completions`, { method: "POST", body: JSON.stringify({ messages, stream: true }) });
+    let [unread, whole] = ["", ""];
+    for await (const piece of response.body.pipeThrough(new TextDecoderStream())) {
+      const events = (unread + piece).split("\n\n");
+      unread = events.pop();
+      for (const event of events) {
+        const text = event !== "data: [DONE]" && JSON.parse(event.slice(6)).choices[0].delta.content;
+        if (text) (whole += text), this.emit({ type: "text_delta", message_id, text });
+      }
+    }
+    return { id: message_id, role: "assistant", text: whole };
   }
 
   // A real model or tool would wait at the output gate; the scripted ones wait here instead.
