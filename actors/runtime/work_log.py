@@ -17,11 +17,11 @@ class WorkLog:
         self._ended: list[WorkNote] = []
 
     def begin_step(
-        self, path: str, name: str, depth: int, seq: int, arguments: tuple[Any, ...]
+        self, path: str, name: str, within: str, seq: int, arguments: tuple[Any, ...]
     ) -> None:
         began = round(self._now(), 3)
         self._open[path] = WorkNote(
-            "step", name, began, depth=depth, seq=seq, input=excerpt(*arguments)
+            "step", name, began, path=path, within=within, seq=seq, input=excerpt(*arguments)
         )
 
     def end_step(
@@ -37,6 +37,9 @@ class WorkLog:
 
     def failed(self, kind: Literal["tool", "run"], id: str, error: BaseException) -> None:
         self._end(WorkNote(kind, id, outcome="error"), error)
+
+    def changed_arguments(self, call_id: str, arguments: Any) -> None:
+        self._end(WorkNote("arguments", call_id, input=excerpt(arguments)), None)
 
     def take_ended(self) -> list[WorkNote]:
         return [self._ended.pop(0) for _ in range(len(self._ended))]

@@ -99,6 +99,7 @@ class WrappedCall:
             raise InvalidRequestError(plan.refusal)
         if plan.approval:
             raise InvalidRequestError("The new arguments would need an approval.")
+        self._port.work_log.changed_arguments(call.id, arguments)
         return attrs.evolve(call, arguments=arguments)
 
     async def _perform(self, call: OpenCall) -> CallEnding:

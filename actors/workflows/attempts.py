@@ -24,8 +24,8 @@ async def until_one_succeeds(
             await tasks.commit(waiting.note_backoff_ended, place.path)
             recorder.waiters.release(place.path)
             recorder.enter(step, place.path, around)
-        depth, seq = len(around.enclosing), port.view.head.seq
-        port.work_log.begin_step(place.path, step.name, depth, seq, step.arguments)
+        within, seq = "".join(around.enclosing[-1:]), port.view.head.seq
+        port.work_log.begin_step(place.path, step.name, within, seq, step.arguments)
         try:
             return await tasks.call(place.path, functools.partial(step.function, *step.arguments))
         except Exception as error:

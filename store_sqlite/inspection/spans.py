@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from cellkeep.store_sqlite.inspection import turns
 from cellkeep.store_sqlite.rules import calls, model_calls, work_notes
 from cellkeep.store_sqlite.transaction import Transaction, load_event
-from cellkeep.store_sqlite.values import events
+from cellkeep.store_sqlite.values import codec, events
 from cellkeep.store_sqlite.values.model_calls import CallFacts
 from cellkeep.store_sqlite.values.records import Failure, Message, Usage
 from cellkeep.store_sqlite.values.stored import StoredRun
 from cellkeep.store_sqlite.values.work_notes import Raised, WorkNote
 
 _EVENTS = "SELECT body FROM _ck_events WHERE seq BETWEEN ? AND ? ORDER BY seq"
+_UNREAD = "SELECT data FROM _ck_signals WHERE name = ? AND abs(time - ?) < 0.001"
 _MODEL_ENDINGS = {"stop": "ok", "tool_calls": "ok", "length": "cut off", None: "stopped"}
 
 
@@ -36,12 +37,12 @@ class TraceSpan:
     seq: float = 0
     ended_at: float | None = None
     status: str = "running"
-    depth: int = 1
+    depth: int = 0
     error: Raised | None = None
     usage: Usage | None = None
     facts: dict[str, Any] = attrs.Factory(dict)
     details: dict[str, Any] = attrs.Factory(dict)
-    attempts: list["TraceSpan"] = attrs.Factory(list)
+    inner: list["TraceSpan"] = attrs.Factory(list)
 
 
 def of_turn(tx: Transaction, runs: list[StoredRun]) -> list[TraceSpan]:
@@ -54,16 +55,20 @@ def of_turn(tx: Transaction, runs: list[StoredRun]) -> list[TraceSpan]:
         records += [
             (None, draft.run_id, tx.head.seq, call.model, call.facts) for call in draft.model_calls
         ]
-    raised = {(note.kind, note.name): note.raised for _, note in notes if note.raised}
-    story = _Story(runs, raised)
+    story = _Story(runs, {(note.kind, note.name): note for _, note in notes})
+    story.runs[ids[0]].details["input_text"] = turns.input_of(tx, runs)
     for body in tx.values(_EVENTS, *turns.seqs_of(tx, runs)):
         story.take(load_event(body))
     story.finish(tx)
-    spans = [*_model_spans(records, story.replies), *_step_spans(notes), *story.spans]
-    by_run: dict[str | None, list[TraceSpan]] = collections.defaultdict(list)
-    for span in sorted(spans, key=lambda span: (span.started_at, span.seq, span.depth)):
-        by_run[span.run_id] += [span, *span.attempts]
-    return [span for run in runs for span in (story.runs[run.id], *by_run[run.id])]
+    for span in (*_model_spans(records, story.replies), *_step_spans(notes), *story.spans):
+        story.runs[span.run_id or ""].inner.append(span)
+    return list(_in_rows(list(story.runs.values()), 0))
+
+
+def _in_rows(spans: list[TraceSpan], depth: int) -> Iterator[TraceSpan]:
+    for span in sorted(spans, key=lambda span: (span.started_at, span.seq)) if depth else spans:
+        yield attrs.evolve(span, depth=depth, inner=[])
+        yield from _in_rows(span.inner, depth + 1)
 
 
 def _error_of(failure: Failure | None) -> Raised | None:
@@ -98,58 +103,67 @@ def _model_spans(
             },
             details={"reply": replies.get(facts.message_id)},
         )
+        free_at = facts.started_at
         for place, attempt in enumerate(facts.attempts if is_live or facts.attempts[1:] else (), 1):
             is_last = attempt.error is None
-            span.attempts.append(
+            span.inner.append(
                 attrs.evolve(
                     span,
                     id=f"{span.id}.{place}",
                     kind="attempt",
                     name=f"{place}: {attempt.model}",
-                    depth=2,
                     started_at=attempt.started_at,
                     ended_at=None if is_last and is_live else attempt.started_at + attempt.seconds,
                     status="error" if not is_last else "running" if is_live else status,
                     error=_error_of(attempt.error),
                     usage=None,
-                    facts={"cause": attempt.error and attempt.error.cause},
+                    facts={
+                        "cause": attempt.error and attempt.error.cause,
+                        "pause": attempt.started_at - free_at,
+                    },
                     details={},
-                    attempts=[],
+                    inner=[],
                 )
             )
+            free_at = attempt.started_at + attempt.seconds
         yield span
 
 
 def _step_spans(notes: list[tuple[str, WorkNote]]) -> Iterator[TraceSpan]:
+    """Only the outermost. The others are their `inner` spans."""
     # A step's note is stored when it ends, so its id cannot come from its place among them.
     seen = collections.Counter[str]()
-    for run_id, note in notes:
-        if note.kind in ("step", "attempt"):
-            seen[stem := f"step-{note.name}-{round(note.started_at * 1000)}"] += 1
-            yield TraceSpan(
-                id=f"{stem}-{seen[stem]}",
-                kind="step",
-                name=note.name,
-                run_id=run_id,
-                started_at=note.started_at,
-                seq=note.seq,
-                ended_at=note.ended_at,
-                status="running" if note.ended_at is None else note.outcome,
-                depth=1 + note.depth,
-                error=note.raised,
-                facts={"is_tried_again": note.kind == "attempt"},
-                details={"input_text": note.input, "output_text": note.output},
-            )
+    newest: dict[tuple[str, str], TraceSpan] = {}
+    steps = [(run_id, note) for run_id, note in notes if note.kind in ("step", "attempt")]
+    for run_id, note in sorted(steps, key=lambda each: (each[1].started_at, len(each[1].within))):
+        seen[stem := f"step-{note.name}-{round(note.started_at * 1000)}"] += 1
+        span = newest[run_id, note.path] = TraceSpan(
+            id=f"{stem}-{seen[stem]}",
+            kind="step",
+            name=note.name,
+            run_id=run_id,
+            started_at=note.started_at,
+            seq=note.seq,
+            ended_at=note.ended_at,
+            status="running" if note.ended_at is None else note.outcome,
+            error=note.raised,
+            facts={"is_tried_again": note.kind == "attempt"},
+            details={"input_text": note.input, "output_text": note.output},
+        )
+        if outer := newest.get((run_id, note.within)):
+            outer.inner.append(span)
+        else:
+            yield span
 
 
 class _Story:
     """The spans that a turn's events tell of: runs, tool calls, waits and signals."""
 
-    def __init__(self, runs: list[StoredRun], raised: dict[Any, Raised]) -> None:
-        self.runs = {run.id: _run_span(run, raised.get(("run", run.id))) for run in runs}
+    def __init__(self, runs: list[StoredRun], notes: dict[Any, WorkNote]) -> None:
+        self.runs = {run.id: _run_span(run, notes.get(("run", run.id))) for run in runs}
         self.spans: list[TraceSpan] = []
         self.replies: dict[str | None, Message] = {}
-        self._raised, self._last = raised, runs[-1]
+        self._notes, self._last = notes, runs[-1]
         self._run_id = runs[0].id
         self._calls: dict[str | None, TraceSpan] = {}
         self._waits: dict[object, list[TraceSpan]] = collections.defaultdict(list)
@@ -162,6 +176,8 @@ class _Story:
                 self._take_message(event)
             case events.RunTerminated() if event.run_id in self.runs:
                 self.runs[self._run_id].facts["ended_by"] = event.reason
+                if event.reason == "recovered":
+                    self.runs[self._run_id].status = "lost"
             case events.ChildStarted() if call := self._calls.get(event.call_id):
                 call.kind, call.facts["child"] = "sub-agent", event.child
             case events.CallPending():
@@ -192,6 +208,8 @@ class _Story:
     def finish(self, tx: Transaction) -> None:
         for span in self.spans:
             span.run_id = span.run_id or self._last.id
+            if span.kind == "signal" and (data := tx.value(_UNREAD, span.name, span.started_at)):
+                span.status, span.details["input"] = "unread", codec.decode(data)
             if span.ended_at is None and not self._last.live:
                 span.ended_at, span.status = self._last.ended_at, "stopped"
         for call in calls.open_calls(tx) if self._last.live else ():
@@ -206,7 +224,10 @@ class _Story:
                 call.run_id, call.details["result"] = call.run_id or self._run_id, message
                 said = Raised(message.result) if isinstance(message.result, str) else None
                 if call.status != "ok":
-                    call.error = self._raised.get(("tool", message.call_id), said)
+                    note = self._notes.get(("tool", message.call_id))
+                    call.error = note.raised if note else said
+                if changed := self._notes.get(("arguments", message.call_id)):
+                    call.facts["is_changed"], call.details["changed_input"] = True, changed.input
         elif message.role != "assistant":
             run.details["input_text"] = message.text
         else:
@@ -234,14 +255,13 @@ class _Story:
             wait.ended_at, wait.status, wait.facts = time, status, wait.facts | facts
 
 
-def _run_span(run: StoredRun, raised: Raised | None) -> TraceSpan:
-    error = _error_of(run.error)
+def _run_span(run: StoredRun, note: WorkNote | None) -> TraceSpan:
+    error, raised = _error_of(run.error), note.raised if note else None
     return TraceSpan(
         id=f"run-{run.id}",
         kind="run",
         name=run.agent,
         run_id=run.id,
-        depth=0,
         started_at=run.started_at or 0,
         ended_at=run.ended_at,
         status=run.status,

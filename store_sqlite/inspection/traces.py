@@ -40,11 +40,12 @@ def trace(
         "first": first,
         "page": _SPANS_IN_A_PAGE,
         "count": len(every),
-        "open": None if place is None else attrs.evolve(every[place], attempts=[]),
+        "open": None if place is None else every[place],
         "last_trouble": _in_brief(troubled[-1]) if troubled else None,
         "is_newest": runs[-1].id == tx.head.run_id,
         "is_trimmed": (runs[0].start_seq or 0) <= tx.head.trimmed_seq,
         "checkpoint_id": tx.value(_CHECKPOINT, runs[0].id),
+        "context": runs[-1].context,
         "now": tx.now,
     }
 
@@ -53,7 +54,7 @@ def _in_brief(span: TraceSpan) -> TraceSpan:
     error = span.error and replace(
         span.error, message=span.error.message[:_GIST_LENGTH], traceback=""
     )
-    return attrs.evolve(span, error=error, details={}, attempts=[])
+    return attrs.evolve(span, error=error, details={})
 
 
 def sent(tx: Transaction, number: Count, before: Count | None = None) -> dict[str, Any]:

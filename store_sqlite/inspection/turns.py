@@ -15,6 +15,10 @@ from cellkeep.store_sqlite.values.stored import StoredRun
 
 _PAGE = 20
 _TITLE_LENGTH = 120
+_INPUT_AS_IT_WAS = """SELECT body FROM (SELECT position, seq FROM _ck_messages
+    UNION ALL SELECT position, seq FROM _ck_rewound WHERE until > ?1) JOIN _ck_events USING (seq)
+    WHERE seq < ?1 AND json_extract(body, '$.message.role') = 'user'
+    ORDER BY position DESC LIMIT 1"""
 
 
 @attrs.frozen(kw_only=True)
@@ -73,7 +77,7 @@ def summary_of(tx: Transaction, runs: list[StoredRun]) -> TurnSummary:
         id=first.turn_id,
         run_id=last.id,
         agent=last.agent,
-        title=_input_of(tx, runs)[:_TITLE_LENGTH],
+        title=input_of(tx, runs)[:_TITLE_LENGTH],
         status=last.status,
         error=last.error,
         started_at=first.started_at,
@@ -83,12 +87,13 @@ def summary_of(tx: Transaction, runs: list[StoredRun]) -> TurnSummary:
     )
 
 
-def _input_of(tx: Transaction, runs: list[StoredRun]) -> str:
-    """The last message that came with the turn. One that began with a rewind may have none."""
+def input_of(tx: Transaction, runs: list[StoredRun]) -> str:
+    """The last message that came with the turn, or else the one that it was rewound to."""
     query = """SELECT body FROM _ck_events WHERE seq BETWEEN ? AND ?
         AND json_extract(body, '$.message.role') = 'user' AND json_extract(body, '$.time') = ?
         ORDER BY seq DESC LIMIT 1"""
     body = tx.value(query, *seqs_of(tx, runs), round(runs[0].started_at or 0, 3))
+    body = body or tx.value(_INPUT_AS_IT_WAS, (runs[0].start_seq or 0) + 1)
     return str(load_event(body).message.text) if body else ""
 
 

@@ -72,6 +72,7 @@ def resume(
     expect: Expect | None = None,
     client_tools: ClientTools | None = None,
     context: Json = None,
+    agent: Name | None = None,
 ) -> Started:
     """Continue an interrupted turn, or rewind to a checkpoint and start a turn from there.
 
@@ -79,6 +80,7 @@ def resume(
     checkpoint_id: cut the messages and state back to this checkpoint. 0 is the empty transcript.
     mode: optional, since it follows from the other two arguments. If given, it must fit them.
     context: a turn that goes on keeps its own unless you give another.
+    agent: the agent to run from the checkpoint. By default it is the session's last one.
 
     The other arguments and the errors are those of `execute`. With no checkpoint, it raises
     `RunStartRejectedError` unless the session is interrupted.
@@ -91,13 +93,15 @@ def resume(
             f"The mode {mode!r} does not fit the other arguments: 'continue' takes none,"
             " 'with_message' needs an input, and 'from_checkpoint' needs a checkpoint_id."
         )
+    if agent is not None and checkpoint_id is None:
+        raise InvalidRequestError("A turn goes on with its own agent. agent needs a checkpoint_id.")
     enter = functools.partial(
         _enter, tx, "resume", run_id, input, expect, client_tools, context=context
     )
     if checkpoint_id is None:
         return enter(statuses=("interrupted",), continues_turn=True)
     statuses = ("active", "paused", "completed", "failed", "interrupted")
-    return enter(statuses=statuses, checkpoint_id=checkpoint_id)
+    return enter(statuses=statuses, checkpoint_id=checkpoint_id, agent=agent)
 
 
 def retry(

@@ -31,16 +31,18 @@ class Raised(msgspec.Struct, frozen=True):
 class WorkNote(msgspec.Struct, omit_defaults=True, frozen=True):
     """`name` is a step's name, a tool call's id, or a run's id.
 
-    An `attempt` is a failure of a step that will be tried again. `depth` counts the steps around
-    a step, and `seq` is the newest event when it began. One that is at work has no `ended_at`.
+    An `attempt` is a failure of a step that will be tried again, and `arguments` are those that
+    middleware gave a tool. `within` is the path of the step around a step, and `seq` the newest
+    event when it began. One that is at work has no `ended_at`.
     """
 
-    kind: Literal["step", "attempt", "tool", "run"]
+    kind: Literal["step", "attempt", "tool", "arguments", "run"]
     name: str
     started_at: float = 0.0
     ended_at: float | None = None
     outcome: str = "ok"
-    depth: int = 0
+    path: str = ""
+    within: str = ""
     seq: int = 0
     input: str = ""
     output: str = ""

@@ -8,6 +8,12 @@ from tests.bench.rig import fill_with_sessions
 from tests.support.helpers import ROOT
 from tests.support.processes import ServerProcess
 
+# Playwright's own waits look only twice a second.
+_UNTIL_DRAWN = """async (selector) => {
+    while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
+    await new Promise(requestAnimationFrame);
+}"""
+
 
 def inspector(rig, scale):
     from playwright.sync_api import sync_playwright
@@ -18,15 +24,15 @@ def inspector(rig, scale):
         server.start()
         try:
             with connect_blocking(server.url) as client:
-                for number in range(turns := scale(2500, 2)):
+                for number in range(scale(2500, 2)):
                     said = f"say **Reply {number}** has a list:\n\n- one\n- `two`"
                     client.session("long").execute(said, agent="desk").result()
             server.stop()
             server.start()
             browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-            last = f".markdown strong:text-is('Reply {turns - 1}')"
+            last = "article:nth-last-child(2) .markdown strong"
             for measure, place, shown in [
-                ("the list, at 10,000 sessions", "", "#list li >> nth=49"),
+                ("the list, at 10,000 sessions", "", "#list li:nth-child(50)"),
                 ("a session of 5,000 messages", "#/s/long/chat", last),
                 ("its trace", "#/s/long/trace", ".waterfall"),
             ]:
@@ -45,5 +51,5 @@ def _seconds_until(browser, url, selector):
     with browser.new_context() as context:
         page, began = context.new_page(), time.perf_counter()
         page.goto(url, wait_until="commit")
-        page.wait_for_selector(selector)
+        page.evaluate(_UNTIL_DRAWN, selector)
         return time.perf_counter() - began

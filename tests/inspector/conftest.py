@@ -15,7 +15,7 @@ APP = ROOT / "tests/inspector/app.py"
 def browsers():
     """Gives a function that launches a browser by name, once."""
     playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
-    playwright.expect.set_options(timeout=6_000)
+    playwright.expect.set_options(timeout=20_000)
     launched = {}
 
     def launch(name):

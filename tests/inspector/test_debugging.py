@@ -39,7 +39,7 @@ def test_attempts_show_while_they_happen_and_a_cut_off_reply_says_so(desk, tabs,
     expect(span(page, "scripted")).to_contain_text("reached its token limit")
     session.execute("flaky")
     attempts = page.locator("[data-kind=attempt]")
-    expect(attempts).to_contain_text(["overloaded (1)", "overloaded (2)", "running"])
+    expect(attempts).to_contain_text(["overloaded (1)", "overloaded (2)", "after a pause of"])
     let_go(desk, "model")
     expect(attempts.locator(".badge")).to_have_text(["error", "error", "ok"])
 
@@ -73,16 +73,17 @@ def test_a_failing_step_a_retry_a_stuck_wait_and_a_signal(desk, tabs, expect, br
 
 def test_fork_and_try_again_leaves_the_failure_as_it_is(desk, tabs, expect):
     session = desk.client.session("broke")
-    for text in ("fail", "hi"):
-        session.execute(text, agent="desk").result()
+    session.execute("fail", agent="desk", context={"page": "/pay"}).result()
+    session.execute("hi", agent="forgetful").result()
     page = tabs(address(desk, "broke"))
     page.get_by_role("link", name="See why").click()
     expect(span(page, "model scripted")).to_contain_text("No credit.")
     let_go(desk, "mended")
     press(page, "Fork and try again")
     page.get_by_label("Session id").fill("mended")
+    expect(page.get_by_role("dialog")).to_contain_text("with the same context")
     confirm(page, "Fork")
-    expect(page.locator(".turn-title .badge")).to_have_text(["completed"])
+    expect(page.locator(".turn-title").first).to_contain_text("failcompleteddesk")
     go_to(page, "Chat")
     expect(page.locator("article")).to_contain_text(["fail", "Fine now."])
     assert session.snapshot().message_count == 3

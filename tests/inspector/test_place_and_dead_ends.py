@@ -139,6 +139,14 @@ def test_a_session_token_opens_its_session_and_only_what_its_scopes_allow(
     assert kill.status_code == 404
 
 
+def test_a_token_that_expires_asks_for_another(server_process, tabs, expect):
+    server = server_process(APP, "--token", "s3cret")
+    page = tabs(server.url, expecting=["401"])
+    page.get_by_label("Token").fill(create_token("s3cret", "ada", agent="desk", ttl=3))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text("has expired")
+
+
 def test_the_tour_takes_its_stops_in_turn_and_keeps_their_evidence(
     server_process, tabs, expect, shoot
 ):

@@ -172,3 +172,48 @@ async def test_markdown_that_is_too_deep_or_too_long_loses_no_text(tmp_path):
         }
         assert "at most" in (await parsed(["x" * 100_001]))["error"]["message"]
         assert "list of strings" in (await parsed("x"))["error"]["message"]
+
+
+async def test_steps_side_by_side_keep_their_own_inner_steps(tmp_path):
+    async def run(ctx, input):
+        async def outer(name):
+            await ctx.step(f"in {name}", trio.lowlevel.checkpoint)
+
+        async with trio.open_nursery() as nursery:
+            for name in "ab":
+                nursery.start_soon(ctx.step, name, outer, name)
+
+    async with inspected(tmp_path, [Agent("flow", run=run)]) as (session, read):
+        trace = await read("_trace", turn_id=(await finish(session, "go")).turn_id)
+    names = [span["name"] for span in trace["spans"][1:]]
+    assert sorted([names[:2], names[2:]]) == [["a", "in a"], ["b", "in b"]]
+
+
+async def test_arguments_that_middleware_changed_are_shown_too(tmp_path):
+    class Swap:
+        async def around_tool(self, ctx, call, call_next):
+            return await call_next(call.replace(arguments={"item": "tea"}))
+
+    model = ScriptedModel(call("price", item="cake"), "done")
+    agents = [Agent("bot", model, tools=[app.price], middleware=[Swap()])]
+    async with inspected(tmp_path, agents) as (session, read):
+        turn_id = (await finish(session, "go")).turn_id
+        (tool,) = [
+            s for s in (await read("_trace", turn_id=turn_id))["spans"] if s["kind"] == "tool"
+        ]
+        details = (await read("_trace", turn_id=turn_id, span_id=tool["id"]))["open"]["details"]
+    assert (details["input"], details["changed_input"]) == ({"item": "cake"}, '{"item":"tea"}')
+
+
+async def test_a_rewind_runs_the_agent_that_it_names(tmp_path):
+    agents = [Agent(name, ScriptedModel(name, each_turn=True)) for name in "ab"]
+    async with inspected(tmp_path, agents) as (session, read):
+        for name in "ab":
+            await finish(session, f"to {name}", agent=name)
+        assert "needs a checkpoint_id" in (await read("resume", agent="a"))["error"]["message"]
+        assert (await (await session.resume(checkpoint_id=1, agent="a")).result()).text == "a"
+        assert [turn["title"] for turn in (await read("_turns"))["turns"]] == [
+            "to a",
+            "to b",
+            "to a",
+        ]

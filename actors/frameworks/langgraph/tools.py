@@ -199,6 +199,8 @@ class ToolGuard(_ForToolsOnly):
                     running.path, {"state": "paused", "asked": self._asked(running, error)}
                 )
             is_result = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
+            if is_result and (failed := self._running.get(run_id)) and failed.call_id:
+                self._run.port.work_log.failed("tool", codec.repair(failed.call_id), error)
             self._end(run_id, Result("error", describe(error)) if is_result else None)
 
     def _end(self, run_id: UUID, result: Result | None) -> None:

@@ -149,6 +149,8 @@ class Units:
                 result = await (handler or operation.handler)(params)
             record["returned"] = codec.repair(operation.result_codec.dump(result))
         except Exception as error:
+            if isinstance(params, durable.ToolsetCallToolParams):
+                self._run.port.work_log.failed("tool", params.ctx.tool_call_id or "", error)
             self._store(path, {"raised": exceptions.remember(error)})
             raise
         self._store(path, record)

@@ -15,7 +15,7 @@ import { tourView } from "./tour.js";
 import { counted, inWords, parseExactly } from "./words.js";
 
 const root = document.getElementById("app");
-const client = connect(new URL(".", location.href), { token: () => sessionStorage.token, parse: parseExactly });
+const client = connect(new URL(".", location.href), { parse: parseExactly });
 const app = { client };
 
 // A view has `draw`. It may have `show`, which gets the rest of the address, and `leave`.
@@ -78,7 +78,11 @@ function drawTop() {
 function draw() {
   const id = address[0] === "s" ? address[1] : null;
   root.dataset.page = view?.isHome ? "home" : app.list ? "view" : "alone";
+  const focused = document.activeElement;
+  const around = focused.closest("[data-scroll]");
   render(root, drawTop(), app.list?.draw(id), h("main", { id: "main", tabindex: -1 }, view?.draw()), h(".notices", { role: "alert" }, drawNotices()));
+  // The keyboard must not be sent back to the top because its button has gone.
+  if (focused.disabled || !focused.isConnected) (around?.isConnected ? around : document.getElementById("main")).focus({ preventScroll: true });
   restorePlace();
   holdMovedButtons();
 }

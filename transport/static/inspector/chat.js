@@ -52,7 +52,8 @@ export function chatTab(context) {
   function drawInput(message) {
     async function locate() {
       const { checkpoint_after } = await session.call("find_message", { message_id: message.id });
-      if (checkpoint_after !== null) return checkpoint_after;
+      const turn = message.run_id && (await session.call("read_turn", { turn_id: message.run_id }));
+      if (checkpoint_after !== null) return { checkpoint_id: checkpoint_after, agent: turn?.run.agent };
       throw new Error("The session has no checkpoint at this message, as when several were sent at once. Use a later message.");
     }
     const actions = message.role === "user" && [

@@ -30,7 +30,7 @@ export function spanDetails({ session, name }) {
     sent.refresh();
   }
 
-  function drawSent({ record, sent_count, messages, has_more, checkpoint_id }) {
+  function drawSent({ record, sent_count, messages, has_more, checkpoint_id }, again) {
     const summary = [
       `${counted(sent_count, "message")} of the transcript`,
       record.messages_left_out > 0 && `${record.messages_left_out} left out`,
@@ -46,7 +46,7 @@ export function spanDetails({ session, name }) {
         has_more && button("Show earlier messages", () => (pages++, sent.refresh()), { small: true }),
         messages.map((each) => drawSentMessage(each, record)),
       ),
-      checkpoint_id !== null && h(".row.actions", forkButton(session, `call ${record.number}`, () => checkpoint_id, { label: "Fork and ask again from here", runs: true })),
+      checkpoint_id !== null && h(".row.actions", forkButton(session, `call ${record.number}`, () => ({ ...again, checkpoint_id }), { label: "Fork and ask again from here", runs: true })),
     ];
   }
 
@@ -68,7 +68,7 @@ export function spanDetails({ session, name }) {
     ];
   }
 
-  function draw(span, now) {
+  function draw(span, now, again) {
     const { kind, error, details, facts, usage } = span;
     const spent = usage && Object.entries(usage).filter(([, count]) => count).map(([what, count]) => `${count} ${what.replace("_", " ")}`);
     const length = `${duration((span.ended_at ?? now) - span.started_at)}${span.ended_at === null ? " so far" : ""}`;
@@ -83,13 +83,14 @@ export function spanDetails({ session, name }) {
         error.traceback && block(error.traceback),
       ),
       "input" in details && section("Input", json(details.input)),
+      details.changed_input && section("Input, as middleware changed it", block(details.changed_input)),
       details.input_text && section("Input", block(details.input_text)),
       details.output_text && section("Output", block(details.output_text)),
       "output" in details && section("Output", json(details.output)),
       details.result && details.result.result !== error?.message && section("Result", drawContent(details.result)),
       reasoning && section("Reasoning", block(reasoning)),
       details.reply && section("Reply", drawContent(details.reply)),
-      kind === "model" && (facts.number === null ? h("p.quiet", "What it was sent is stored when it ends.") : loaded(sent, drawSent)),
+      kind === "model" && (facts.number === null ? h("p.quiet", "What it was sent is stored when it ends.") : loaded(sent, (data) => drawSent(data, again))),
     );
   }
   return { show, draw };

@@ -50,12 +50,12 @@ const choicesOf = ({ type, enum: listed }) => listed ?? (type === "boolean" ? [t
 const isScalar = ({ type }) => ["string", "integer", "number"].includes(type);
 
 function drawField({ argument, place, isRequired, schema }) {
-  const kind = schema.format ?? (isScalar(schema) ? schema.type : "JSON");
+  const kind = schema.format ?? schema.contentEncoding ?? (isScalar(schema) ? schema.type : "JSON");
   const choices = choicesOf(schema);
   const usual = "default" in schema && `${JSON.stringify(schema.default)} if empty`;
   const hint = [!choices && kind, !isRequired && (usual || "optional"), schema.description].filter(Boolean).join(", ");
   const control = choices
-    ? field("select", place, {}, options([["", ""], ...choices.map((choice) => [JSON.stringify(choice), String(choice)])]))
+    ? field("select", place, {}, options([["", ""], ...choices.map((choice) => [JSON.stringify(choice)])]))
     : field(isScalar(schema) ? "input" : "textarea", place, { autocomplete: "off", spellcheck: "false" });
   return h("label", { key: argument }, h("span", argument, " ", quiet(hint)), control);
 }

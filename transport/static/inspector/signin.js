@@ -5,6 +5,7 @@ import { ask } from "./actions.js";
 export async function signIn(client, needsToken) {
   async function agentsWith(token) {
     if (token !== undefined) sessionStorage.token = token.trim().replace(/^Bearer\s+/i, "").replace(/[^ -~]/g, "?");
+    client.token = sessionStorage.token;
     return (await client.request("/v1/agents")).agents;
   }
   let agents = null;

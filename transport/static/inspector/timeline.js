@@ -37,7 +37,7 @@ export function drawWaterfall(spans, now, hrefOf, opened) {
       details,
     );
   });
-  return [h("ol.waterfall", rows), isSqueezed && h("p.quiet", "Long pauses are drawn shorter than they were.")];
+  return [h("ol.waterfall", rows), isSqueezed && h("p.quiet", "Waits, and time outside these rows, are drawn shorter than they were.")];
 }
 
 export function titleOf({ kind, name, facts }) {
@@ -57,10 +57,12 @@ export function factsOn({ kind, status, facts, usage, ended_at }) {
   return [
     ENTRIES[facts.entry],
     facts.caller && `for ${facts.caller}`,
-    facts.ended_by && (facts.ended_by === "recovered" ? "lost with its process" : "replaced by a newer run"),
+    facts.ended_by && (facts.ended_by === "recovered" ? "lost with its process, some time before the next run began" : "replaced by a newer run"),
     facts.stop_reason && `stopped because: ${facts.stop_reason}`,
     facts.asked_by && `asked by ${facts.asked_by}`,
     facts.is_repaired && "some of the history was left out",
+    facts.is_changed && "arguments changed by middleware",
+    facts.pause > 0.05 && `after a pause of ${duration(facts.pause, 2)}`,
     facts.is_tried_again && "tried again",
     facts.by && `by ${facts.by}`,
     kind === "wait" && ended_at === null && (facts.until ? `until ${clock(facts.until)}` : "with no deadline"),

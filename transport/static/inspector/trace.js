@@ -43,6 +43,7 @@ export function traceTab(context) {
 
   function drawTrace(data) {
     const { turn, spans, checkpoint_id, last_trouble } = data;
+    const again = { agent: turn.agent, context: data.context };
     const hrefOf = (span) => sessionHref(session.id, "trace", turn.id, ...(span.id === spanId ? [] : [span.id]));
     const turnTo = (place) => ((first = place), trace.refresh());
     const pages = (where) => pager(data, spans.length, where, turnTo);
@@ -52,12 +53,12 @@ export function traceTab(context) {
         data.is_newest && retryButton(session, turn.run_id, turn.status, "trace"),
         checkpoint_id === null
           ? quiet("Its start is no longer in the transcript, so it cannot be forked.")
-          : forkButton(session, turn.id, () => checkpoint_id, { label: "Fork and try again", runs: true }),
+          : forkButton(session, turn.id, () => ({ ...again, checkpoint_id }), { label: "Fork and try again", runs: true }),
         isOffThePage && h("a", { href: hrefOf(last_trouble) }, `Go to the last failure, in ${last_trouble.name}`),
       ),
       data.is_trimmed && h("p.quiet", "Retention has dropped some of this turn's records."),
       pages("top"),
-      drawWaterfall(spans, data.now, hrefOf, (span) => span.id === spanId && data.open?.id === spanId && details.draw(data.open, data.now)),
+      drawWaterfall(spans, data.now, hrefOf, (span) => span.id === spanId && data.open?.id === spanId && details.draw(data.open, data.now, again)),
       pages("bottom"),
     ];
   }
