@@ -1,6 +1,8 @@
 """The runtime's contact with clocks, threads and chance. The test kit replaces it."""
 
+import collections
 import contextlib
+import functools
 import random
 import secrets
 import sys
@@ -54,6 +56,8 @@ class Platform:
     def __init__(self) -> None:
         # Apart from the threads of users' code, so that blocked code never holds up a commit.
         self._storage_threads = trio.Semaphore(_STORAGE_THREADS)
+        self._finished: collections.deque[tuple[Any, Any]] = collections.deque()
+        self._is_loop_woken = False
 
     def now(self) -> float:
         return time.time()
@@ -74,8 +78,8 @@ class Platform:
         try:
             # Unnamed, since trio would rename the thread before and after every commit.
             trio.lowlevel.start_thread_soon(
-                lambda: function(*arguments),
-                lambda outcome: token.run_sync_soon(trio.lowlevel.reschedule, task, outcome),
+                functools.partial(function, *arguments),
+                functools.partial(self._hand_back, token, task),
             )
             result: T = await trio.lowlevel.wait_task_rescheduled(
                 lambda _: trio.lowlevel.Abort.FAILED
@@ -83,6 +87,18 @@ class Platform:
             return result
         finally:
             self._storage_threads.release()
+
+    def _hand_back(self, token: trio.lowlevel.TrioToken, task: Any, outcome: Any) -> None:
+        """In the thread. Waking the loop gives up the GIL, so it is not woken twice."""
+        self._finished.append((task, outcome))
+        if not self._is_loop_woken:
+            self._is_loop_woken = True
+            token.run_sync_soon(self._resume_finished)
+
+    def _resume_finished(self) -> None:
+        self._is_loop_woken = False
+        while self._finished:
+            trio.lowlevel.reschedule(*self._finished.popleft())
 
     def start_own_thread(self, function: Callable[[], Any]) -> Answer:
         """For work that may never end, and so must take no place from other sessions."""

@@ -267,11 +267,13 @@ class SessionFile:
     def commit(self, batch: Batch) -> None:
         """Make the batch durable. After a failure here only `close` may follow."""
         assert self._db is not None
+        assert self._db.in_transaction
         for hash, content in batch.blobs:
             with durable.storage_errors(f"the artifacts of {self._name}"):
                 blobs.place(blobs.folder_for(self._path), hash, content)
         try:
-            self._db.execute("COMMIT")
+            # `execute` would give up the GIL, and fight to get it back, four more times.
+            self._db.commit()
             if not (self.exists or self._path.exists()):
                 self._write_first_image(self._db)
         except (sqlite3.Error, OSError) as error:

@@ -89,7 +89,7 @@ async def serve(
         stream: trio.abc.Stream = socket
         if tls is not None:
             stream = trio.SSLStream(socket, tls, server_side=True, https_compatible=True)
-        upgrade = functools.partial(serve_socket, gate)
+        upgrade = functools.partial(serve_socket, gate, None if tls else socket.socket)
         connection = Connection(stream, checked_app, upgrade, limits.stall_seconds)
         gate.connections += 1
         try:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -25,16 +24,20 @@ from cellkeep.store_sqlite.values.errors import (
 from cellkeep.transport import wire
 from cellkeep.transport.server.connection import AsgiMessage
 from cellkeep.transport.server.gate import Access, Gate
+from cellkeep.transport.server.outlet import Outlet
 from cellkeep.transport.server.responses import error_body
 
 _PATH = re.compile(r"/v1/sessions/([^/]+)/ws")
 _REQUESTS_AT_ONCE = 64
 _FRAME_BYTES = 1000 * 1000
+_FRAME = b'{"events":[%b],"cursor":"%b"}'
 _POLICY_VIOLATION = 1008
 _TRY_AGAIN_LATER = 1013
 
 
-async def serve_socket(gate: Gate, scope: AsgiMessage, stream: trio.abc.Stream) -> None:
+async def serve_socket(
+    gate: Gate, socket: trio.socket.SocketType | None, scope: AsgiMessage, stream: trio.abc.Stream
+) -> None:
     """An error that is raised before the handshake becomes an HTTP response."""
     request = HTTPConnection(scope)
     gate.check_site(request.headers)
@@ -58,12 +61,13 @@ async def serve_socket(gate: Gate, scope: AsgiMessage, stream: trio.abc.Stream) 
         "seq": seq,
         "max_request_bytes": limits.request_bytes,
     }
+    outlet = Outlet(stream, socket)
     with contextlib.closing(feed), contextlib.suppress(trio_websocket.ConnectionClosed):
         async with open_background() as nursery:
             with trio.fail_after(min(2, limits.stall_seconds)):
                 handshake = await trio_websocket.wrap_server_stream(
                     nursery,
-                    stream,
+                    outlet,
                     # A little over the limit earns an error; far over it, a closed socket.
                     max_message_size=2 * limits.request_bytes,
                     receive_buffer_size=32 * 1024,
@@ -79,8 +83,8 @@ async def serve_socket(gate: Gate, scope: AsgiMessage, stream: trio.abc.Stream) 
                     await _refuse(handshake, protocol, error)
                     return
                 websocket = await handshake.accept(subprotocol=protocol)
-                await websocket.send_message(codec.to_text({"hello": hello}))
-                await _Socket(gate, access, session_id, websocket).serve(feed)
+                await outlet.send_text(codec.encode({"hello": hello}))
+                await _Socket(gate, access, session_id, websocket, outlet).serve(feed)
 
 
 async def _refuse(
@@ -113,7 +117,9 @@ class _Socket:
         access: Access,
         session_id: str,
         websocket: trio_websocket.WebSocketConnection,
+        outlet: Outlet,
     ) -> None:
+        self._outlet = outlet
         self._gate = gate
         self._visitor = access
         self._session_id = session_id
@@ -133,10 +139,17 @@ class _Socket:
                     farewell = error
         await _say_farewell(self._websocket, farewell)
 
+    async def _send(self, text: bytes) -> None:
+        if self._websocket.closed is not None:
+            raise trio_websocket.ConnectionClosed(self._websocket.closed)
+        await self._outlet.send_text(text)
+
     async def _send_events(self, feed: Feed) -> None:
+        cursor = feed.cursor
         while True:
-            for frame in _frames(parse_cursor(feed.cursor)[1], await feed.receive(), feed):
-                await self._websocket.send_message(frame)
+            items, before, cursor = await feed.receive(), cursor, feed.cursor
+            for frame in _frames(items, before, cursor):
+                await self._send(frame)
 
     async def _check_pulse(self) -> None:
         stall_seconds = self._gate.host.limits.stall_seconds
@@ -157,18 +170,21 @@ class _Socket:
             del frame
 
     async def _answer(self, frame: str | bytes) -> None:
-        async with contextlib.AsyncExitStack() as held:
-            held.callback(self._places.release)
+        held: list[trio.Lock | trio.Semaphore] = [self._places]
+        try:
             reply = await self._perform(frame, held)
             # A client that does not read keeps this task waiting; it must not keep the request too.
             del frame
-            await self._websocket.send_message(reply)
+            await self._send(reply)
+        finally:
+            for each in held:
+                each.release()
 
-    async def _perform(self, frame: str | bytes, held: contextlib.AsyncExitStack) -> str:
+    async def _perform(self, frame: str | bytes, held: list[trio.Lock | trio.Semaphore]) -> bytes:
         reply: dict[str, Any] = {"id": None}
         try:
             request = codec.parse(frame, "The frame")
-            if isinstance(request, dict) and isinstance(request.get("id"), str | int | float):
+            if isinstance(request, dict) and isinstance(request.get("id"), (str, int, float)):
                 reply["id"] = request["id"]
             if len(frame) > (limit := self._gate.host.limits.request_bytes):
                 raise TooLargeError(f"The frame is over the limit of {limit} bytes.")
@@ -176,25 +192,26 @@ class _Socket:
             with self._gate.holding(len(frame)):
                 if find_operation(name).is_read:
                     # Its answer may be large, so one is sent before the next is made.
-                    await held.enter_async_context(self._reading)
+                    await self._reading.acquire()
+                    held.append(self._reading)
                 reply["result"] = await self._visitor.call(self._session_id, name, arguments)
         except Exception as error:
             reply |= error_body(error)
             # Its frames hold the request, in a cycle that would wait for the collector.
             error.__traceback__ = None
-        return codec.to_text(reply)
+        return codec.encode(reply)
 
 
-def _frames(seq: int, items: list[Item], feed: Feed) -> Iterator[str]:
+def _frames(items: list[Item], before: str, after: str) -> list[bytes]:
     """All that is ready in one frame, unless a stock client would find that too large."""
     events = b",".join([item.json for item in items])
     if len(events) <= _FRAME_BYTES:
-        yield f'{{"events":[{events.decode()}],"cursor":"{feed.cursor}"}}'
-        return
-    epoch = parse_cursor(feed.cursor)[0]
+        return [_FRAME % (events, after.encode())]
+    frames, epoch, seq = [], parse_cursor(after)[0], parse_cursor(before)[1]
     for item in items:
         epoch, seq = position_after(item.event, epoch, seq)
-        yield f'{{"events":[{item.json.decode()}],"cursor":"{format_cursor(epoch, seq)}"}}'
+        frames.append(_FRAME % (item.json, format_cursor(epoch, seq).encode()))
+    return frames
 
 
 def _operation(request: Any) -> tuple[str, dict[str, Any]]:
