@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
+import msgspec
 
 from cellkeep.store_sqlite.sandbox import Sandbox
 from cellkeep.store_sqlite.values import codec
@@ -21,8 +22,8 @@ from cellkeep.store_sqlite.values.stored import Draft, Head, NewInput, StoredRun
 T = TypeVar("T")
 Screen = Callable[[NewInput], tuple[Message, ...]]
 
-HEAD_COLUMNS = [field.name for field in attrs.fields(Head)]
-head_row = operator.attrgetter(*HEAD_COLUMNS)
+HEAD_COLUMNS = Head.__struct_fields__
+head_row = msgspec.structs.astuple
 
 
 @attrs.frozen
@@ -80,8 +81,7 @@ class TransactionLostError(Exception):
         self.error = error
 
 
-@attrs.define
-class Transaction:
+class Transaction(msgspec.Struct):
     """A *rule* is a plain function that takes one of these first.
 
     It reads and writes through `db`, and may change `head`. If it raises, all that it did is
@@ -99,20 +99,20 @@ class Transaction:
     screen: Screen | None = None
     # Whether an earlier request of this batch changed anything.
     wrote: bool = False
-    events: list[NumberedEvent] = attrs.Factory(list)
+    events: list[NumberedEvent] = msgspec.field(default_factory=list)
     # Runs that closed here, by agent, for the closing hooks.
-    closed: list[tuple[str, TurnResult]] = attrs.Factory(list)
+    closed: list[tuple[str, TurnResult]] = msgspec.field(default_factory=list)
     # Artifacts' bytes by hash, to be made durable before the commit.
-    blobs: list[tuple[str, bytes | Path]] = attrs.Factory(list)
+    blobs: list[tuple[str, bytes | Path]] = msgspec.field(default_factory=list)
     # What cells' methods need. There is no sandbox on a connection that only reads.
     sandbox: Sandbox | None = None
     sockets: Sequence[Socket] = ()
-    broadcasts: list[Broadcast] = attrs.Factory(list)
+    broadcasts: list[Broadcast] = msgspec.field(default_factory=list)
     methods_called: int = 0
-    known_failures: Mapping[object, CellkeepError] = attrs.Factory(dict)
+    known_failures: Mapping[object, CellkeepError] = msgspec.field(default_factory=dict)
     # For traces. A method that failed is undone, and is reported even so.
-    activities: list[Activity] = attrs.Factory(list)
-    failed_methods: list[Activity] = attrs.Factory(list)
+    activities: list[Activity] = msgspec.field(default_factory=list)
+    failed_methods: list[Activity] = msgspec.field(default_factory=list)
     _changes_undone: int = 0
     _depth: int = 0
 
@@ -122,12 +122,9 @@ class Transaction:
         to_schema = self.sandbox.schema_changes if self.sandbox else 0
         return self.db.total_changes + to_schema + len(self.blobs) - self._changes_undone
 
-    def savepoint(self, *, is_alone: bool = False) -> "_Savepoint":
-        """If the block raises, undo all that it did, unless the whole transaction is gone.
-
-        A block that `is_alone` in the transaction leaves its SQL for the caller to roll back.
-        """
-        return _Savepoint(self, is_alone)
+    def savepoint(self) -> "_Savepoint":
+        """If the block raises, undo all that it did, unless the whole transaction is gone."""
+        return _Savepoint(self)
 
     @property
     def live_run(self) -> StoredRun | None:
@@ -177,8 +174,8 @@ class _Savepoint:
     It is a class because a generator that was cut off would roll back whenever it was collected.
     """
 
-    def __init__(self, tx: Transaction, is_alone: bool) -> None:
-        self._tx, self._depth, self._is_alone = tx, tx._depth, is_alone
+    def __init__(self, tx: Transaction) -> None:
+        self._tx, self._depth = tx, tx._depth
         self._before = head_row(tx.head), tx.run, tx.draft, tx.changes
         self._lists: list[list[Any]] = [
             tx.events,
@@ -208,8 +205,7 @@ class _Savepoint:
         self._execute("RELEASE")
 
     def _execute(self, verb: str) -> None:
-        if not self._is_alone:
-            self._tx.db.execute(f"{verb} part{self._depth}")
+        self._tx.db.execute(f"{verb} part{self._depth}")
 
 
 def load_event(body: str) -> Any:

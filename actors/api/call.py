@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import attrs
+import msgspec
 
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.mailbox import Lane
@@ -14,8 +14,7 @@ from cellkeep.store_sqlite.values.errors import OverloadedError
 R = TypeVar("R")
 
 
-@attrs.frozen
-class Call:
+class Call(msgspec.Struct, frozen=True):
     kernel: Kernel
     session_id: str
     caller: Caller

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.runtime.mailbox import Lane
@@ -23,7 +24,7 @@ async def fork(call: Call, to: str, *, checkpoint_id: Count | None = None) -> fo
     runs and other shared state are not. Raises `InvalidRequestError` if `to` exists, and
     `NotFoundError` if this session does not.
     """
-    target = attrs.evolve(call, session_id=check_session_id(to))
+    target = replace(call, session_id=check_session_id(to))
     copy = await call.write(lambda tx: forks.read_copy(tx, checkpoint_id))
     return await target.write(lambda tx: forks.write_copy(tx, copy, _blobs_of(call)))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.actors.middleware.context import MiddlewareContext
 from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook, hooks_for
@@ -139,4 +140,4 @@ class _Chain:
             usage=written.message.usage,
             metadata=codec.copy(codec.repair(message.metadata)),
         )
-        return Answer(attrs.evolve(written, message=made), why_unfinished(reply))
+        return Answer(replace(written, message=made), why_unfinished(reply))

@@ -114,7 +114,7 @@ class AnthropicModel:
                 stream=True,
                 extra_body=body,
             ) as response:
-                await streams.read(response.http_response, reader, keys)
+                await streams.read(response.http_response, reader, keys, request._kernel)
         except sdk.APIStatusError as error:
             headers = error.response.headers
             raise refusals.from_response(

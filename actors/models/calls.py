@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
+import msgspec
 
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.models import omissions, output
@@ -33,8 +34,7 @@ _UNFINISHED = {
 }
 
 
-@attrs.frozen(kw_only=True)
-class ModelCall:
+class ModelCall(msgspec.Struct, frozen=True, kw_only=True):
     """What to ask of a model, apart from the messages, which come from the session."""
 
     model: Model
@@ -50,8 +50,7 @@ class ModelCall:
     retries: int | None
 
 
-@attrs.frozen
-class Answer:
+class Answer(msgspec.Struct, frozen=True):
     """A model's message. `unfinished` says why, if it was cut off, filtered or refused."""
 
     written: Written

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, get_args
 
 import attrs
+import msgspec
 import trio
 
 from cellkeep.actors.api.call import Call
@@ -101,10 +102,9 @@ class Model(Protocol):
         """Push one message into `reply`. Raise `ModelError(retryable=True)` to be asked again."""
 
 
-@attrs.define
-class _OpenPart:
+class _OpenPart(msgspec.Struct):
     is_reasoning: bool
-    chunks: list[str] = attrs.Factory(list)
+    chunks: list[str] = msgspec.field(default_factory=list)
     signature: str | None = None
     redacted: bool = False
 
@@ -177,7 +177,7 @@ class Reply:
         if not isinstance(text, str):
             raise TypeError(f"a reply takes text, not {type(text).__name__}")
         if text:
-            text = codec.repair(text)
+            text = text if text.isascii() else codec.repair(text)
             self._show(kind(run_id=self._run_id, message_id=self._message_id, text=text))
             self._open_part(kind is ReasoningDelta).chunks.append(text)
         self._deltas += 1

@@ -54,6 +54,8 @@ def remaining(window: Window, omissions: Omissions) -> list[tuple[int, Message]]
 
 async def apply(request: ModelRequest, window: Window, omissions: Omissions) -> tuple[Message, ...]:
     changed = {int(name.partition("/")[0]) for name in (*omissions.shortened, *omissions.withheld)}
+    if window.is_plain and not (changed or omissions.reasoning_before):
+        return window.messages[max(0, omissions.messages_before - window.start) :]
     sent = []
     for position, message in remaining(window, omissions):
         if message.metadata is not None or (message.source_data and message.role != "assistant"):

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from cellkeep.actors.models import refusals
 from cellkeep.actors.models.model import Reply
+from cellkeep.actors.models.pacing import pace
 from cellkeep.actors.models.refusals import Keys
+from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.store_sqlite.values.errors import ModelError, describe
 from cellkeep.store_sqlite.values.records import FinishReason, Usage
 
@@ -34,7 +36,7 @@ def timeout(silence: float) -> httpx2.Timeout:
     return httpx2.Timeout(silence, connect=min(silence, _CONNECT_SECONDS), pool=None)
 
 
-async def read(response: httpx2.Response, reader: Reader, keys: Keys) -> None:
+async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Kernel) -> None:
     import httpx2
 
     if response.status_code != 200:
@@ -45,6 +47,7 @@ async def read(response: httpx2.Response, reader: Reader, keys: Keys) -> None:
             f"The model's server sent {kind}, not a stream. Does its base URL lack a /v1?",
             cause="not_a_stream",
         )
+    pace(response.extensions.get("network_stream"), kernel.platform.pause_between_reads)
     source = httpx2.EventSource(response, _LARGEST_EVENT)
     async with contextlib.aclosing(aiter(source)) as events:  # type: ignore[type-var]
         async for event in events:

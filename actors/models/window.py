@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-import attrs
+from msgspec.structs import replace
 
 from cellkeep.actors.models import attachments
 from cellkeep.actors.runtime.history import Bounds, Window
@@ -13,7 +13,8 @@ from cellkeep.store_sqlite.values.records import Message
 
 async def read_window(port: Port, bounds: Bounds) -> Window:
     """`bounds.size` is in characters."""
-    return _with_results_behind_their_calls(await port.window(bounds, size_with_files))
+    window = await port.window(bounds, size_with_files)
+    return window if window.is_plain else _with_results_behind_their_calls(window)
 
 
 def _with_results_behind_their_calls(window: Window) -> Window:
@@ -28,7 +29,7 @@ def _with_results_behind_their_calls(window: Window) -> Window:
         return window
     order = sorted(range(len(places)), key=places.__getitem__)
     messages, sizes = [window.messages[i] for i in order], [window.sizes[i] for i in order]
-    return attrs.evolve(window, messages=tuple(messages), sizes=tuple(sizes))
+    return replace(window, messages=tuple(messages), sizes=tuple(sizes))
 
 
 def start_with_room(window: Window) -> int:

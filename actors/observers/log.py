@@ -1,5 +1,6 @@
 """What the kernel reports, as lines in the log."""
 
+import logging
 from collections.abc import Sequence
 
 from cellkeep.actors.logs import about, log
@@ -18,7 +19,7 @@ _MOST_LISTED = 20
 
 class Log(Observer):
     def committed(self, session_id: str, events: Sequence[NumberedEvent]) -> None:
-        for event in events:
+        for event in events if log.isEnabledFor(logging.INFO) else ():
             if isinstance(event, RunStarted):
                 about(session_id, event.run_id).info("%s: %s", event.type, event.entry)
             elif isinstance(event, RunFinished):

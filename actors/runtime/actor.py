@@ -12,6 +12,7 @@ import trio
 
 from cellkeep.actors.runtime import salvage
 from cellkeep.actors.runtime.actor_states import OPEN, TRANSITIONS, UNCERTAIN, Happening, State
+from cellkeep.actors.runtime.bell import Bell
 from cellkeep.actors.runtime.courier import Courier
 from cellkeep.actors.runtime.history import History
 from cellkeep.actors.runtime.interfaces import Neighbours
@@ -52,7 +53,7 @@ class Actor:
         # The requests that have left the mailbox and have no answer yet.
         self._in_flight: list[Request] = []
         self._deleters: list[Request] = []
-        self._at_the_fence = trio.lowlevel.ParkingLot()
+        self._at_the_fence = Bell()
         self._task: RunTask | None = None
         self._courier = Courier(around, neighbours)
         self._method_thread = MethodThread(around, session_id)
@@ -62,7 +63,7 @@ class Actor:
 
     async def pass_fence(self, run_id: str) -> None:
         while self._state in UNCERTAIN:
-            await self._at_the_fence.park()
+            await self._at_the_fence.wait()
         fence(self.stream.run, run_id)
 
     @property
@@ -201,7 +202,8 @@ class Actor:
                 self._deleters.append(request)
             else:
                 request.give(answer)
-        if self._at_the_fence.unpark_all():
+        if self._at_the_fence.waiting:
+            self._at_the_fence.ring()
             # trio runs each round of tasks in any order; after two rounds the effects have started.
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
@@ -256,7 +258,7 @@ class Actor:
         if (driver := around.drivers.get(run.agent)) is None:
             if not around.is_passive and run.id != self._run_without_driver:
                 self._run_without_driver = run.id
-                around.observer.run_lacks_driver(self.session_id, run)
+                around.observer.run_lacks_driver(self.session_id, run.public())
         elif not around.tasks.is_draining:
             self._task = RunTask(around, self, run)
             around.tasks.start_work(self._task.drive, driver)
@@ -303,7 +305,7 @@ class Actor:
         elif error.cause == "damaged" and not was_open:
             left = salvage.of_damaged_file(failed)
         self._note(Happening.RESET)
-        self._at_the_fence.unpark_all()
+        self._at_the_fence.ring()
         await self._answer_after_failure(left, error)
 
     async def _answer_after_failure(self, left: salvage.Unanswered, error: CellkeepError) -> None:

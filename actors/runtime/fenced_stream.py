@@ -45,6 +45,16 @@ class FencedStream(Stream):
         self.run, self._children, self._held = None, frozenset(), None
         self._preview = None  # That commit may have stored it, and a stop would store it again.
 
+    def show(self, run_id: str, event: Preview) -> None:
+        """`preview`, for the run itself, which must hear if it has lost its session."""
+        fence(self.run, run_id)
+        if self._held is not None:
+            self._held.append(event)
+        elif self.parent is None:
+            self.publish((event,))
+        else:
+            self._send((event,))
+
     def preview(self, event: Preview) -> None:
         if self._held is not None:
             self._held.append(event)

@@ -3,10 +3,10 @@
 An *exchange* is a user's message and all that follows it, up to the user's next message.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import attrs
+import msgspec
 
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, Rewound
 from cellkeep.store_sqlite.values.records import Message
@@ -20,8 +20,7 @@ class Bounds(NamedTuple):
     size: int
 
 
-@attrs.frozen
-class Window:
+class Window(msgspec.Struct, frozen=True):
     """The newest whole exchanges within the bounds, and always the latest one.
 
     So a window never parts a call from its result. `start` is the first message's position in
@@ -35,6 +34,8 @@ class Window:
     bounds: Bounds
     # Whether the bounds keep out any message that is still stored.
     has_slid: bool
+    # Each result follows its call, and no message holds what only its sender may see.
+    is_plain: bool = False
 
     @property
     def exchange_starts(self) -> list[int]:
@@ -53,6 +54,9 @@ class History:
         self._file_sizes: Mapping[str, int] = {}
         self._start = 0
         self._bounds: Bounds | None = None
+        # So that a request need not go through all messages to find that they are as usual.
+        self._is_plain = True
+        self._last_calls: Container[str | None] = ()
 
     def covers(self, bounds: Bounds) -> bool:
         """Whether `window` can answer without reading the file."""
@@ -60,7 +64,7 @@ class History:
 
     def load(self, start: int, messages: list[Message], file_sizes: Mapping[str, int]) -> None:
         self._start, self._messages, self._file_sizes = start, messages, file_sizes
-        self._sizes = []
+        self._sizes, self._is_plain, self._last_calls = [], True, ()
 
     def absorb(self, events: Iterable[NumberedEvent], message_count: int) -> None:
         for event in events:
@@ -77,7 +81,9 @@ class History:
     def window(self, first_stored: int, bounds: Bounds, size_of: SizeOf) -> Window:
         """Retention has dropped the messages before `first_stored`, so no run may see them."""
         messages, sizes = self._messages or [], self._sizes
-        sizes += [size_of(message, self._file_sizes) for message in messages[len(sizes) :]]
+        for message in messages[len(sizes) :]:
+            sizes.append(size_of(message, self._file_sizes))
+            self._is_plain = self._is_plain and self._is_as_usual(message)
         self._forget(max(0, first_stored - self._start))
         is_too_much = len(messages) > bounds.messages or sum(sizes) > bounds.size
         if is_too_much or self._start > first_stored:
@@ -85,8 +91,21 @@ class History:
         self._bounds = bounds
         has_slid = self._start > first_stored
         return Window(
-            self._start, tuple(messages), tuple(sizes), self._file_sizes, bounds, has_slid
+            self._start,
+            tuple(messages),
+            tuple(sizes),
+            self._file_sizes,
+            bounds,
+            has_slid,
+            self._is_plain,
         )
+
+    def _is_as_usual(self, message: Message) -> bool:
+        if message.role != "tool":
+            self._last_calls = [call.id for call in message.tool_calls]
+        elif message.call_id not in self._last_calls:
+            return False
+        return message.metadata is None and (message.role == "assistant" or not message.source_data)
 
     def _forget(self, count: int) -> None:
         del (self._messages or [])[:count], self._sizes[:count]

@@ -6,6 +6,7 @@ from typing import Any
 
 import trio
 
+from cellkeep.actors.runtime.bell import Bell
 from cellkeep.store_sqlite.disk.session_file import Rule
 from cellkeep.store_sqlite.values.errors import OverloadedError, TransportError
 
@@ -83,7 +84,7 @@ class Mailbox:
         self._bound = bound
         self._waiting: list[Request] = []
         self._counts: collections.Counter[Lane] = collections.Counter()
-        self._doorbell = trio.lowlevel.ParkingLot()
+        self._doorbell = Bell()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -91,21 +92,23 @@ class Mailbox:
     def put(self, rule: Rule, lane: Lane = Lane.UNBOUNDED, *, is_small: bool = False) -> Request:
         if self.is_closed:
             raise closed_error()
-        if lane is not Lane.UNBOUNDED and self._counts[lane] >= self._bound:
-            raise OverloadedError(
-                f"{self._bound} requests already wait for this session. Try again shortly.",
-                cause="mailbox_full",
-            )
-        self._counts[lane] += 1
+        if lane is not Lane.UNBOUNDED:
+            if self._counts[lane] >= self._bound:
+                raise OverloadedError(
+                    f"{self._bound} requests already wait for this session. Try again shortly.",
+                    cause="mailbox_full",
+                )
+            self._counts[lane] += 1
         self._waiting.append(request := Request(rule, lane, is_small=is_small))
-        self.ring()
+        self._doorbell.ring()
         return request
 
     def take_batch(self) -> list[Request]:
         batch = self._waiting[:_LARGEST_BATCH]
         del self._waiting[:_LARGEST_BATCH]
         for request in batch:
-            self._counts[request.lane] -= 1
+            if request.lane is not Lane.UNBOUNDED:
+                self._counts[request.lane] -= 1
         return batch
 
     def take_all(self) -> list[Request]:
@@ -115,10 +118,10 @@ class Mailbox:
 
     def ring(self) -> None:
         """Have the actor look again at its mailbox, and at whether it is idle."""
-        self._doorbell.unpark_all()
+        self._doorbell.ring()
 
     async def wait_for_ring(self) -> None:
-        await self._doorbell.park()
+        await self._doorbell.wait()
 
     def close(self) -> None:
         self.is_closed = True

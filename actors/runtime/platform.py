@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import trio
 
+from cellkeep.actors.runtime.load import Load
 from cellkeep.actors.runtime.mailbox import Answer
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
@@ -58,6 +59,7 @@ class Platform:
         self._storage_threads = trio.Semaphore(_STORAGE_THREADS)
         self._finished: collections.deque[tuple[Any, Any]] = collections.deque()
         self._is_loop_woken = False
+        self._load = Load()
 
     def now(self) -> float:
         return time.time()
@@ -67,6 +69,9 @@ class Platform:
 
     def jitter(self) -> float:
         return random.random()
+
+    def pause_between_reads(self) -> float:
+        return self._load.pause()
 
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         """Not cancellable once begun. `trio.to_thread` does the same at twice the cost."""

@@ -132,8 +132,7 @@ class Port:
 
     def preview(self, event: Preview) -> None:
         """Show subscribers something that is not stored, such as a piece of text."""
-        self.check_fence()
-        self._actor.stream.preview(event)
+        self._actor.stream.show(self.run.id, event)
 
     async def window(self, bounds: Bounds, size_of: SizeOf) -> Window:
         """The newest messages. They come from memory where it has them, and else from the file."""

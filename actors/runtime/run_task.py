@@ -2,8 +2,8 @@
 
 import functools
 
-import attrs
 import trio
+from msgspec.structs import replace
 
 from cellkeep.actors.runtime.interfaces import OwnActor
 from cellkeep.actors.runtime.mailbox import Lane
@@ -44,7 +44,7 @@ class RunTask:
         if not (self._port.model_calls or work):
             return draft
         records = tuple(notes.record() for notes in self._port.model_calls)
-        return attrs.evolve(draft or Draft(self.run.id), model_calls=records, work_notes=work)
+        return replace(draft or Draft(self.run.id), model_calls=records, work_notes=work)
 
     async def drive(self, driver: Driver) -> None:
         with self._scope:

@@ -4,8 +4,9 @@ import collections
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 
-import trio
+import msgspec
 
+from cellkeep.actors.runtime.bell import Bell
 from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
@@ -28,14 +29,15 @@ _BUFFER_ITEMS = 2048
 _BUFFER_BYTES = 1024 * 1024
 
 
-class Item:
+class Item(msgspec.Struct, gc=False):
     """An event, encoded once for all its readers."""
 
-    __slots__ = ("event", "json")
+    event: Event
+    json: bytes
 
-    def __init__(self, event: Event) -> None:
-        self.event = event
-        self.json = codec.encode(event)
+    @classmethod
+    def of(cls, event: Event) -> "Item":
+        return cls(event, codec.encode(event))
 
 
 class _MessageSoFar:
@@ -55,7 +57,7 @@ class Stream:
         self.head: tuple[str | None, int] | None = None
         self.error: Exception | None = None
         self._readers: list[weakref.ref[Subscription]] = []
-        self._moved = trio.lowlevel.ParkingLot()
+        self._moved = Bell()
         self._preview: _MessageSoFar | None = None
 
     def move_to(self, epoch: str | None, seq: int) -> None:
@@ -64,8 +66,9 @@ class Stream:
             self._preview = None
             for reader in self.readers:
                 reader.fall_behind()
-        self.head = (epoch, seq)
-        self._moved.unpark_all()
+        if self.head != (epoch, seq):
+            self.head = (epoch, seq)
+            self._moved.ring()
 
     @property
     def readers(self) -> list["Subscription"]:
@@ -81,24 +84,28 @@ class Stream:
     def publish(self, events: Sequence[Event]) -> None:
         items, size = [], 0
         for event in events:
-            self._note(event)
+            preview = self._preview
+            if type(event) is TextDelta and preview and preview.message_id == event.message_id:
+                preview.text.append(event.text)
+            else:
+                self._note(event)
             if self._readers:
-                items.append(item := Item(event))
+                items.append(item := Item(event, codec.encode(event)))
                 size += len(item.json)
         for reference in self._readers:
             if (reader := reference()) is not None:
                 reader.offer(items, size)
-        if self._moved:
-            self._moved.unpark_all()
+        if self._moved.waiting:
+            self._moved.ring()
 
     def close(self, error: Exception) -> None:
         self.error = error
-        self._moved.unpark_all()
+        self._moved.ring()
 
     async def wait(self) -> None:
         if self.error is not None:
             raise self.error
-        await self._moved.park()
+        await self._moved.wait()
 
     def partial(self) -> Partial | None:
         """The message so far, as an event for a subscriber that joins in the middle."""
@@ -119,9 +126,7 @@ class Stream:
 
     def _note(self, event: Event) -> None:
         preview = self._preview
-        if type(event) is TextDelta and preview and preview.message_id == event.message_id:
-            preview.text.append(event.text)
-        elif isinstance(event, TextDelta | ReasoningDelta | Partial):
+        if isinstance(event, (TextDelta, ReasoningDelta, Partial)):
             if not preview or preview.message_id != event.message_id or type(event) is Partial:
                 preview = self._preview = _MessageSoFar(event.run_id, event.message_id)
             (preview.reasoning if type(event) is ReasoningDelta else preview.text).append(
@@ -131,7 +136,7 @@ class Stream:
                 preview.reasoning.append(event.reasoning)
         elif isinstance(event, NumberedEvent) and self.head is not None:
             self.head = (self.head[0], event.seq)
-            if isinstance(event, RunFinished | RunTerminated) or (
+            if isinstance(event, (RunFinished, RunTerminated)) or (
                 preview and type(event) is MessageAdded and event.message.id == preview.message_id
             ):
                 self._preview = None
@@ -198,7 +203,7 @@ class Subscription:
 
     def _go_live(self, epoch: str | None) -> None:
         partial = self._stream.partial()
-        self._buffer = [*self._broadcasts, *([Item(partial)] if partial else [])]
+        self._buffer = [*self._broadcasts, *([Item.of(partial)] if partial else [])]
         self.epoch, self._buffered_bytes, self._broadcast_bytes = epoch, 0, 0
         self._broadcasts.clear()
 
@@ -235,7 +240,7 @@ class Subscription:
         # A mirror can lag behind the file that it reads; then there is nothing to do but wait.
         if not page.events and self._stream.head == before != (self.epoch, self.seq):
             await self._stream.wait()
-        return [Item(event) for event in page.events]
+        return [Item.of(event) for event in page.events]
 
 
 def position_after(event: Event, epoch: str | None, seq: int) -> tuple[str | None, int]:

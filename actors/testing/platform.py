@@ -67,6 +67,9 @@ class VirtualPlatform(Platform):
     def jitter(self) -> float:
         return self._random.random()
 
+    def pause_between_reads(self) -> float:
+        return 0
+
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         await trio.lowlevel.checkpoint()
         try:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-import attrs
 import trio
+from msgspec.structs import replace
 
 from cellkeep.actors.middleware.around_tool import wraps_tools
 from cellkeep.actors.runtime.port import Port
@@ -69,4 +69,4 @@ async def plan_for(port: Port, tools: Mapping[str, Tool], call: ToolCall) -> Pla
     if plan.child and port.run.parent and port.run.parent.depth >= deepest:
         return Plan(refusal=f"Sub-agents can be nested only {deepest} deep. Do this yourself.")
     is_run_elsewhere = plan.child or plan.client or plan.is_method
-    return attrs.evolve(plan, is_wrapped=True) if is_run_elsewhere and wraps_tools(port) else plan
+    return replace(plan, is_wrapped=True) if is_run_elsewhere and wraps_tools(port) else plan

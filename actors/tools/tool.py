@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, overload
 
 import attrs
+import msgspec
 
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.bridges.user_code import is_async
@@ -97,8 +98,7 @@ def check_arguments(tool: Tool, given: Any) -> dict[str, Any]:
     return copied if tool._parameters is None else tool._parameters.check(copied, what)
 
 
-@attrs.frozen
-class BoundCall:
+class BoundCall(msgspec.Struct, frozen=True):
     """A call that is ready to run. `function` takes no arguments."""
 
     function: Callable[[], Any]

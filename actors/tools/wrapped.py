@@ -6,8 +6,8 @@ over and unwinds the middleware, which runs again from the top once the result i
 
 from typing import Any, get_args
 
-import attrs
 import trio
+from msgspec.structs import replace
 
 from cellkeep.actors.middleware.around_tool import around_tool
 from cellkeep.actors.runtime.port import Port
@@ -32,7 +32,7 @@ from cellkeep.store_sqlite.values.stored import CallEnding, OpenCall
 class WrappedCall:
     def __init__(self, port: Port, tool: Tool | None, call: OpenCall) -> None:
         self._port, self._tool = port, tool
-        self._call = attrs.evolve(call, plan=attrs.evolve(call.plan, is_wrapped=True))
+        self._call = replace(call, plan=replace(call.plan, is_wrapped=True))
         self._ending = call.ending
         self._handed_over = trio.CancelScope()
         self._one_at_a_time = trio.Lock()
@@ -100,7 +100,7 @@ class WrappedCall:
         if plan.approval:
             raise InvalidRequestError("The new arguments would need an approval.")
         self._port.work_log.changed_arguments(call.id, arguments)
-        return attrs.evolve(call, arguments=arguments)
+        return replace(call, arguments=arguments)
 
     async def _perform(self, call: OpenCall) -> CallEnding:
         port, tool = self._port, self._tool

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-import attrs
 import msgspec
+from msgspec.structs import replace
 
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import whole_result
@@ -68,7 +68,7 @@ class ToolCalls:
         wait = OpenWait(path=place.path, kind="call", name=made.name, note=place.note)
         await recorder.speech.reply.tool_call(made.name, made.arguments)
         unstored = recorder.take_unstored(with_text=True)
-        plan = attrs.evolve(plan, path=place.path, key=key)
+        plan = replace(plan, path=place.path, key=key)
         await recorder.begin_wait(waiting.begin_call, wait, unstored, plan)
         return wait
 

@@ -6,7 +6,6 @@ import fcntl
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator
 from pathlib import Path
 
 from cellkeep.store_sqlite.values.errors import StorageError
@@ -101,9 +100,15 @@ def storage_error(error: Exception, name: object) -> StorageError:
     )
 
 
-@contextlib.contextmanager
-def storage_errors(name: object) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError) as error:
-        raise storage_error(error, name) from error
+class storage_errors:
+    """A context manager. Every batch enters it, and a generator would cost five times as much."""
+
+    def __init__(self, name: object) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, (sqlite3.Error, OSError)):
+            raise storage_error(error, self._name) from error

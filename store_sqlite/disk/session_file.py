@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import msgspec
 
 from cellkeep.store_sqlite.board import artifacts
@@ -41,13 +40,13 @@ _SAVE_HEAD = (
 OUTLOOK = f"""SELECT ({timers.NEXT_DUE}), EXISTS (SELECT 1 FROM _ck_outbox),
     (SELECT group_concat(child, '/') FROM _ck_open_calls),
     (SELECT min(position) FROM _ck_messages), EXISTS (SELECT 1 FROM _ck_queue)"""
+_ABOUT_QUESTIONS = {CallPending, CallAnswered}
 # A sub-agent's questions are its parent's too, and are listed there.
 _INBOX = """SELECT body FROM _ck_questions WHERE is_open AND (
     SELECT json_extract(body, '$.parent') IS NULL FROM _ck_runs WHERE id = ?) ORDER BY rowid"""
 
 
-@attrs.frozen
-class View:
+class View(msgspec.Struct, frozen=True):
     """The session as of its last commit: all that its actor needs between batches."""
 
     head: Head
@@ -68,8 +67,7 @@ class View:
         return AT_ONCE if has_work else self.due
 
 
-@attrs.frozen
-class Batch:
+class Batch(msgspec.Struct, frozen=True):
     """What a batch did. Each answer is a rule's result, or the exception that it raised."""
 
     answers: list[Any]
@@ -226,12 +224,17 @@ class SessionFile:
         tx.caller, tx.screen = ANYONE, None
         before = tx.changes, head_row(tx.head)
         try:
-            with tx.savepoint(is_alone=is_alone):
+            if is_alone:
                 answer = rule(tx)
+            else:
+                with tx.savepoint():
+                    answer = rule(tx)
         except Exception as error:
             # A full disk rolls back the whole transaction, so the whole batch must fail.
             if not tx.db.in_transaction:
                 raise
+            if is_alone:  # `_finish` rolls back the rest.
+                tx.broadcasts, tx.activities = [], []
             return self._explain(error)
         tx.wrote = tx.wrote or (tx.changes, head_row(tx.head)) != before
         return answer
@@ -246,7 +249,7 @@ class SessionFile:
     def _view_of(self, tx: Transaction, *, is_first: bool = False) -> View:
         due, owes_letters, children, first_position, has_queued = tx.db.execute(OUTLOOK).fetchone()
         inbox = self.view.inbox
-        if is_first or any(type(event) in (CallPending, CallAnswered) for event in tx.events):
+        if is_first or not _ABOUT_QUESTIONS.isdisjoint(map(type, tx.events)):
             inbox = read_inbox(tx.db, tx.head)
         state_json = self.view.state_json
         if tx.head.state_seq != self.view.head.state_seq:

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import calls, open_waits, outbox, questions
 from cellkeep.store_sqlite.rules.continuing import continue_if_ready
@@ -133,7 +134,7 @@ def _take_answer(tx: Transaction, call_id: str, kind: AnswerKind, answer: dict[s
     call = calls.find(tx, call_id)
     assert call is not None
     if kind == "approved":
-        calls.save(tx, attrs.evolve(call, stage="approved"))
+        calls.save(tx, replace(call, stage="approved"))
         if call.plan.path is not None:
             open_waits.set_ready(tx, call.plan.path)
     elif kind == "denied":

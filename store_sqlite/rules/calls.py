@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules import open_waits, outbox, questions, traces, transcript
@@ -60,7 +60,7 @@ def open_call(
         opened_at=tx.now if run.span else None,
     )
     if plan.is_mirrored:
-        return save(tx, attrs.evolve(call, stage="planned"))
+        return save(tx, replace(call, stage="planned"))
     return ask(tx, call, "approval") if plan.approval else start(tx, run, call)
 
 
@@ -68,7 +68,7 @@ def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     """Make a call runnable. From this commit on it may have had its effect."""
     if (call.plan.child or call.plan.client) and not call.plan.is_wrapped:
         return hand_over(tx, run, call)
-    return save(tx, attrs.evolve(call, stage="started", started_by=run.id))
+    return save(tx, replace(call, stage="started", started_by=run.id))
 
 
 def hand_over(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
@@ -80,7 +80,7 @@ def hand_over(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     post_spawn(tx, run, call, child)
     tx.write("INSERT OR IGNORE INTO _ck_children VALUES (?)", child)
     tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=call.plan.child))
-    return save(tx, attrs.evolve(call, stage="delegated", child=child))
+    return save(tx, replace(call, stage="delegated", child=child))
 
 
 def ask(tx: Transaction, call: OpenCall, kind: Literal["approval", "client_tool"]) -> OpenCall:
@@ -93,7 +93,7 @@ def ask(tx: Transaction, call: OpenCall, kind: Literal["approval", "client_tool"
         deadline=None if timeout is None else tx.now + timeout,
     )
     questions.ask(tx, pending)
-    return save(tx, attrs.evolve(call, stage="asking"))
+    return save(tx, replace(call, stage="asking"))
 
 
 def settle(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> None:
@@ -101,7 +101,7 @@ def settle(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> No
     if not call.plan.is_wrapped:
         close(tx, call, outcome, result)
         return
-    save(tx, attrs.evolve(call, stage="started", child=None, ending=CallEnding(outcome, result)))
+    save(tx, replace(call, stage="started", child=None, ending=CallEnding(outcome, result)))
     if call.plan.path is not None:
         open_waits.set_ready(tx, call.plan.path)
 

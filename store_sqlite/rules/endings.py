@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import (
     calls,
@@ -27,14 +27,14 @@ def end(tx: Transaction, run: StoredRun, status: Ending, error: Failure | None =
     if status != "completed":
         calls.give_up(tx, "the run was stopped" if status == "interrupted" else "the run failed")
     runs.set_session_status(tx, status)
-    ended = attrs.evolve(runs.with_status(run, status), error=error, ended_at=tx.now)
+    ended = replace(runs.with_status(run, status), error=error, ended_at=tx.now)
     traces.turn_ended(tx, ended)
     if run.status == "running":
         closing = RunFinished(run_id=run.id, status=status, error=error, usage=run.usage)
-        return _close(tx, attrs.evolve(ended, end_seq=tx.emit(closing)))
+        return _close(tx, replace(ended, end_seq=tx.emit(closing)))
     # A suspended run has had its closing event and its hook.
     seq = tx.emit(StatusChanged(status=status, version=tx.head.version))
-    runs.save(tx, ended := attrs.evolve(ended, end_seq=seq))
+    runs.save(tx, ended := replace(ended, end_seq=seq))
     report_to_parent(tx)
     return ended
 
@@ -48,7 +48,7 @@ def stop(
         message = Message(
             id=draft.message_id, role="assistant", run_id=run.id, text=draft.text, interrupted=True
         )
-        run = attrs.evolve(run, reply_seq=transcript.append(tx, message), finish_reason=None)
+        run = replace(run, reply_seq=transcript.append(tx, message), finish_reason=None)
         transcript.checkpoint(tx, "step")
     return end(tx, run, status, error)
 
@@ -65,7 +65,7 @@ def step_aside(tx: Transaction, run: StoredRun) -> None:
 
 def _suspended(tx: Transaction, run: StoredRun) -> StoredRun:
     seq = tx.emit(RunFinished(run_id=run.id, status="suspended", usage=run.usage))
-    return attrs.evolve(runs.with_status(run, "suspended"), end_seq=seq, ended_at=tx.now)
+    return replace(runs.with_status(run, "suspended"), end_seq=seq, ended_at=tx.now)
 
 
 def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> None:
@@ -84,7 +84,7 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
                 by=winner.run_id,
             )
         )
-        ended = attrs.evolve(runs.with_status(run, "superseded"), end_seq=seq, ended_at=tx.now)
+        ended = replace(runs.with_status(run, "superseded"), end_seq=seq, ended_at=tx.now)
         runs.save(tx, ended)
         if not goes_on:
             _note_for_hook(tx, ended)

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import (
     answers,
@@ -117,7 +118,7 @@ def _count_usage(tx: Transaction, run_id: str | None, ended: TurnResult) -> None
     spent = ended.usage if ended.total_usage == NO_USAGE else ended.total_usage
     run = runs.find(tx, run_id) if run_id and spent != NO_USAGE else None
     if run is not None and transcript.reserve_id(tx, f"usage of {ended.session_id}"):
-        runs.save(tx, attrs.evolve(run, child_usage=run.child_usage + spent))
+        runs.save(tx, replace(run, child_usage=run.child_usage + spent))
 
 
 def _mirror_questions(tx: Transaction, child: str, pending: list[PendingCall]) -> bool:

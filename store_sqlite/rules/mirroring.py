@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import (
     calls,
@@ -117,7 +118,7 @@ def ask(tx: Transaction, key: str, kind: Literal["approval", "client_tool"]) -> 
 def suspend(tx: Transaction) -> None:
     """The framework has stopped, so none of its calls is under way."""
     for call in waits.ready_calls(tx):
-        calls.save(tx, attrs.evolve(call, stage="planned"))
+        calls.save(tx, replace(call, stage="planned"))
     endings.suspend(tx, _run(tx))
 
 

@@ -1,11 +1,13 @@
 """The records of model calls. They ride in a commit that the run makes anyway."""
 
+import functools
 import hashlib
 from collections.abc import Iterable
 from typing import Annotated
 
 import attrs
 from msgspec import Meta
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import runs, traces
 from cellkeep.store_sqlite.transaction import Transaction
@@ -91,7 +93,7 @@ def store(tx: Transaction, run: StoredRun, calls: Iterable[NewModelCall]) -> Sto
         tx.write("INSERT INTO _ck_model_calls VALUES (NULL, ?, ?, ?, ?, ?)", *row)
         spent += call.usage
         traces.model_called(tx, call)
-    return run if spent == NO_USAGE else runs.save(tx, attrs.evolve(run, usage=run.usage + spent))
+    return run if spent == NO_USAGE else runs.save(tx, replace(run, usage=run.usage + spent))
 
 
 def trim(tx: Transaction) -> None:
@@ -104,6 +106,7 @@ def trim(tx: Transaction) -> None:
     tx.write("DELETE FROM _ck_rewound WHERE until <= ?", tx.head.trimmed_seq)
 
 
+@functools.lru_cache(maxsize=32)
 def _digest(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 

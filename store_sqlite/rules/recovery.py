@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import runs, steps
 from cellkeep.store_sqlite.rules.fence import fence
@@ -42,10 +42,10 @@ def attempts_with_this(run: StoredRun) -> int:
 def count_attempt(tx: Transaction, run_id: str) -> None:
     """Committed before any user code runs, because that code may be what kills the process."""
     run = fence(tx.run, run_id)
-    runs.save(tx, attrs.evolve(run, recoveries=attempts_with_this(run), parked=False))
+    runs.save(tx, replace(run, recoveries=attempts_with_this(run), parked=False))
 
 
 def note_clean_shutdown(tx: Transaction) -> None:
     """Note that a clean shutdown, not a crash, is about to stop the running run."""
     if tx.run is not None and tx.run.status == "running" and not tx.run.parked:
-        runs.save(tx, attrs.evolve(tx.run, parked=True))
+        runs.save(tx, replace(tx.run, parked=True))

@@ -6,6 +6,7 @@ wait that has ended, or a recovery. A run is *live* while it is running or suspe
 """
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules import (
@@ -227,10 +228,10 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
         omissions=tx.run.omissions if tx.run and entry.checkpoint_id is None else None,
     )
     if entry.continues_turn and tx.run is not None:
-        previous = runs.save(tx, attrs.evolve(tx.run, continued_by=run.id))
+        previous = runs.save(tx, replace(tx.run, continued_by=run.id))
         run = _carry_on(previous, run, entry)
         if entry.checkpoint_id is None:
-            run = attrs.evolve(run, knows_steps_apart=previous.knows_steps_apart)
+            run = replace(run, knows_steps_apart=previous.knows_steps_apart)
         if entry.kind in ("retry", "resume"):
             journal.prepare_another_try(tx, previous, has_new_input=bool(entry.messages))
     if not entry.continues_turn or entry.checkpoint_id is not None:
@@ -256,16 +257,16 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
 def _carry_on(previous: StoredRun, run: StoredRun, entry: Entry) -> StoredRun:
     offered = run.client_tools or previous.client_tools
     context = previous.context if run.context is None else run.context
-    run = attrs.evolve(
+    run = replace(
         run, turn_id=previous.turn_id, continues=previous.id, client_tools=offered, context=context
     )
     if entry.steers:
         # The turn still answers whoever it did, but its tools act for the one who spoke last.
-        return attrs.evolve(run, owner=run.owner or previous.owner, parent=previous.parent)
+        return replace(run, owner=run.owner or previous.owner, parent=previous.parent)
     if run.entry not in ("continue", "recover"):
         # A caller asked for this one, so it gets the step and recovery limits afresh.
         return run
-    return attrs.evolve(
+    return replace(
         run,
         owner=previous.owner,
         caller=previous.caller,

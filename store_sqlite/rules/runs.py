@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import questions
 from cellkeep.store_sqlite.transaction import Transaction, load_event
@@ -40,7 +41,7 @@ def with_status(run: StoredRun, status: RunStatus) -> StoredRun:
     """Apply a status. One that is not live never changes."""
     if not run.live and run.status != status:
         raise RunSupersededError(f"Run {run.id!r} has already ended as {run.status}.")
-    return attrs.evolve(run, status=status)
+    return replace(run, status=status)
 
 
 def set_session_status(tx: Transaction, status: SessionStatus) -> None:

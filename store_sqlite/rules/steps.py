@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
@@ -141,7 +142,7 @@ def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> Ca
         note = WorkNote("tool", call.id, ended_at=tx.now, outcome="error", raised=raised_by(error))
         work_notes.store(tx, run_id, [note])
     if call.plan.is_wrapped:
-        calls.save(tx, attrs.evolve(call, ending=ending))
+        calls.save(tx, replace(call, ending=ending))
     else:
         record_result(tx, run_id, call, ending.outcome, ending.result, Effects())
     return ending
@@ -270,7 +271,7 @@ def complete(
         run = _with_reply(tx, run, written)
     transcript.checkpoint(tx, "step")
     # No run can continue this turn, so what its caller lent it need not be kept.
-    ended = attrs.evolve(run, output=output, client_tools=(), claims=None, context=None)
+    ended = replace(run, output=output, client_tools=(), claims=None, context=None)
     _end(tx, ended, "completed", None)
 
 
@@ -288,7 +289,7 @@ def _open_calls(
 ) -> tuple[StoredRun, list[OpenCall]]:
     message = written.message
     made = [attrs.evolve(c, id=transcript.unique_call_id(tx, c.id)) for c in message.tool_calls]
-    written = attrs.evolve(written, message=attrs.evolve(message, tool_calls=tuple(made)))
+    written = replace(written, message=attrs.evolve(message, tool_calls=tuple(made)))
     run = runs.save(tx, _with_reply(tx, run, written))
     return run, [
         calls.open_call(tx, run, message.id, call, plan)
@@ -311,7 +312,7 @@ def _with_reply(tx: Transaction, run: StoredRun, written: Written) -> StoredRun:
 
 def _with_ending(run: StoredRun, written: Written, **changes: Any) -> StoredRun:
     message = written.message
-    return attrs.evolve(
+    return replace(
         run,
         usage=run.usage if written.has_record else run.usage + (message.usage or NO_USAGE),
         finish_reason=message.finish_reason,
@@ -326,7 +327,7 @@ def _was_withdrawn(tx: Transaction, call: OpenCall) -> bool:
 
 
 def with_progress(tx: Transaction, run: StoredRun) -> StoredRun:
-    return runs.save(tx, attrs.evolve(run, recoveries=0)) if run.recoveries else run
+    return runs.save(tx, replace(run, recoveries=0)) if run.recoveries else run
 
 
 def _apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:

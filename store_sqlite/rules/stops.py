@@ -1,6 +1,7 @@
 """Stopping a turn from outside."""
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import endings, runs
 from cellkeep.store_sqlite.rules.run_start import start_queued
@@ -43,6 +44,6 @@ def _stop(
     named = None if turn_id is None else runs.find(tx, turn_id)
     if run is None or (named.turn_id if named else turn_id) not in (None, run.turn_id):
         return Stopped(None)
-    stopped = endings.stop(tx, attrs.evolve(run, stop_reason=reason), status, error)
+    stopped = endings.stop(tx, replace(run, stop_reason=reason), status, error)
     start_queued(tx)
     return Stopped(stopped.public())

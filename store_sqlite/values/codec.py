@@ -127,7 +127,7 @@ def checked(value: Any, what: str, max_depth: int) -> Any:
 
 
 def _check_shape(value: Any, depth: int) -> None:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, (dict, list, tuple)):
         if depth == 0:
             raise RecursionError
         for item in value.values() if isinstance(value, dict) else value:
@@ -145,7 +145,7 @@ def repair(value: Any) -> Any:
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):
         return {repair(key): repair(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [repair(item) for item in value]
     return value
 
@@ -156,7 +156,7 @@ def pack(record: Any) -> str:
     msgspec omits defaults only for its own structs, and public values are attrs classes. Stored
     digests are hashes of these bytes, so the output must never change.
     """
-    return encode(_compact(record)).decode()
+    return encode(record if isinstance(record, msgspec.Struct) else _compact(record)).decode()
 
 
 def unpack(body: str, kind: type[T]) -> T:

@@ -78,8 +78,7 @@ class CallFacts(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True
     asked_by: str | None = None
 
 
-@attrs.frozen
-class NewModelCall:
+class NewModelCall(msgspec.Struct, frozen=True):
     """`setup` is the JSON of the model's name, its settings and the tools."""
 
     setup: str

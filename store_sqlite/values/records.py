@@ -22,6 +22,7 @@ RunStatus = Literal[
     "continued",
     "superseded",
 ]
+LIVE = ("running", "suspended")
 SessionStatus = Literal["new", "active", "paused", "completed", "failed", "interrupted"]
 EntryKind = Literal["execute", "resume", "retry", "spawn", "alarm", "continue", "recover"]
 AnswerKind = Literal["approved", "denied", "result", "error", "expired", "withdrawn"]
@@ -43,6 +44,8 @@ class Usage:
     reasoning_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
+        if other is NO_USAGE:
+            return self
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -217,7 +220,7 @@ class Run:
     @property
     def live(self) -> bool:
         """Whether the run still holds its session."""
-        return self.status in ("running", "suspended")
+        return self.status in LIVE
 
 
 @attrs.frozen(kw_only=True)

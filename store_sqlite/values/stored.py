@@ -1,30 +1,36 @@
-"""The records that only the store sees."""
+"""The records that only the store sees.
+
+Those that every turn makes are structs, which are several times quicker to make, copy and store.
+"""
 
 from typing import Any, Literal
 
 import attrs
+import msgspec
 
 from cellkeep.store_sqlite.values.activities import Span
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.events import RequestRepaired
 from cellkeep.store_sqlite.values.model_calls import NewModelCall
 from cellkeep.store_sqlite.values.records import (
+    LIVE,
     NO_USAGE,
     AnswerKind,
     EntryKind,
+    Failure,
     FinishReason,
     Message,
     Outcome,
     PendingCall,
     Run,
+    RunStatus,
     SessionStatus,
     Usage,
 )
 from cellkeep.store_sqlite.values.work_notes import WorkNote
 
 
-@attrs.define
-class Head:
+class Head(msgspec.Struct):
     """The session's one row of counters. `epoch` is `None` until the first write."""
 
     id: str
@@ -79,8 +85,7 @@ class Omissions:
     withheld: tuple[str, ...] = ()
 
 
-@attrs.frozen
-class Written:
+class Written(msgspec.Struct, frozen=True):
     """A model's message, with what its request left out."""
 
     message: Message
@@ -90,8 +95,24 @@ class Written:
     has_record: bool = False
 
 
-@attrs.frozen(kw_only=True)
-class StoredRun(Run):
+class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A `Run`, and what only the store knows of it."""
+
+    id: str
+    turn_id: str
+    agent: str
+    entry: EntryKind
+    status: RunStatus
+    error: Failure | None = None
+    usage: Usage = NO_USAGE
+    continues: str | None = None
+    continued_by: str | None = None
+    caller: str | None = None
+    stop_reason: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    start_seq: int | None = None
+    end_seq: int | None = None
     digest: str
     owner: str | None = None
     parent: Parent | None = None
@@ -113,6 +134,10 @@ class StoredRun(Run):
     claims: dict[str, Any] | None = None
     context: Any = None
     span: Span | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.status in LIVE
 
     def public(self) -> Run:
         return Run(**{name: getattr(self, name) for name in _RUN_FIELDS})
@@ -153,8 +178,7 @@ class Entry:
         return self.on_busy == "steer" and self.continues_turn
 
 
-@attrs.frozen(kw_only=True)
-class Plan:
+class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How the agent wants a call handled. `child` names a sub-agent; `refusal` is an error."""
 
     refusal: str | None = None
@@ -183,8 +207,7 @@ class CallEnding:
     artifact_id: str | None = None
 
 
-@attrs.frozen(kw_only=True)
-class OpenCall:
+class OpenCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A tool call that has no result yet."""
 
     id: str
@@ -261,8 +284,7 @@ class Send:
     claims: dict[str, Any] | None = None
 
 
-@attrs.frozen
-class Draft:
+class Draft(msgspec.Struct, frozen=True):
     """What a run has only in memory: the text that subscribers have seen, and its records."""
 
     run_id: str
