@@ -89,6 +89,8 @@ class Sandbox:
     ) -> None:
         # How many of users' statements have changed the schema, which `total_changes` leaves out.
         self.schema_changes = 0
+        # The cell whose migrations the file is known to have had.
+        self.migrated_for: object = None
         self._db = db
         self._limits = limits
         self._is_disk_full = is_disk_full

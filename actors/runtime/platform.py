@@ -113,9 +113,7 @@ class Platform:
             with contextlib.suppress(trio.RunFinishedError):
                 token.run_sync_soon(answer.give, outcome.unwrap())
 
-        trio.lowlevel.start_thread_soon(
-            lambda: result_or_error(function), deliver, "cellkeep method"
-        )
+        trio.lowlevel.start_thread_soon(lambda: result_or_error(function), deliver)
         return answer
 
     async def in_user_thread(self, function: Callable[[], T], limiter: Any) -> T:

@@ -13,6 +13,9 @@ _TIME_FACTOR = 30
 
 
 def bring_up_to_date(tx: Transaction, cell: CellCode) -> None:
+    assert tx.sandbox is not None
+    if tx.sandbox.migrated_for is cell:
+        return
     applied = tx.db.execute("SELECT title, digest FROM _ck_migrations ORDER BY number").fetchall()
     for number, (stored, migration) in enumerate(
         itertools.zip_longest(applied, cell.migrations), 1
@@ -31,6 +34,9 @@ def bring_up_to_date(tx: Transaction, cell: CellCode) -> None:
                 " since. Put it back as it was, and add the change as a new migration.",
                 cause="migration_edited",
             )
+    # Only what is committed is sure to be there next time.
+    if len(applied) == len(cell.migrations) and not tx.wrote and tx.methods_called == 1:
+        tx.sandbox.migrated_for = cell
 
 
 def _is_same(migration: MigrationCode, title: str, digest: str) -> bool:

@@ -45,23 +45,25 @@ def connect_as_owner(path: Path) -> tuple[sqlite3.Connection, bool]:
 
 
 def configure(db: sqlite3.Connection, env: Environment, *, sync: bool) -> None:
-    db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-    # macOS only reaches the platter when asked this way.
-    db.execute(f"PRAGMA fullfsync = {int(sync)}")
-    db.execute("PRAGMA cache_size = 64")
-    # A short log is soon written over, and a sync is cheaper when the file has not grown.
-    # Under a replicator, it alone checkpoints.
-    db.execute(f"PRAGMA wal_autocheckpoint = {0 if env.replicated else 200}")
-    db.execute("PRAGMA journal_size_limit = 300000")
+    """As one script, since each `execute` in a thread fights four times for the GIL."""
+    db.executescript(f"""
+        PRAGMA synchronous = {"FULL" if sync else "NORMAL"};
+        -- macOS only reaches the platter when asked this way.
+        PRAGMA fullfsync = {int(sync)};
+        PRAGMA cache_size = 64;
+        -- A short log is soon written over, and a sync is cheaper when the file has not grown.
+        -- Under a replicator, it alone checkpoints.
+        PRAGMA wal_autocheckpoint = {0 if env.replicated else 200};
+        PRAGMA journal_size_limit = 300000""")
     configure_for_rules(db, env)
 
 
 def configure_for_rules(db: sqlite3.Connection, env: Environment) -> None:
     """Our own rules leave the disk alone until COMMIT. Users' SQL may need more than memory has."""
-    db.execute(f"PRAGMA cache_spill = {_PAGES_BEFORE_A_SPILL if env.cells else 'OFF'}")
-    db.execute(f"PRAGMA temp_store = {'FILE' if env.cells else 'MEMORY'}")
-    if env.cells:
-        db.execute("PRAGMA foreign_keys = ON")
+    db.executescript(f"""
+        PRAGMA cache_spill = {_PAGES_BEFORE_A_SPILL if env.cells else "OFF"};
+        PRAGMA temp_store = {"FILE" if env.cells else "MEMORY"};
+        PRAGMA foreign_keys = {"ON" if env.cells else "OFF"}""")
 
 
 def read_format(db: sqlite3.Connection, path: Path) -> int:

@@ -147,7 +147,7 @@ class Index:
             self._db.execute("BEGIN IMMEDIATE")
             for write in writes:
                 self._write(write)
-            self._db.execute("COMMIT")
+            self._db.commit()
             if self._is_exclusive:  # There is room again, so let backups and readers back in.
                 self.close()
                 self._connect()

@@ -289,6 +289,12 @@ class SessionFile:
                 outcome_unknown=True,
             ) from error
         self.view = batch.view
+        if self._db is None and batch.view.head.status == "active":
+            # The run's next batch need then not go to a thread. If this fails, it says why.
+            try:
+                self._connect()
+            except (sqlite3.Error, OSError):
+                self.close()
         if self._is_exclusive:
             self.close()  # There is room again, so the next connection can be an ordinary one.
 

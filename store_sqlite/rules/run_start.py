@@ -32,6 +32,9 @@ from cellkeep.store_sqlite.values.events import RunStarted
 from cellkeep.store_sqlite.values.records import Run
 from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 
+_IS_KNOWN = """SELECT 1 FROM _ck_runs WHERE id = ?1 UNION ALL SELECT 1 FROM _ck_queue
+    WHERE run_id = ?1 UNION ALL SELECT 1 FROM _ck_tombstones WHERE run_id = ?1"""
+
 
 @attrs.frozen
 class Started:
@@ -85,6 +88,8 @@ def start_queued(tx: Transaction) -> None:
 
 
 def _replay(tx: Transaction, entry: Entry) -> Run | None:
+    if not tx.value(_IS_KNOWN, entry.run_id):
+        return None
     known = runs.find(tx, entry.run_id) or queue.find(tx, entry.run_id)
     if known is None:
         check_not_abandoned(tx, entry.run_id)
