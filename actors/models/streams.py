@@ -11,14 +11,15 @@ from cellkeep.actors.models import refusals
 from cellkeep.actors.models.model import Reply
 from cellkeep.actors.models.pacing import pace
 from cellkeep.actors.models.refusals import Keys
+from cellkeep.actors.models.sse import EventData
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, describe
 from cellkeep.store_sqlite.values.records import FinishReason, Usage
 
 if TYPE_CHECKING:
     import httpx2
 
-_LARGEST_EVENT = 64 * 1024 * 1024
 _CONNECT_SECONDS = 30
 
 
@@ -37,8 +38,6 @@ def timeout(silence: float) -> httpx2.Timeout:
 
 
 async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Kernel) -> None:
-    import httpx2
-
     if response.status_code != 200:
         detail = (await response.aread()).decode(errors="replace")
         raise refusals.from_response(response.status_code, detail, response.headers, keys)
@@ -48,26 +47,30 @@ async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Ke
             cause="not_a_stream",
         )
     pace(response.extensions.get("network_stream"), kernel.platform.pause_between_reads)
-    source = httpx2.EventSource(response, _LARGEST_EVENT)
-    async with contextlib.aclosing(aiter(source)) as events:  # type: ignore[type-var]
-        async for event in events:
-            await take(event.data, reader, keys)
+    events = EventData()
+    async with contextlib.aclosing(response.aiter_bytes()) as pieces:
+        async for piece in pieces:
+            for data in events.feed(piece):
+                await take(data, reader, keys)
     await take(None, reader, keys)
 
 
-async def take(data: str | None, reader: Reader, keys: Keys) -> None:
+async def take(data: bytes | None, reader: Reader, keys: Keys) -> None:
     """Give the reader one event's data, or `None` for the end of the stream."""
     try:
         if data is None:
             await reader.finish()
-        elif data.strip() not in ("", "[DONE]"):
-            # Not msgspec: a server may split an emoji's surrogate pair between two chunks.
-            event = json.loads(data)
+        elif data.strip() not in (b"", b"[DONE]"):
+            try:
+                event = codec.decode(data)
+            except ValueError:
+                # A server may split an emoji's surrogate pair between two chunks.
+                event = json.loads(data.decode(errors="replace"))
             if error := _error_in(event):
                 raise refusals.from_stream(error, keys)
             await reader.take(event)
     except (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError):
-        shown = refusals.without_keys(data or "", keys)[:200]
+        shown = refusals.without_keys((data or b"").decode(errors="replace"), keys)[:200]
         raise ModelError(
             f"The model's server sent a malformed chunk: {shown!r}",
             cause="malformed",

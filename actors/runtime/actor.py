@@ -219,7 +219,13 @@ class Actor:
             return await in_thread(lambda: self._commit(apply()))
         # Each statement in a thread would fight the loop for the GIL; only COMMIT waits.
         batch = apply()
-        return await in_thread(self._commit, batch) if batch.wrote else batch
+        if not batch.wrote:
+            return batch
+        # A thread is there so that others need not wait. With no others, it adds only its hop.
+        is_alone = self._around.tasks.working <= (self._task is not None) and not batch.blobs
+        if is_alone and self._platform.has_a_quick_disk_to_itself(self.session_id):
+            return self._commit(batch)
+        return await in_thread(self._commit, batch)
 
     def _commit(self, batch: Batch) -> Batch:
         if batch.wrote:

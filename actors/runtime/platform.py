@@ -20,6 +20,9 @@ from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 T = TypeVar("T")
 
 _STORAGE_THREADS = 64
+_QUICK_COMMIT_SECONDS = 0.005
+_QUICK_COMMITS_IN_A_ROW = 20
+_OWN_COMMITS_IN_A_ROW = 3
 _SWITCH_SECONDS = 0.0005
 
 _switching = threading.Lock()
@@ -60,6 +63,8 @@ class Platform:
         self._finished: collections.deque[tuple[Any, Any]] = collections.deque()
         self._is_loop_woken = False
         self._load = Load()
+        self._quick_commits = 0
+        self._last_writers: collections.deque[str] = collections.deque([], _OWN_COMMITS_IN_A_ROW)
 
     def now(self) -> float:
         return time.time()
@@ -131,4 +136,15 @@ class Platform:
         return contextlib.nullcontext()
 
     def commit(self, file: SessionFile, batch: Batch) -> None:
+        began = time.perf_counter()
         file.commit(batch)
+        is_quick = time.perf_counter() - began < _QUICK_COMMIT_SECONDS
+        self._quick_commits = self._quick_commits + 1 if is_quick else 0
+        self._last_writers.append(batch.view.head.id)
+
+    def has_a_quick_disk_to_itself(self, session_id: str) -> bool:
+        return (
+            self._quick_commits >= _QUICK_COMMITS_IN_A_ROW
+            and self._last_writers.count(session_id) == _OWN_COMMITS_IN_A_ROW
+            and self._storage_threads.value == _STORAGE_THREADS
+        )

@@ -31,7 +31,7 @@ class Services:
 
     def limiter(self, key: Hashable, size: int) -> trio.CapacityLimiter:
         """The one limiter for `key`. It lasts while anything holds it, even an abandoned thread."""
-        return self._limiters.setdefault(key, trio.CapacityLimiter(size))
+        return self._limiters.get(key) or self._limiters.setdefault(key, trio.CapacityLimiter(size))
 
     async def get(self, key: Hashable, opener: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         """The one connection for `key`. It is opened on first use, and closed at shutdown."""

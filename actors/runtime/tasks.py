@@ -17,7 +17,7 @@ class Tasks:
         # A task inherits its starter's context variables, and one caller's must reach no other.
         self._context = contextvars.copy_context()
         self._nursery: trio.Nursery
-        self._working = 0
+        self.working = 0
         self._work_done = trio.lowlevel.ParkingLot()
 
     @contextlib.asynccontextmanager
@@ -39,15 +39,15 @@ class Tasks:
             try:
                 await function(*arguments)
             finally:
-                self._working -= 1
-                if not self._working:
+                self.working -= 1
+                if not self.working:
                     self._work_done.unpark_all()
 
-        self._working += 1
+        self.working += 1
         self.start(work)
 
     async def wait_for_work(self) -> None:
-        while self._working:
+        while self.working:
             await self._work_done.park()
 
     def cancel(self) -> None:

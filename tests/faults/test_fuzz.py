@@ -155,7 +155,9 @@ def test_a_model_s_stream(frames):
         reader = openai_chat.Reader(reply, Target("m", "source", {}, frozenset()), ())
         with contextlib.suppress(ModelError):
             for frame in (*frames, None):
-                await streams.take(frame, reader, ())
+                await streams.take(
+                    frame if frame is None else codec.repair(frame).encode(), reader, ()
+                )
             assert codec.unpack(codec.pack(reply._message()), Message) == reply._message()
             assert codec.unpack(codec.pack(reply._usage), Usage) == reply._usage
 
