@@ -66,4 +66,5 @@ class Arguments:
                 if key not in kept:
                     known = "" if path else f" It takes: {', '.join(self.names) or 'none'}."
                     raise InvalidRequestError(f"{what}: unknown argument {path + key!r}.{known}")
-                self._refuse_unknown(value, kept[key], what, f"{path}{key}.")
+                if value is not kept[key]:
+                    self._refuse_unknown(value, kept[key], what, f"{path}{key}.")

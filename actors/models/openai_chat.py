@@ -205,12 +205,14 @@ class Reader:
     async def take(self, event: Fields) -> None:
         self._usage = event.get("usage") or self._usage
         for choice in (event.get("choices") or [])[:1]:
-            await self._take_delta(choice.get("delta") or {})
+            delta = choice.get("delta") or {}
+            text: Any = delta.get("content")
+            is_only_text = len(delta) == 1 and type(text) is str
+            await (self._take_text(text) if is_only_text else self._take_delta(delta))
             # A last "stop" does not take back an earlier "length".
-            if not self._finish_reason or re.search(_WHOLE, self._finish_reason):
-                self._finish_reason = str(
-                    choice.get("finish_reason") or self._finish_reason
-                ).lower()
+            reason = choice.get("finish_reason")
+            if reason and (not self._finish_reason or re.search(_WHOLE, self._finish_reason)):
+                self._finish_reason = str(reason).lower()
 
     async def _take_delta(self, delta: Fields) -> None:
         if delta.get("reasoning_content") is not None:

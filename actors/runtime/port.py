@@ -148,7 +148,8 @@ class Port:
     async def _commit(self, rule: Callable[[Transaction], R], is_small: bool) -> R:
         self.check_fence()
         ended = [notes for notes in self.model_calls if notes.is_over]
-        self.model_calls = [notes for notes in self.model_calls if not notes.is_over]
+        if ended:
+            self.model_calls = [notes for notes in self.model_calls if notes not in ended]
         work = self.work_log.take_ended()
         fenced = self._fenced(rule, [notes.record() for notes in ended], work)
         request = self._actor.mailbox.put(fenced, is_small=is_small and not self.needs_threads)

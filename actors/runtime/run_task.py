@@ -49,7 +49,7 @@ class RunTask:
     async def drive(self, driver: Driver) -> None:
         with self._scope:
             try:
-                if not await self._is_wanted(self.run.parent):
+                if self.run.parent is not None and not await self._is_wanted(self.run.parent):
                     await self._port.commit(lambda tx, _: stops.interrupt(tx, self.run.turn_id))
                     return
                 if self.run.entry == "recover":

@@ -50,6 +50,8 @@ def messages_from(input: Input | None) -> tuple[Message, ...]:
     """The messages have no ids yet unless the caller gave them."""
     if input is None:
         return ()
+    if isinstance(input, str) and input.strip():
+        return (Message(id="", role="user", text=input),)
     given: list[InputMessage] = [{"text": input}] if isinstance(input, str) else input
     if not given:
         raise InvalidRequestError("The input is an empty list. Send text or some messages.")

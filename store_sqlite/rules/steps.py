@@ -289,7 +289,8 @@ def _open_calls(
 ) -> tuple[StoredRun, list[OpenCall]]:
     message = written.message
     made = [attrs.evolve(c, id=transcript.unique_call_id(tx, c.id)) for c in message.tool_calls]
-    written = replace(written, message=attrs.evolve(message, tool_calls=tuple(made)))
+    if tuple(made) != message.tool_calls:
+        written = replace(written, message=attrs.evolve(message, tool_calls=tuple(made)))
     run = runs.save(tx, _with_reply(tx, run, written))
     return run, [
         calls.open_call(tx, run, message.id, call, plan)
