@@ -221,11 +221,9 @@ class Actor:
         batch = apply()
         if not batch.wrote:
             return batch
-        # A thread is there so that others need not wait. With no others, it adds only its hop.
-        is_alone = self._around.tasks.working <= (self._task is not None) and not batch.blobs
-        if is_alone and self._platform.has_a_quick_disk_to_itself(self.session_id):
-            return self._commit(batch)
-        return await in_thread(self._commit, batch)
+        is_alone = self._around.tasks.working <= (self._task is not None)
+        is_alone = is_alone and self._around.wake_index.is_marked(self.session_id)
+        return await self._platform.commit_soon(self._commit, batch, is_alone)
 
     def _commit(self, batch: Batch) -> Batch:
         if batch.wrote:

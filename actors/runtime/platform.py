@@ -15,13 +15,14 @@ import trio
 
 from cellkeep.actors.runtime.load import Load
 from cellkeep.actors.runtime.mailbox import Answer
+from cellkeep.actors.runtime.storage_threads import StorageThreads
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 T = TypeVar("T")
 
-_STORAGE_THREADS = 64
 _QUICK_COMMIT_SECONDS = 0.005
-_QUICK_COMMITS_IN_A_ROW = 20
+# A quick commit adds one to the trust in the disk, and a slow one takes five away.
+_SOME_TRUST, _FULL_TRUST = 10, 30
 _OWN_COMMITS_IN_A_ROW = 3
 _SWITCH_SECONDS = 0.0005
 
@@ -58,13 +59,10 @@ class Platform:
     longest_sleep = 5.0
 
     def __init__(self) -> None:
-        # Apart from the threads of users' code, so that blocked code never holds up a commit.
-        self._storage_threads = trio.Semaphore(_STORAGE_THREADS)
-        self._finished: collections.deque[tuple[Any, Any]] = collections.deque()
-        self._is_loop_woken = False
+        self._storage_threads = StorageThreads()
         self._load = Load()
-        self._quick_commits = 0
-        self._last_writers: collections.deque[str] = collections.deque([], _OWN_COMMITS_IN_A_ROW)
+        self._trust = 0
+        self._last_writers: collections.deque[str] = collections.deque(maxlen=_OWN_COMMITS_IN_A_ROW)
 
     def now(self) -> float:
         return time.time()
@@ -79,36 +77,23 @@ class Platform:
         return self._load.pause()
 
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Not cancellable once begun. `trio.to_thread` does the same at twice the cost."""
-        try:
-            self._storage_threads.acquire_nowait()
-        except trio.WouldBlock:
-            await self._storage_threads.acquire()
-        task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
-        try:
-            # Unnamed, since trio would rename the thread before and after every commit.
-            trio.lowlevel.start_thread_soon(
-                functools.partial(function, *arguments),
-                functools.partial(self._hand_back, token, task),
-            )
-            result: T = await trio.lowlevel.wait_task_rescheduled(
-                lambda _: trio.lowlevel.Abort.FAILED
-            )
-            return result
-        finally:
-            self._storage_threads.release()
+        return await self._storage_threads.run(functools.partial(function, *arguments))
 
-    def _hand_back(self, token: trio.lowlevel.TrioToken, task: Any, outcome: Any) -> None:
-        """In the thread. Waking the loop gives up the GIL, so it is not woken twice."""
-        self._finished.append((task, outcome))
-        if not self._is_loop_woken:
-            self._is_loop_woken = True
-            token.run_sync_soon(self._resume_finished)
+    async def commit_soon(
+        self, commit: Callable[[Batch], Batch], batch: Batch, is_alone: bool
+    ) -> Batch:
+        """For a small batch. `is_alone` says that no other run is at work, and the index is ready.
 
-    def _resume_finished(self) -> None:
-        self._is_loop_woken = False
-        while self._finished:
-            trio.lowlevel.reschedule(*self._finished.popleft())
+        A thread is there so that others need not wait for the disk. While the disk is quick, the
+        hop costs more than the wait.
+        """
+        if batch.blobs or self._trust < _SOME_TRUST:
+            return await self.in_storage_thread(commit, batch)
+        is_only_writer = self._last_writers.count(batch.view.head.id) == _OWN_COMMITS_IN_A_ROW
+        is_sure = self._trust == _FULL_TRUST and self._storage_threads.are_idle
+        if is_alone and is_only_writer and is_sure:
+            return commit(batch)
+        return await self._storage_threads.run(functools.partial(commit, batch), together=True)
 
     def start_own_thread(self, function: Callable[[], Any]) -> Answer:
         """For work that may never end, and so must take no place from other sessions."""
@@ -136,15 +121,9 @@ class Platform:
         return contextlib.nullcontext()
 
     def commit(self, file: SessionFile, batch: Batch) -> None:
-        began = time.perf_counter()
+        began, is_first = time.perf_counter(), not file.exists
         file.commit(batch)
         is_quick = time.perf_counter() - began < _QUICK_COMMIT_SECONDS
-        self._quick_commits = self._quick_commits + 1 if is_quick else 0
+        if not is_first:  # Making the file takes several syncs.
+            self._trust = min(_FULL_TRUST, self._trust + 1) if is_quick else max(0, self._trust - 5)
         self._last_writers.append(batch.view.head.id)
-
-    def has_a_quick_disk_to_itself(self, session_id: str) -> bool:
-        return (
-            self._quick_commits >= _QUICK_COMMITS_IN_A_ROW
-            and self._last_writers.count(session_id) == _OWN_COMMITS_IN_A_ROW
-            and self._storage_threads.value == _STORAGE_THREADS
-        )
