@@ -1,6 +1,7 @@
 """What is measured. Each function yields (measure, contender, value) for one round."""
 
 import contextlib
+import math
 import re
 import resource
 import sqlite3
@@ -12,6 +13,7 @@ from pathlib import Path
 from cellkeep import connect_blocking
 from tests.bench.graphs import graph_disk, graphs
 from tests.bench.inspector import inspector
+from tests.bench.live import live_streams
 from tests.bench.rig import (
     cpu_seconds,
     fill_with_sessions,
@@ -31,70 +33,57 @@ LANGGRAPH = {
     "LangGraph, DeltaChannel, threads": ["delta"],
     "LangGraph, DeltaChannel, asyncio": ["delta", "async"],
 }
-SERVERS = {
-    "cellkeep": ["cellkeep"],
-    "cellkeep, no sync": ["cellkeep", "--no-sync"],
-    "workerd": ["workerd"],
-    "workerd, frames packed by hand": ["workerd", "batch"],
-}
 
 
 def in_process(rig, scale):
-    for label, at_once in (("1 session", 1), ("100 sessions", scale(100, 2))):
+    for label, at_once in (("1 session", 1), ("30 sessions", scale(30, 2))):
         measure, turns = f"Turns a second in process, {label}", scale(10, 1)
-        quick, slow = (scale(50, 1), scale(10, 1)) if at_once == 1 else (1, 1)
+        quick, slow = (scale(50, 1), scale(10, 1)) if at_once == 1 else (scale(3, 1), 1)
         runs = {
             "cellkeep": ("cellkeep", quick, turns),
+            "released": ("cellkeep", quick, turns),
             **{name: ("langgraph", slow, turns, *flags) for name, flags in LANGGRAPH.items()},
             "floor": ("floor", quick, turns),
             "DBOS": ("dbos", min(slow, 2), turns if at_once == 1 else 1),
             "cellkeep, no sync": ("cellkeep", quick, turns, "no-sync"),
         }
         for contender, (name, *arguments) in runs.items():
-            yield measure, contender, rig.in_process(name, at_once, *arguments)["turns_per_second"]
+            measured = rig.in_process(name, at_once, *arguments, env=rig.environment_of(contender))
+            yield measure, contender, measured["turns_per_second"]
 
 
 def over_websockets(rig, scale):
-    for contender, how in SERVERS.items():
-        with rig.server(*how) as server:
-            rig.drive(server, "turns", 1, scale(10, 1), 2)  # Warm up: workerd compiles as it goes.
-            for measure, key, arguments in [
-                (
-                    "First request to a new session, ms",
-                    "milliseconds",
-                    ["first_request", scale(100, 2)],
-                ),
-                (
-                    "Turns a second over websockets, 1 session",
-                    "turns_per_second",
-                    ["turns", 1, scale(30, 1), 10],
-                ),
-                (
-                    "Turns a second over websockets, 100 sessions",
-                    "turns_per_second",
-                    ["turns", scale(100, 2), 1, 10],
-                ),
-                (
-                    "Fan-out to 100 sockets, deliveries a second",
-                    "deliveries_per_second",
-                    ["fan_out", scale(100, 2), 1000],
-                ),
-            ]:
+    shapes = {
+        "1 session": (1, scale(30, 1), scale(10, 1)),
+        "30 sessions": (scale(30, 2), 1, scale(10, 1)),
+        "100 sessions": (scale(100, 2), 1, scale(10, 1)),
+    }
+    for contender in ("cellkeep", "released", "workerd", "Agents SDK"):
+        is_sdk = contender == "Agents SDK"
+        turns = "agent_turns" if is_sdk else "turns"
+        with rig.server(contender) as server:
+            rig.drive(server, turns, 1, scale(10, 1), 2)  # Warm up: workerd compiles as it goes.
+            for label, shape in list(shapes.items())[: 2 if is_sdk else None]:
                 cpu = cpu_seconds(server.pid)
-                measured = rig.drive(server, *arguments)
-                yield measure, contender, measured[key]
-                if "100 sessions" in measure:
-                    used = (cpu_seconds(server.pid) - cpu) / (arguments[1] * arguments[3])
-                    yield (
-                        "The server's CPU for each turn at 100 sessions, ms",
-                        contender,
-                        1000 * used,
-                    )
-                    yield (
-                        "The client's share of a core at 100 sessions",
-                        contender,
-                        measured["client_cpu"],
-                    )
+                rate = rig.drive(server, turns, *shape)["turns_per_second"]
+                used = (cpu_seconds(server.pid) - cpu) / math.prod(shape)
+                yield f"Turns a second over websockets, {label}", contender, rate
+            if not is_sdk:
+                yield "The server's CPU for each turn at 100 sessions, ms", contender, 1000 * used
+
+
+def small_requests(rig, scale):
+    for contender, how in {
+        "cellkeep": ["cellkeep"],
+        "workerd": ["workerd"],
+        "workerd, frames packed by hand": ["workerd", "batch"],
+    }.items():
+        with rig.server(*how) as server:
+            rig.drive(server, "turns", 1, scale(10, 1), 2)
+            took = rig.drive(server, "first_request", scale(100, 2))["milliseconds"]
+            yield "First request to a new session, ms", contender, took
+            rate = rig.drive(server, "fan_out", scale(100, 2), 1000)["deliveries_per_second"]
+            yield "Fan-out to 100 sockets, deliveries a second", contender, rate
 
 
 def methods(rig, scale):
@@ -113,8 +102,10 @@ def methods(rig, scale):
 
 def memory(rig, scale):
     sessions = scale(500, 5)
-    for contender in ("cellkeep", "workerd"):
+    for contender in ("cellkeep", "released", "workerd"):
         with rig.server(contender) as server:
+            if contender != "workerd":
+                yield "Idle server, MB", contender, megabytes(server.pid)
             rig.drive(server, "turns", 10, 1, 2)
             before = megabytes(server.pid)
             with rig.holding(server, sessions):
@@ -123,17 +114,6 @@ def memory(rig, scale):
                     contender,
                     (megabytes(server.pid) - before) / sessions,
                 )
-
-
-def streams(rig, scale):
-    with rig.server("cellkeep") as server:
-        measured = rig.drive(server, "streams", scale(200, 2), scale(250, 5))
-    for key, name in (
-        ("lost", "deltas lost"),
-        ("p50", "added delay p50, ms"),
-        ("p99", "added delay p99, ms"),
-    ):
-        yield f"200 streams at 50 deltas a second: {name}", "cellkeep", measured[key]
 
 
 def flood(rig, scale):
@@ -159,12 +139,14 @@ def disk_use(rig, scale):
     measure, turns = "Disk after 200 turns, MB", scale(200, 2)
     runs = {
         "cellkeep": ["cellkeep"],
+        "released": ["cellkeep"],
         "LangGraph, MessagesState": ["langgraph"],
         "LangGraph, DeltaChannel": ["langgraph", "delta"],
         "LangGraph, DeltaChannel with no snapshot": ["langgraph", "delta", "rare-snapshots"],
     }
     for contender, (name, *flags) in runs.items():
-        yield measure, contender, rig.in_process(name, 1, 1, turns, *flags)["bytes"] / 1e6
+        measured = rig.in_process(name, 1, 1, turns, *flags, env=rig.environment_of(contender))
+        yield measure, contender, measured["bytes"] / 1e6
     with rig.server("workerd") as server:
         rig.drive(server, "turns", 1, 1, turns)
         server.kill()
@@ -196,18 +178,19 @@ def inbox(rig, scale):
 
 
 def start_up(rig, scale):
-    with rig.folder() as few, rig.folder() as many:
+    with rig.folder() as few, rig.folder() as many, rig.folder() as old:
         fill_with_sessions(few, 10)
+        seconds_to_start(old, rig.environment_of("released"))  # It makes its index.
         fill_with_sessions(many, scale(100_000, 20))
         for _ in range(scale(5, 1)):
             small, large = seconds_to_start(few), seconds_to_start(many)
             yield "Start-up, s", "cellkeep", small
+            yield "Start-up, s", "released", seconds_to_start(old, rig.environment_of("released"))
             yield "Start-up with 100,000 sessions against 10", "cellkeep", large / small
 
 
 def edge(rig, scale):
     with rig.server("cellkeep", "--limit", "idle_seconds=1") as server:
-        yield "Idle server, MB", "cellkeep", megabytes(server.pid)
         with rig.holding(server, scale(5000, 5)):
             wait_for(lambda: not any(server.folder.glob("data/sessions/*/*-wal")))
             time.sleep(scale(3, 0))
@@ -285,7 +268,8 @@ EVERY_ROUND = [
     steps,
     graphs,
     memory,
-    streams,
+    live_streams,
+    small_requests,
     slow_disk,
     flood,
     stalls,

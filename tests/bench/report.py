@@ -23,9 +23,11 @@ def table(results):
         for place, (who, value) in enumerate(row.items()):
             values = results[measure][who]
             spread = f"{number(min(values))} to {number(max(values))}" if len(values) > 1 else ""
-            ratio = (
-                f"{row['cellkeep'] / value:.2f}" if value and not who.startswith("cellkeep") else ""
-            )
+            ratio = ""
+            if all(values) and not who.startswith("cellkeep"):
+                # Within each round, since the machine's speed changes from one to the next.
+                pairs = zip(results[measure]["cellkeep"], values, strict=True)
+                ratio = f"{statistics.median(ours / theirs for ours, theirs in pairs):.2f}"
             lines.append(
                 f"| {'' if place else measure} | {who} | {number(value)} | {spread} | {ratio} |"
             )
