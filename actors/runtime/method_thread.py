@@ -10,15 +10,10 @@ from collections.abc import Callable
 
 import trio
 
-from cellkeep.actors.runtime.mailbox import Answer
 from cellkeep.actors.runtime.surroundings import Surroundings
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 _SECONDS_AT_SHUTDOWN = 2.0
-# Threads that run Python at once spend most of their time handing each other the GIL. So few start
-# together, and one that takes longer than its head start makes room for the next.
-_STARTING_AT_ONCE = 2
-_HEAD_START_SECONDS = 0.005
 
 
 class AbandonedError(Exception):
@@ -52,20 +47,15 @@ class MethodThread:
             return commit(batch)
 
         await trio.lowlevel.checkpoint_if_cancelled()
-        starting = kernel.services.limiter("starting methods", _STARTING_AT_ONCE)
-        try:
-            starting.acquire_nowait()
-        except trio.WouldBlock:
-            await starting.acquire()
         answer = kernel.platform.start_own_thread(work)
         try:
-            with trio.move_on_after(_HEAD_START_SECONDS):
-                try:
+            with trio.move_on_after(self._patience) as self._waiting:
+                # A little more than the limit, at which a query is stopped without any fuss.
+                with trio.move_on_after(kernel.limits.method_seconds + 1):
                     await answer.wait()
-                finally:
-                    starting.release()
-            if not answer.is_given:
-                await self._wait_longer(answer)
+                if not answer.is_given:
+                    self._around.observer.method_overran(self._session_id)
+                    await answer.wait()
         finally:
             self.was_abandoned = decided.acquire(blocking=False)
             if not (self.was_abandoned or answer.is_given):
@@ -75,12 +65,3 @@ class MethodThread:
             raise AbandonedError
         batch: Batch = answer.unwrap()
         return batch
-
-    async def _wait_longer(self, answer: Answer) -> None:
-        with trio.move_on_after(self._patience) as self._waiting:
-            # A little more than the limit, at which a query is stopped without any fuss.
-            with trio.move_on_after(self._around.kernel.limits.method_seconds + 1):
-                await answer.wait()
-            if not answer.is_given:
-                self._around.observer.method_overran(self._session_id)
-                await answer.wait()

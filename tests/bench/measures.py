@@ -190,22 +190,24 @@ def start_up(rig, scale):
 
 
 def edge(rig, scale):
-    with rig.server("cellkeep", "--limit", "idle_seconds=1") as server:
-        with rig.holding(server, scale(5000, 5)):
-            wait_for(lambda: not any(server.folder.glob("data/sessions/*/*-wal")))
-            time.sleep(scale(3, 0))
-            yield (
-                "5,000 sleeping sessions with a socket each, MB",
-                "cellkeep",
-                megabytes(server.pid),
-            )
-            written = _disk_writes(server.pid)
-            time.sleep(scale(35, 0))
-            yield (
-                "Writes to files in 35 idle seconds",
-                "cellkeep",
-                _disk_writes(server.pid) - written,
-            )
+    with (
+        rig.server("cellkeep", "--limit", "idle_seconds=1") as server,
+        rig.holding(server, scale(5000, 5)),
+    ):
+        wait_for(lambda: not any(server.folder.glob("data/sessions/*/*-wal")))
+        time.sleep(scale(3, 0))
+        yield (
+            "5,000 sleeping sessions with a socket each, MB",
+            "cellkeep",
+            megabytes(server.pid),
+        )
+        written = _disk_writes(server.pid)
+        time.sleep(scale(35, 0))
+        yield (
+            "Writes to files in 35 idle seconds",
+            "cellkeep",
+            _disk_writes(server.pid) - written,
+        )
 
 
 def _disk_writes(pid):

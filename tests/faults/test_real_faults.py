@@ -181,7 +181,7 @@ def test_p5_the_sync_precedes_the_acknowledgement(server_process, option, synced
     command = ["strace", "-f", "-y", "-o", trace, "-e", calls, "-p", str(server.process.pid)]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as strace:
         assert b"attached" in strace.stderr.readline()
-        for version in range(3):
+        for version in range(60):  # Enough for the short cuts that a quick disk earns.
             assert post(server, "s/save_state", state=version, version=version).status_code == 200
         strace.terminate()
     unsynced, verdicts, begun = set(), [], {}
@@ -202,4 +202,4 @@ def test_p5_the_sync_precedes_the_acknowledgement(server_process, option, synced
             unsynced.discard(path)
         elif path and not path.endswith("-shm"):
             unsynced.add(os.path.dirname(path) if call.startswith("rename") else path)
-    assert verdicts == [synced] * 3
+    assert verdicts == [synced] * 60
