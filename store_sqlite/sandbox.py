@@ -250,7 +250,11 @@ class Sandbox:
     def _cursor(self, query: str, parameters: Any) -> "contextlib.closing[sqlite3.Cursor]":
         cursor = self._db.cursor()
         cursor.row_factory = Row
-        return contextlib.closing(cursor.execute(_USERS_MARK + query, parameters))
+        try:
+            return contextlib.closing(cursor.execute(_USERS_MARK + query, parameters))
+        except BaseException:
+            cursor.close()  # The traceback keeps it, and it would keep a closed file locked.
+            raise
 
     def _fetch(self, found: Iterable[Row]) -> list[Row]:
         rows, room = [], self._limits.query_bytes

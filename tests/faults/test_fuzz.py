@@ -128,7 +128,7 @@ def test_http(method, target, headers, body, splice, token):
             client, server = trio.testing.memory_stream_pair()
             await client.send_all(request)
             connection = Connection(
-                server, build_app(gate, ALL_ROUTES), lambda *a: serve_socket(gate, *a), 1
+                server, build_app(gate, ALL_ROUTES), lambda *a: serve_socket(gate, None, *a), 1
             )
             with trio.move_on_after(20), contextlib.suppress(*CONNECTION_ERRORS):
                 await connection.serve()
