@@ -299,9 +299,11 @@ async def test_p10_methods_that_never_return_hold_up_only_their_own_sessions(tmp
             async with cellkeep.open_runtime(tmp_path, cells=[cell], limits=limits) as runtime:
                 for number in range(66):
                     nursery.start_soon(call_in_vain, runtime.session(f"caller {number}"))
+                # Beside all those starting at once, a method might miss its half second.
+                for _ in range(66):
+                    await trio.to_thread.run_sync(stuck.acquire)
                 for number in range(33):
                     await hang_later(runtime.session(f"sleeper {number}"))
-                for _ in range(99):
                     await trio.to_thread.run_sync(stuck.acquire)
                 await relay(runtime.session("sender"))
                 await until(runtime.session("healthy").events(), "custom", name="rang")
