@@ -1,13 +1,18 @@
 """The session file's format. A released migration is never edited; a new one is added."""
 
+from __future__ import annotations
+
 import functools
 import re
 import sqlite3
-
-import sqlite_utils
+import threading
+from typing import TYPE_CHECKING
 
 from cellkeep.store_sqlite.cells import tables
 from cellkeep.store_sqlite.values.errors import StorageError
+
+if TYPE_CHECKING:
+    import sqlite_utils
 
 APPLICATION_ID = int.from_bytes(b"CELL")
 FORMAT_VERSION = 2
@@ -135,6 +140,8 @@ def check_format(application_id: int, version: int, name: str) -> None:
 
 def migrate(db: sqlite3.Connection) -> None:
     """Bring the file to the current format, inside the caller's transaction."""
+    import sqlite_utils  # It would add a tenth to every start, and few starts migrate anything.
+
     (version,) = db.execute("PRAGMA user_version").fetchone()
     wrapped = sqlite_utils.Database(db, recursive_triggers=False, execute_plugins=False)
     for migration in _MIGRATIONS[version:]:
@@ -159,9 +166,17 @@ def disguise(version: int) -> list[str]:
     ]
 
 
-@functools.cache
+_making_the_template = threading.Lock()
+
+
 def template() -> bytes:
     """An empty session. Copying it is far quicker than migrating each new file."""
+    with _making_the_template:  # Or a crowd of new sessions would each make their own.
+        return _template()
+
+
+@functools.cache
+def _template() -> bytes:
     db = sqlite3.connect(":memory:", isolation_level=None)
     try:
         # A commit rewrites a page of each table that it touches, and most rows are small.

@@ -204,14 +204,14 @@ def edge(rig, scale):
         written = _disk_writes(server.pid)
         time.sleep(scale(35, 0))
         yield (
-            "Writes to files in 35 idle seconds",
+            "Bytes written to disk in 35 idle seconds",
             "cellkeep",
             _disk_writes(server.pid) - written,
         )
 
 
 def _disk_writes(pid):
-    return from_proc(pid, "io", "syscw")
+    return from_proc(pid, "io", "write_bytes")
 
 
 def demo_under_a_cap(rig, scale):
