@@ -80,7 +80,7 @@ async def open_runtime(
     path: the data folder. It is made if it is missing.
     agents: the first is the default for a new session. Sub-agents need not be listed.
     cells: the cells whose methods may be called. Those of agents' tools need not be listed.
-    deps: anything; tools, custom runs and methods get it as `ctx.deps`.
+    deps: anything; tools, workflows and methods get it as `ctx.deps`.
     sync: with `False`, commits survive a crash of the process but not a power cut.
     telemetry: export OpenTelemetry traces.
 

@@ -40,6 +40,16 @@ def server_process(tmp_path):
 
 
 @pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk]
+    if os.uname().sysname != "Linux" or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs Linux, and the right to mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture
 def node():
     """Run a file or source text with the packages of tests/js, and fail if it does."""
     folder = ROOT / "tests/js"

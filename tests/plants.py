@@ -3,7 +3,7 @@
 import dataclasses
 
 RULES, DISK = "store_sqlite/rules", "store_sqlite/disk"
-CELLS = "store_sqlite/cells"
+CELLS, BACKUPS = "store_sqlite/cells", "store_sqlite/incremental"
 RUNTIME, WORKFLOWS = "actors/runtime", "actors/workflows"
 
 
@@ -139,4 +139,10 @@ PLANTS = [
           "actors/frameworks/langgraph/tools.py", "if self._policy.reruns(name) else", "if True else", False),
     Plant("P8", "an agent's cut-off tool", "frameworks/test_every_kind follows and report-pydantic",
           "actors/frameworks/pydantic_ai/units.py", "was_cut_off=record == _STARTED", "was_cut_off=False", False),
+    Plant("backup", "awake sessions", "backups/test_rounds is_awake",
+          f"{BACKUPS}/changes.py", "is not None and wake_at == AT_ONCE:", "is not None and False:"),
+    Plant("backup", "owner of a backup", "backups/test_rounds first_to_write",
+          f"{BACKUPS}/ownership.py", "if catalog.writer is None:", "if True:", False),
+    Plant("backup", "rotten file", "backups/test_rounds keeps_its_last and page",
+          f"{BACKUPS}/packing.py", 'tx.value("PRAGMA quick_check(1)") != "ok" or ', "", False),
 ]  # fmt: skip

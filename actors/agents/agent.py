@@ -36,7 +36,7 @@ class Hooks:
 
 @attrs.frozen
 class OwnDriver:
-    """As an agent's `run`, it stands for a driver that is neither the loop nor a custom run."""
+    """As an agent's `run`, it stands for a driver that is neither the loop nor a workflow."""
 
     drive: Callable[[Port], Awaitable[None]]
 
@@ -58,11 +58,17 @@ def _as_tools(tools: Iterable[MCPServer | Callable[..., Any]]) -> tuple[Tool | M
 
 @attrs.frozen(eq=False, repr=False)
 class Agent:
-    """A model with instructions and tools, or a custom `run` function.
+    """A model with instructions and tools, or a workflow, which has a `run` function instead.
 
+    name: letters, digits, `_` and `-`. Sessions remember it, so keep it the same.
     model: a `Model`, or "openai:NAME", "openai-responses:NAME", "anthropic:NAME" or "demo".
     instructions: text, or a plain or async function from the session's state to text.
+    tools: tools, bare functions, `MCPServer`s, and what `as_tool()` makes of agents and methods.
+    description: what a parent's model is told about this agent, if it is a sub-agent.
     output: a type that the final reply must be the JSON of.
+    output_retries: how often the model is asked again if its reply does not fit that type.
+    hooks: functions to call when a run ends.
+    max_steps: the most model calls in one turn.
     model_retries: how often a failed model request is repeated; `None` never gives up.
     history_messages, history_chars: bounds on the earlier exchanges that the model sees.
     client_tools: which tools a caller may offer for its turn: `True` for any, or their names.

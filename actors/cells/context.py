@@ -158,7 +158,7 @@ class CellContext:
         return self._frame.apply(lambda tx: entries.execute(tx, **checked)).run.turn_id
 
     def signal(self, name: str, data: Any = None) -> None:
-        """Store a signal for this session's custom run, as `Session.signal` does."""
+        """Store a signal for this session's workflow, as `Session.signal` does."""
         given = self._checked({"name": name, "data": data}, "The signal")
         checked = _SIGNAL_ARGUMENTS.check(given, "The signal")
         self._frame.apply(lambda tx: signals.store(tx, checked["name"], checked["data"]))

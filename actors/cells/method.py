@@ -96,7 +96,7 @@ class Method(Generic[P, R]):
     @overload
     def __call__(self, target: ToolContext, /, *args: P.args, **kwargs: P.kwargs) -> Any: ...
     def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`target` is a session, a board, or the `ctx` of a tool, a custom run or another method.
+        """`target` is a session, a board, or the `ctx` of a tool, a workflow or another method.
 
         Await the call where you would await the target's own methods. It raises `MethodError` if
         the method fails, and `InvalidRequestError` if the arguments do not fit.

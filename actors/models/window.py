@@ -18,7 +18,7 @@ async def read_window(port: Port, bounds: Bounds) -> Window:
 
 
 def _with_results_behind_their_calls(window: Window) -> Window:
-    """A custom run's calls overlap, and no provider takes a message between call and result."""
+    """A workflow's calls overlap, and no provider takes a message between call and result."""
     made_at: dict[str | None, int] = {}
     places = []
     for index, message in enumerate(window.messages):

@@ -9,7 +9,7 @@ from cellkeep.store_sqlite.values.work_notes import WorkNote, excerpt, raised_by
 
 
 class WorkLog:
-    """A custom run on asyncio writes to it from that loop's thread."""
+    """A workflow on asyncio writes to it from that loop's thread."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now

@@ -60,7 +60,14 @@ class Invocation:
 
 
 class ToolContext:
-    """A tool gets this in a parameter of this type. It works in plain and async tools alike."""
+    """A tool gets this in a parameter of this type. It works in plain and async tools alike.
+
+    session_id, run_id, call_id: which call this is.
+    caller: the subject of the session token that started the turn, or `None`.
+    claims: what the back end signed into that token, or an empty dict.
+    context: the JSON that came with the turn's request, or `None`.
+    deps: what `open_runtime` was given.
+    """
 
     def __init__(self, port: Port, invocation: Invocation, call_id: str | None) -> None:
         self._port = port

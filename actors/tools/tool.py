@@ -205,7 +205,8 @@ def tool(
     approval: `True`, or a predicate that takes some of the tool's arguments by name. If the
         predicate raises, the call needs approval.
     on_crash: "rerun" if it is safe to run a call again after a crash cut it off.
-    timeout: seconds that a call may run. deadline: seconds that it may wait for an answer.
+    timeout: seconds that a call may run.
+    deadline: seconds that it may wait for an answer.
     client: the caller runs the tool and answers with `submit`; the body is never called.
     asyncio: the function is a coroutine written for asyncio rather than trio.
     """

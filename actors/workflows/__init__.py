@@ -1,1 +1,1 @@
-"""Custom runs: the user's own async function, with recorded steps."""
+"""Workflows: the user's own async function, with recorded steps."""

@@ -1,4 +1,4 @@
-"""The tasks of a custom run that is written for asyncio."""
+"""The tasks of a workflow that is written for asyncio."""
 
 import asyncio
 import concurrent.futures

@@ -1,4 +1,4 @@
-"""What a custom run can reach: a tool's context, with text, recorded steps, waits and calls."""
+"""What a workflow can reach: a tool's context, with text, recorded steps, waits and calls."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _Key = str | int | None
 
 
 class RunContext(ToolContext):
-    """What a custom run gets. After a crash or a wait, its function starts again from the top.
+    """What a workflow gets. After a crash or a wait, its function starts again from the top.
 
     Changes to state and alarms land with the next step to finish, the next wait or call to begin,
     or the end of the run.

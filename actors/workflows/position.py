@@ -1,4 +1,4 @@
-"""Where in a custom run a task is. Each task inherits the position of the one that made it."""
+"""Where in a workflow a task is. Each task inherits the position of the one that made it."""
 
 import contextvars
 from typing import Any

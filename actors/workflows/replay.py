@@ -1,6 +1,6 @@
 """Promise P13: which recorded step, if any, a call of `ctx.step` is.
 
-After a crash a custom run starts again from the top, and each step must find its own record.
+After a crash a workflow starts again from the top, and each step must find its own record.
 A step's *path* names it within the turn, and its idempotency key derives from that.
 
     "charge"#2          The second step of that name in the function's own task. Such steps come

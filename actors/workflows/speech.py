@@ -1,4 +1,4 @@
-"""A custom run's text. It is stored as a message when the run calls a tool, suspends or ends.
+"""A workflow's text. It is stored as a message when the run calls a tool, suspends or ends.
 
 A replay writes the same text again, and marks in the journal tell it which writes to leave out.
 """

@@ -1,4 +1,4 @@
-"""What recording, replaying and waiting need from the library that a custom run is written for.
+"""What recording, replaying and waiting need from the library that a workflow is written for.
 
 They run in the user's own tasks, on trio or on asyncio. The session is always on trio.
 """

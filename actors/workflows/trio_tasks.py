@@ -1,4 +1,4 @@
-"""The tasks of a custom run that is written for trio."""
+"""The tasks of a workflow that is written for trio."""
 
 import contextvars
 import math

@@ -1,4 +1,4 @@
-"""The tasks of a custom run that are in durable waits: waking them, and suspending the run.
+"""The tasks of a workflow that are in durable waits: waking them, and suspending the run.
 
 Waits are woken one at a time, in the order in which they became ready. So the first of several
 that race can cancel the others before any of them reads a signal.

@@ -134,3 +134,6 @@ def _json_or_text(line: str) -> Any:
         return codec.parse(line, "")
     except InvalidRequestError:
         return line
+
+
+COMMANDS = (chat,)

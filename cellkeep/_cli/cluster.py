@@ -139,3 +139,6 @@ def _check_replica(url: str) -> urllib.parse.SplitResult:
     if "://" not in url:
         raise click.BadParameter(f"{url!r} is not a replica's URL, such as s3://bucket/node-a")
     return urllib.parse.urlsplit(url)
+
+
+COMMANDS = (cluster,)

@@ -1,27 +1,54 @@
 """The `cellkeep` command."""
 
+import importlib
 import io
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
-from cellkeep._cli import chat, cluster, maintenance, serve, sessions
-from cellkeep._cli.check_model.command import check_model_command
-from cellkeep._cli.demo.command import demo
 from cellkeep._cli.terminal import printable
 from cellkeep.store_sqlite.values.errors import CellkeepError
 
+# Each module lists its own as `COMMANDS`. The commonest come first.
+_MODULES = (
+    "serve",
+    "sessions",
+    "chat",
+    "maintenance",
+    "backups",
+    "demo.command",
+    "check_model.command",
+    "cluster",
+)
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+
+def _commands() -> Iterator[click.Command]:
+    for name in _MODULES:
+        yield from importlib.import_module(f"cellkeep._cli.{name}").COMMANDS
+
+
+class _LazyGroup(click.Group):
+    """A server starts sooner without the imports of the other commands."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(str(command.name) for command in _commands())
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for command in _commands():
+            self.add_command(command)  # click suggests these after a misspelling.
+            if command.name == cmd_name:
+                return command
+        return None
+
+
+@click.group(
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(package_name="cellkeep")
 def cellkeep() -> None:
     """Durable sessions for AI agents, in one process."""
-
-
-_COMMANDS = (serve.serve, demo, chat.chat, check_model_command, cluster.cluster)
-for command in (*_COMMANDS, *sessions.COMMANDS, *maintenance.COMMANDS):
-    cellkeep.add_command(command)
 
 
 def main() -> None:

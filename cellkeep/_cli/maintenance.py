@@ -1,11 +1,10 @@
 """The commands that look after a data folder, and `token`."""
 
-import re
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import click
 
@@ -15,19 +14,11 @@ from cellkeep.actors.api.handles import Session
 from cellkeep.actors.runtime.listing import SessionInfo
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.maintenance import backups, exports, verification
+from cellkeep.store_sqlite.maintenance import exports, verification
 from cellkeep.store_sqlite.maintenance.copies import Progress
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.transport.tokens import SCOPES, create_token
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def _duration(text: str) -> float:
-    if (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([smhd])", str(text).strip())) is None:
-        raise click.BadParameter(f"{text!r} needs a number and a unit, as in 90s, 15m, 12h or 30d")
-    return float(found[1]) * _SECONDS[found[2]]
 
 
 def on_folder(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,28 +50,15 @@ def show_progress(verb: str) -> Progress:
     return show
 
 
-def conclude(outcome: backups.Copied | verification.Verified, as_json: bool, summary: str) -> int:
+class _Outcome(Protocol):
+    @property
+    def problems(self) -> list[str]: ...
+
+
+def conclude(outcome: _Outcome, as_json: bool, summary: str) -> int:
     tally = f"{summary} Problems: {len(outcome.problems) or 'none'}."
     report(outcome, "\n".join([*outcome.problems, tally]), as_json)
     return 1 if outcome.problems else 0
-
-
-@click.command()
-@click.argument("to", type=Folder.at)
-@on_folder
-def backup(to: Folder, folder: Folder, as_json: bool) -> int:
-    """Copy the data folder into the new folder TO. Its server may keep running."""
-    copied = backups.back_up(folder, to, show_progress("Copied"))
-    return conclude(copied, as_json, f"Backed up {copied.sessions} sessions to {to.root}.")
-
-
-@click.command()
-@click.argument("backup", type=Folder.at)
-@on_folder
-def restore(backup: Folder, folder: Folder, as_json: bool) -> int:
-    """Fill an empty data folder from BACKUP. Each session gets a new epoch."""
-    copied = backups.restore(backup, folder, show_progress("Restored"))
-    return conclude(copied, as_json, f"Restored {copied.sessions} sessions to {folder.root}.")
 
 
 @click.command()
@@ -129,7 +107,9 @@ def import_(file: Path, folder: Folder, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--older-than", required=True, type=_duration, metavar="TIME", help="Such as 30d.")
+@click.option(
+    "--older-than", required=True, type=options.duration, metavar="TIME", help="Such as 30d."
+)
 @on_target
 async def prune(target: Target, older_than: float) -> None:
     """Delete the sessions that have not been written for a time, and wait for nothing."""
@@ -165,7 +145,9 @@ async def _delete_if_idle(session: Session, listed: SessionInfo, seconds: float)
     multiple=True,
     help=f"Of {', '.join(SCOPES)}.  [default: read, chat with --agent, invoke with --cell]",
 )
-@click.option("--ttl", default="1h", type=_duration, metavar="TIME", help="How long it lasts.")
+@click.option(
+    "--ttl", default="1h", type=options.duration, metavar="TIME", help="How long it lasts."
+)
 @click.option("--subject", help="Who it is for. Tools and methods see this as ctx.caller.")
 @click.option("--claims", metavar="JSON", help="They see this as ctx.claims.")
 @options.option("--token", "admin_token", required=True, help="The server's admin token.")
@@ -184,4 +166,4 @@ def token(
     report({"token": made}, made, as_json)
 
 
-COMMANDS = (backup, restore, verify, export, import_, prune, token)
+COMMANDS = (verify, export, import_, prune, token)

@@ -5,7 +5,7 @@ import functools
 import gc
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,11 @@ from cellkeep._cli.app import App, load_app
 from cellkeep.actors.background import open_background
 from cellkeep.actors.observers.telemetry import Telemetry
 from cellkeep.actors.opening import open_runtime
+from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.transport.server import serving
+
+Chore = Callable[[], Awaitable[object]]
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -50,6 +53,10 @@ def _parse_limits(
 @options.option("--tls-key", type=_FILE, help="Its private key.")
 @options.option("--limit", multiple=True, callback=_parse_limits, metavar="NAME=N", help="A limit.")
 @options.option("--sync/--no-sync", default=True, help="Without it, a power cut can lose commits.")
+@options.option("--backup-to", metavar="TARGET", help="Keep a backup in this folder or remote.")
+@options.option(
+    "--backup-every", default="1m", type=options.duration, metavar="TIME", help="How often."
+)
 @options.option("--reload", is_flag=True, help="Restart when a Python file or .env changes.")
 @options.option("--telemetry", is_flag=True, help="Export traces over OTLP. See OTEL_* variables.")
 @options.option("--telemetry-content", is_flag=True, help="The same, with the text of messages.")
@@ -60,6 +67,8 @@ def serve(
     data: Path,
     limit: Limits,
     sync: bool,
+    backup_to: str | None,
+    backup_every: float,
     reload: bool,
     telemetry: bool,
     telemetry_content: bool,
@@ -73,7 +82,21 @@ def serve(
         return
     logs.configure(log_level, log_format == "json")
     traces = Telemetry(content=telemetry_content) if telemetry or telemetry_content else None
-    run_server(load_app(app), data, limit, sync, server, telemetry=traces)
+    backups = _schedule_backups(data, backup_to, backup_every)
+    run_server(load_app(app), data, limit, sync, server, telemetry=traces, chores=backups)
+
+
+def _schedule_backups(data: Path, address: str | None, seconds: float) -> list[Chore]:
+    if address is None:
+        source = click.get_current_context().get_parameter_source("backup_every")
+        if source is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError("--backup-every needs --backup-to.")
+        return []
+    if seconds <= 0:
+        raise click.UsageError("--backup-every must be longer than 0s.")
+    from cellkeep.actors import backups  # Only a server that backs up pays for these imports.
+
+    return [backups.schedule(Folder.at(data), address, seconds)]
 
 
 def announce(server: serving.Server, app: App) -> None:
@@ -89,6 +112,7 @@ def run_server(
     server: dict[str, Any],
     on_ready: Callable[[serving.Server, App], None] = announce,
     telemetry: Telemetry | None = None,
+    chores: Sequence[Chore] = (),
 ) -> None:
     async def main() -> None:
         async with (
@@ -107,6 +131,8 @@ def run_server(
             with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
                 start = functools.partial(serving.serve, runtime, authorize=app.authorize, **server)
                 on_ready(await nursery.start(start), app)
+                for chore in chores:
+                    nursery.start_soon(chore)
                 await anext(signals)
                 # Subscribers stay connected through the grace period. A second signal ends it.
                 async with open_background() as grace:
@@ -134,3 +160,6 @@ def _raise_descriptor_limit() -> None:
             wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             return
+
+
+COMMANDS = (serve,)

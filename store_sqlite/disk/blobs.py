@@ -39,13 +39,15 @@ def place(folder: Path, hash: str, content: bytes | Path) -> None:
     durable.sync_path(folder)
 
 
-def copy(source: Path, target: Path) -> None:
+def copy(source: Path, target: Path, *, named: bool = True) -> None:
+    """Without `named`, the bytes are durable and their name is not yet."""
     durable.make_directory(target.parent)
     target.unlink(missing_ok=True)
     with open(source, "rb") as reader, open(target, "wb", opener=durable.private_opener) as writer:
         shutil.copyfileobj(reader, writer)
     durable.sync_path(target)
-    durable.sync_path(target.parent)
+    if named:
+        durable.sync_path(target.parent)
 
 
 def sweep(folder: Path, referenced: set[str]) -> None:

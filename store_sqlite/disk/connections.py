@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 from pathlib import Path
 
 from cellkeep.store_sqlite.disk import durable, schema
@@ -11,22 +12,26 @@ from cellkeep.store_sqlite.values.stored import Head
 
 LOAD_HEAD = f"SELECT {', '.join(HEAD_COLUMNS)} FROM _ck_session"
 _PAGES_BEFORE_A_SPILL = 16_384
+# SQLite opens a file's log later than the file, by name. No deletion may come in between, or a
+# reader could take the log of a new session of that name, which its own process does not lock.
+WHILE_OPENING = threading.Lock()
 
 
 class EmptiedError(StorageError):
     """The file is what a deleted session leaves in a replicated folder."""
 
 
-def uri_of(path: Path, *, read_only: bool) -> str:
+def uri_of(path: Path, *, read_only: bool, frozen: bool = False) -> str:
+    """A `frozen` file is read with no lock, and without its log."""
     if not read_only:
         return f"{path.absolute().as_uri()}?mode=rw"
     # Reading a WAL file makes helper files beside it. Where nobody can, nobody is writing.
-    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    frozen = frozen or not (os.access(path.parent, os.W_OK) or Path(f"{path}-wal").exists())
     return f"{path.absolute().as_uri()}?mode=ro&immutable={int(frozen)}"
 
 
-def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
-    uri = uri_of(path, read_only=read_only)
+def connect(path: Path, *, read_only: bool = False, frozen: bool = False) -> sqlite3.Connection:
+    uri = uri_of(path, read_only=read_only, frozen=frozen)
     return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
 
 

@@ -33,6 +33,15 @@ class Folder:
         return self.root / "backup-complete"
 
     @property
+    def backup_identity(self) -> Path:
+        """It is among the sessions, so that a folder which loses them all loses it too."""
+        return self.root / "sessions" / "backup-id"
+
+    @property
+    def backup_work(self) -> Path:
+        return self.root / ".cellkeep-backup"
+
+    @property
     def replicated_mark(self) -> Path:
         """If it exists, another process also writes to the files, and checkpoints them."""
         return self.root / "replicated"

@@ -328,7 +328,8 @@ class SessionFile:
                 self.close()
             else:
                 self.close()
-                durable.remove_database(self._path)
+                with connections.WHILE_OPENING:
+                    durable.remove_database(self._path)
             blobs.sweep(blobs.folder_for(self._path), set())
             durable.sync_path(self._path.parent)
         self.view = View(Head(self.view.head.id))

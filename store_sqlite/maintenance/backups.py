@@ -1,8 +1,9 @@
 """Backing up a whole folder, and restoring one."""
 
 import contextlib
+import functools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import attrs
@@ -10,6 +11,7 @@ import attrs
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
+from cellkeep.store_sqlite.maintenance import adoption
 from cellkeep.store_sqlite.maintenance.copies import Progress, copy_session, renew
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
@@ -34,33 +36,54 @@ def back_up(folder: Folder, target: Folder, progress: Progress) -> Copied:
 
 
 def restore(backup: Folder, target: Folder, progress: Progress) -> Copied:
-    with durable.storage_errors(backup.root):
-        if not backup.backup_seal.is_file():
-            raise InvalidRequestError(f"{backup.root} is not a finished cellkeep backup.")
-        try:
-            sealed = codec.unpack(backup.backup_seal.read_text(), Copied)
-        except ValueError:
-            raise InvalidRequestError(f"{backup.backup_seal} is damaged.") from None
+    sealed = _read_seal(backup)
     if sealed.sessions != (found := sum(1 for _ in backup.session_paths())):
         raise InvalidRequestError(f"{backup.root} had {sealed.sessions} sessions, and has {found}.")
     copied = revive(backup, target, progress)
     return Copied(copied.sessions, list(dict.fromkeys(sealed.problems + copied.problems)))
 
 
+def restore_one(
+    backup: Folder, target: Folder, session_id: str, progress: Progress, *, replace: bool
+) -> Copied:
+    _read_seal(backup)
+    with adoption.staging(target) as staged:
+        fetch = functools.partial(adoption.fetch_from, backup)
+        ids, problems = adoption.fetch_family(fetch, session_id, staged, backup.root)
+        adoption.adopt(staged, ids, target, progress, replace=replace)
+    return Copied(len(ids), problems)
+
+
+def _read_seal(backup: Folder) -> Copied:
+    with durable.storage_errors(backup.root):
+        if not backup.backup_seal.is_file():
+            raise InvalidRequestError(f"{backup.root} is not a finished cellkeep backup.")
+        try:
+            return codec.unpack(backup.backup_seal.read_text(), Copied)
+        except ValueError:
+            raise InvalidRequestError(f"{backup.backup_seal} is damaged.") from None
+
+
 def revive(source: Folder, target: Folder, progress: Progress) -> Copied:
     """Fill an empty data folder from copies of session files, each with a new epoch."""
-    with target.locked(), durable.storage_errors(target.root):
-        if any(path.is_file() for path in target.root.glob("sessions/**/*")):
+    with filling(target) as staged:
+        return _copy_all(source, staged, progress, renew)
+
+
+@contextlib.contextmanager
+def filling(target: Folder) -> Iterator[Folder]:
+    """Give a folder to fill. Its sessions become those of the empty `target`, all at once."""
+    with adoption.staging(target) as staged:
+        files = (path for path in target.root.glob("sessions/**/*") if path.is_file())
+        if any(path != target.backup_identity for path in files):
             raise InvalidRequestError(f"{target.root} has sessions. Restore into an empty folder.")
-        staged = Folder(target.staging)
         durable.make_directory(staged.root / "sessions")
-        copied = _copy_all(source, staged, progress, renew)
+        yield staged
         durable.remove_database(target.index_path)
         shutil.rmtree(target.root / "sessions", ignore_errors=True)
         (staged.root / "sessions").rename(target.root / "sessions")
         with contextlib.closing(Index(target)) as index:
             index.rebuild()
-    return copied
 
 
 def _copy_all(

@@ -9,44 +9,89 @@ from pathlib import Path
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, durable
-from cellkeep.store_sqlite.disk.connections import begin_reading, connect
+from cellkeep.store_sqlite.disk.connections import WHILE_OPENING, begin_reading, connect
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from cellkeep.store_sqlite.rules import letters
 from cellkeep.store_sqlite.transaction import Environment, Transaction
+from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.stored import Head
 
 Progress = Callable[[int, int], None]
 
+_COARSEST_FILE_TIME_SECONDS = 2
 _ENVIRONMENT = Environment(Limits(), (), frozenset(), lambda: secrets.token_hex(8))
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Transaction]:
+def reading(path: Path, *, frozen: bool = False) -> Iterator[Transaction]:
     """A read-only connection never writes or checkpoints, so it is safe beside a server's."""
-    with durable.storage_errors(path), contextlib.closing(connect(path, read_only=True)) as db:
-        yield Transaction(db, _ENVIRONMENT, time.time(), begin_reading(db, path), None)
+    with durable.storage_errors(path), contextlib.ExitStack() as cleanup:
+        with WHILE_OPENING:
+            cleanup.callback((db := connect(path, read_only=True, frozen=frozen)).close)
+            head = begin_reading(db, path)
+        yield Transaction(db, _ENVIRONMENT, time.time(), head, None)
+
+
+def copy_database(source: Path, target: Path) -> None:
+    """Copy a session's file as of one commit. The copy is not synced."""
+    # An ordinary reader leaves 32 KiB of helper files beside a sleeping session.
+    if (before := _version_at_rest(source)) is not None:
+        with contextlib.suppress(StorageError):
+            _copy_pages(source, target, frozen=True)
+            if _version_at_rest(source) == before:
+                return
+    _copy_pages(source, target, frozen=False)
+
+
+def _version_at_rest(path: Path) -> tuple[int, int, int] | None:
+    """Something that any write would change, if nobody has the file open."""
+    with contextlib.suppress(FileNotFoundError):
+        found = path.stat()
+        is_settled = time.time() - found.st_mtime > _COARSEST_FILE_TIME_SECONDS
+        if is_settled and not Path(f"{path}-wal").exists() and path.stat() == found:
+            return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
+
+
+def _copy_pages(source: Path, target: Path, *, frozen: bool) -> None:
+    with reading(source, frozen=frozen) as tx:
+        durable.remove_database(target)
+        target.touch(mode=0o600)
+        with contextlib.closing(sqlite3.connect(target)) as copy:
+            copy.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF")
+            tx.db.backup(copy)
 
 
 def copy_session(source: Path, target: Path) -> list[str]:
     """Copy a session as of one commit, and say which of its artifacts had no bytes to copy."""
     staged, problems = target.with_suffix(".tmp"), []
-    with reading(source) as tx:
+    with durable.storage_errors(source):
         durable.make_directory(target.parent)
-        for hash in artifacts.hashes(tx):
+        copy_database(source, staged)
+        with reading(staged, frozen=True) as tx:
+            session_id, hashes = tx.head.id, artifacts.hashes(tx)
+        for hash in hashes:
             try:
                 blobs.copy(blobs.folder_for(source) / hash, blobs.folder_for(target) / hash)
             except FileNotFoundError:
-                problems.append(f"{tx.head.id!r} was copied without its missing artifact {hash}.")
-        durable.remove_database(staged)
-        staged.touch(mode=0o600)
-        with contextlib.closing(sqlite3.connect(staged)) as copy:
-            tx.db.backup(copy)
+                problems.append(f"{session_id!r} was copied without its missing artifact {hash}.")
         durable.sync_path(staged)
         durable.remove_database(target)
         staged.rename(target)
         durable.sync_path(target.parent)
-        return problems
+    return problems
+
+
+def copy_artifacts_in(path: Path) -> None:
+    """Keep a session's artifacts inside its file too, as a replicated folder does."""
+
+    def keep_copies(tx: Transaction) -> None:
+        for hash in artifacts.hashes(tx):
+            artifacts.keep_copy(tx, hash, blobs.folder_for(path) / hash)
+
+    if blobs.folder_for(path).exists():
+        rewrite(path, keep_copies)
 
 
 def renew(path: Path) -> Head:

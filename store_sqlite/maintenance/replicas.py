@@ -12,8 +12,7 @@ from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.connections import EmptiedError, connect
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import backups
-from cellkeep.store_sqlite.maintenance.copies import Progress, reading, rewrite
-from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.maintenance.copies import Progress, copy_artifacts_in, reading
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
 
 # Given a file's path within the folder, write its newest copy; `False` if there is none.
@@ -28,15 +27,6 @@ def enable(folder: Folder, progress: Progress) -> None:
             copy_artifacts_in(path)
             progress(done, len(paths))
         durable.write_new_file(folder.replicated_mark, b"")
-
-
-def copy_artifacts_in(path: Path) -> None:
-    def keep_copies(tx: Transaction) -> None:
-        for hash in artifacts.hashes(tx):
-            artifacts.keep_copy(tx, hash, blobs.folder_for(path) / hash)
-
-    if blobs.folder_for(path).exists():
-        rewrite(path, keep_copies)
 
 
 def rebuild(target: Folder, fetch: Fetch, progress: Progress) -> backups.Copied:

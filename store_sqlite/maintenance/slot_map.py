@@ -13,8 +13,12 @@ from cellkeep.store_sqlite.disk.connections import EmptiedError
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.shard import SLOTS, Shard, slot_of
-from cellkeep.store_sqlite.maintenance import replicas
-from cellkeep.store_sqlite.maintenance.copies import Progress, copy_session, reading
+from cellkeep.store_sqlite.maintenance.copies import (
+    Progress,
+    copy_artifacts_in,
+    copy_session,
+    reading,
+)
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
@@ -132,7 +136,7 @@ def move(
             if slot_of(session_id) not in taker.slots:
                 copy_session(path, target.session_path(session_id))
                 if target.replicated_mark.exists():
-                    replicas.copy_artifacts_in(target.session_path(session_id))
+                    copy_artifacts_in(target.session_path(session_id))
             progress(done, len(leaving))
         attrs.evolve(_shard_of(nodes, taker.node), slots=taker.slots | slots).save(target.root)
         durable.write_new_file(map_path, msgspec.json.format(codec.encode(nodes)) + b"\n")

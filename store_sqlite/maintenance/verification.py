@@ -104,7 +104,7 @@ def _check_transcript(tx: Transaction) -> Iterator[str]:
         yield f"some of its {tx.head.message_count} messages are missing"
     unanswered: set[str | None] = set()
     for message in messages:
-        # A custom run's calls overlap, so only a user's message must come after every result.
+        # A workflow's calls overlap, so only a user's message must come after every result.
         if message.role == "user" and unanswered:
             yield f"message {message.id!r} follows a call that has no result"
             unanswered.clear()

@@ -1,4 +1,4 @@
-"""What a custom run has done so far in its turn, for a replay to find.
+"""What a workflow has done so far in its turn, for a replay to find.
 
 Each row of `steps` is a step's record or a mark. A record's name is the step's path, and after a
 line break a note in JSON. A mark says that an event or a change outside any step was stored. A mark

@@ -1,4 +1,4 @@
-"""The tables of a custom run's open waits, and of the signals that no run has read.
+"""The tables of a workflow's open waits, and of the signals that no run has read.
 
 A wait becomes *ready* in the commit that brings its time, its signal, its approval or its result.
 The run then records it as it would a step, and only that commit removes the wait and its signal.

@@ -1,4 +1,4 @@
-"""Signals: named values that a custom run reads, each once and in order."""
+"""Signals: named values that a workflow reads, each once and in order."""
 
 from typing import Any
 

@@ -64,7 +64,7 @@ class Effects:
     state_changes: list[StateChange] = attrs.Factory(list)
     # `None` cancels the alarm of that name.
     alarms: dict[str, Alarm | None] = attrs.Factory(dict)
-    # A custom run's names for these changes, by which a replay knows that they have landed.
+    # A workflow's names for these changes, by which a replay knows that they have landed.
     marks: list[str] = attrs.Factory(list)
 
     def __add__(self, later: "Effects") -> "Effects":
@@ -162,7 +162,7 @@ def hand_over(tx: Transaction, run_id: str, call: OpenCall) -> None:
 def advance(tx: Transaction, run_id: str) -> list[OpenCall] | None:
     """Say which calls to run now. If the step must wait instead, suspend and return `None`."""
     run = fence(tx.run, run_id)
-    open_waits.remove_all(tx)  # There are some only if the agent was a custom run when it began.
+    open_waits.remove_all(tx)  # There are some only if the agent was a workflow when it began.
     if run.continues is not None:
         mirrored = [call for call in calls.open_calls(tx) if call.plan.is_mirrored]
         calls.give_up(tx, "the agent's code has changed", mirrored)
@@ -191,7 +191,7 @@ def record_step(
     effects: Effects | None,
     readings: dict[str, str],
 ) -> None:
-    """Store how a custom run's step ended. A wait has no `name`, and its own events.
+    """Store how a workflow's step ended. A wait has no `name`, and its own events.
 
     A failure is stored too, since the run may catch it, and a replay must then go the same way.
     """
@@ -213,7 +213,7 @@ def record_step(
 
 
 def record_effects(tx: Transaction, run_id: str, effects: Effects) -> bool:
-    """Store what a custom run has asked for since its last step. `False` means that it failed."""
+    """Store what a workflow has asked for since its last step. `False` means that it failed."""
     run = with_progress(tx, fence(tx.run, run_id))
     if (refusal := _apply(tx, run, effects)) is None:
         journal.add_marks(tx, effects.marks)
@@ -323,7 +323,7 @@ def _with_ending(run: StoredRun, written: Written, **changes: Any) -> StoredRun:
 
 
 def _was_withdrawn(tx: Transaction, call: OpenCall) -> bool:
-    """A custom run may cancel one call and go on, while a tool that ignores this finishes."""
+    """A workflow may cancel one call and go on, while a tool that ignores this finishes."""
     return call.plan.path is not None and calls.find(tx, call.id) is None
 
 

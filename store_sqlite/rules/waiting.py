@@ -1,4 +1,4 @@
-"""A custom run's writes about its waits and calls. Each passes the fence first."""
+"""A workflow's writes about its waits and calls. Each passes the fence first."""
 
 from collections.abc import Container
 

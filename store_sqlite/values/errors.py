@@ -105,7 +105,7 @@ class RunFailedError(CellkeepError):
 
 
 class ToolCallError(RunFailedError):
-    """A tool or sub-agent that a custom run called gave no result."""
+    """A tool or sub-agent that a workflow called gave no result."""
 
     @property
     def outcome(self) -> str:

@@ -231,7 +231,7 @@ class SendRefused(NumberedEvent):
 
 @attrs.frozen(kw_only=True)
 class StepRecorded(NumberedEvent):
-    """A custom run finished a named step."""
+    """A workflow finished a named step."""
 
     type: Literal["step_recorded"] = _tag("step_recorded")
     name: str
@@ -239,7 +239,7 @@ class StepRecorded(NumberedEvent):
 
 @attrs.frozen(kw_only=True)
 class WaitStarted(NumberedEvent):
-    """A custom run began to wait for a time or a signal. The fields are those of a `Wait`."""
+    """A workflow began to wait for a time or a signal. The fields are those of a `Wait`."""
 
     type: Literal["wait_started"] = _tag("wait_started")
     kind: str
@@ -267,7 +267,7 @@ class SignalReceived(NumberedEvent):
 
 @attrs.frozen(kw_only=True)
 class CustomEvent(NumberedEvent):
-    """What a tool, a custom run or a method passed to `ctx.emit`."""
+    """What a tool, a workflow or a method passed to `ctx.emit`."""
 
     type: Literal["custom"] = _tag("custom")
     name: str

@@ -192,7 +192,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_wrapped: bool = False
     # Another framework runs it, when its own loop gets there.
     is_mirrored: bool = False
-    # For a custom run's call: the path of its wait, and its idempotency key if that is not new.
+    # For a workflow's call: the path of its wait, and its idempotency key if that is not new.
     path: str | None = None
     key: str | None = None
 
@@ -236,7 +236,7 @@ class OpenCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @attrs.frozen(kw_only=True)
 class OpenWait:
-    """A custom run's wait or call that has begun, and has no record in its journal yet."""
+    """A workflow's wait or call that has begun, and has no record in its journal yet."""
 
     path: str
     kind: Literal["time", "signal", "call"]

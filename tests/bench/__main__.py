@@ -34,11 +34,11 @@ def main():
                 results[measure][who].append(value)
     print(table := report.table(results))
     if options.update_docs:
-        page = ROOT / "docs/performance.md"
+        page = ROOT / "docs/reference/performance.md"
         page.write_text(
             re.sub(r"\| Measure \| Contender.*?(?=\n\n|\n?\Z)", table, page.read_text(), flags=re.S)
         )
-        (ROOT / "docs/performance.svg").write_text(report.chart(results))
+        (ROOT / "docs/reference/performance.svg").write_text(report.chart(results))
 
 
 if __name__ == "__main__":

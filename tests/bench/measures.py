@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from cellkeep import connect_blocking
+from tests.bench.backups import backups
 from tests.bench.graphs import graph_disk, graphs
 from tests.bench.inspector import inspector
 from tests.bench.live import live_streams
@@ -283,6 +284,7 @@ ONCE = [
     sleepers,
     inbox,
     inspector,
+    backups,
     long_session,
     start_up,
     edge,

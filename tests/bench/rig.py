@@ -181,9 +181,8 @@ def fill_with_sessions(folder, sessions):
         layout.session_path(id).parent.mkdir(exist_ok=True)
         layout.session_path(id).write_bytes(image.replace(b"original", id.encode()))
     with contextlib.closing(sqlite3.connect(layout.index_path)) as index, index:
-        index.executemany(
-            "INSERT INTO sessions (id, updated_at) VALUES (?, 1)", [(id,) for id in ids]
-        )
+        copy = "INSERT INTO sessions (id, updated_at) SELECT ?, updated_at FROM sessions WHERE id = 'original'"
+        index.executemany(copy, [(id,) for id in ids])
     with open_runtime_blocking(folder) as runtime:
         assert runtime.session(ids[-1]).snapshot().state == 1
 

@@ -10,15 +10,9 @@ from cellkeep import Limits, ToolContext, connect, connect_blocking, open_runtim
 from cellkeep.testing import call, open_test_runtime
 from tests.faults import kills
 from tests.support.helpers import ROOT, finish, scripted, session_files, transcript
-from tests.support.processes import cli
+from tests.support.processes import cli, succeeds
 
 APP = ROOT / "tests/js/app.py"
-
-
-def succeeds(*arguments):
-    outcome = cli(*arguments)
-    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    return outcome.stdout
 
 
 async def test_a_backup_under_load_restores_with_new_epochs(server_process, tmp_path):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 
 import httpx2
 import pytest
@@ -11,16 +10,6 @@ from cellkeep import StorageError, connect_blocking
 from cellkeep.store_sqlite.disk import durable
 from tests.support.helpers import ROOT, session_files
 from tests.support.processes import cli, wait_for
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk]
-    if os.uname().sysname != "Linux" or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs Linux, and the right to mount a tmpfs")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def fill(disk):

@@ -24,7 +24,7 @@ import cellkeep
 from cellkeep._cli.main import cellkeep as command_line
 from cellkeep.actors.api.operations import OPERATIONS
 from cellkeep.store_sqlite.values import errors, events
-from cellkeep.transport.server import operator_routes
+from cellkeep.transport.server import metrics
 from cellkeep.transport.server.serving import ALL_ROUTES
 
 MODULES = ["cellkeep", "cellkeep.aio", "cellkeep.locks", "cellkeep.testing"]
@@ -170,7 +170,7 @@ def wire():
             yield f"error {name}: has the code {kind.code} and the status {kind.http_status}"
             yield f"error {name}: is {'' if kind.retryable else 'not '}retryable"
     yield from (f"cause {cause}: is raised" for cause in causes())
-    yield from (f"metric {name}: is counted" for name in operator_routes._COUNTERS)
+    yield from (f"metric {name}: is counted" for name in metrics._COUNTERS)
     client = (PACKAGE / "transport/static/cellkeep.js").read_text()
     for name in re.findall(r"^export (?:async )?\w+ (\w+)", client, re.M):
         yield f"cellkeep.js: exports {name}"
@@ -213,8 +213,9 @@ def commands(command, subject):
                 yield f"command {subject}: {name} defaults to {parameter.default!r}"
         for name in parameter.secondary_opts:
             yield f"command {subject}: takes {name} alone"
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, f"{subject} {name}")
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context := click.Context(command)):
+            yield from commands(command.get_command(context, name), f"{subject} {name}")
 
 
 if __name__ == "__main__":

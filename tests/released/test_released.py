@@ -56,7 +56,7 @@ def test_the_guard_notices_a_lost_name_a_changed_default_and_a_new_demand(monkey
     monkeypatch.setattr("cellkeep.OverloadedError.code", "busy")
     monkeypatch.setitem(surface.cellkeep.open_runtime.__wrapped__.__kwdefaults__, "sync", False)
     monkeypatch.setattr(surface, "ALL_ROUTES", [])
-    monkeypatch.delitem(surface.command_line.commands, "backup")
+    monkeypatch.setattr("cellkeep._cli.backups.COMMANDS", ())
     found = surface.breaks(recorded(RELEASES[0]), surface.facts())
     assert {
         "new   cellkeep.create_token: requires audience",

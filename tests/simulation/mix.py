@@ -8,6 +8,7 @@ FEATURES = (
     "alarms",
     "approvals",
     "attachments",
+    "backups",
     "boards",
     "cells",
     "clock changes",

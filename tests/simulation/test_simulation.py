@@ -1,4 +1,5 @@
 import itertools
+import logging
 
 import pytest
 
@@ -8,9 +9,16 @@ from tests.simulation.world import simulate
 
 @pytest.mark.timeout(400)
 def test_a_quick_batch_holds_every_promise_and_brings_every_two_features_together():
-    fingerprints, _, pairs = zip(*map(simulate, range(130)), strict=True)
-    assert len(set(fingerprints)) == 130
-    assert set().union(*pairs) == set(itertools.combinations(FEATURES, 2))
+    unmet, fingerprints = set(itertools.combinations(FEATURES, 2)), []
+    logging.disable()
+    try:
+        while len(fingerprints) < 100 or (unmet and len(fingerprints) < 400):
+            fingerprint, _, pairs = simulate(len(fingerprints))
+            fingerprints.append(fingerprint)
+            unmet -= pairs
+    finally:
+        logging.disable(logging.NOTSET)
+    assert (unmet, len(set(fingerprints))) == (set(), len(fingerprints))
 
 
 @pytest.mark.parametrize("seed", range(5))

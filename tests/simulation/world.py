@@ -13,6 +13,7 @@ from cellkeep.actors.testing.runtime import open_on
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values import codec
 from tests.simulation import mix
+from tests.simulation.backups import Backups
 from tests.simulation.cast import Cast
 from tests.simulation.checker import Checker
 from tests.simulation.clients import SESSIONS, Clients
@@ -31,6 +32,10 @@ class World:
         self.machine = Machine(seed, self.dice, self.checker, features, start)
         self.cast = Cast(self.dice, self.checker, features)
         self.views = [self.checker.new_view(session_id) for session_id in SESSIONS]
+        self.backups = None
+        if "backups" in features:
+            # Its own dice, since how many files it moves depends on their bytes.
+            self.backups = Backups(path, random.Random(seed), self.checker, self.machine.faults)
         damaged = Folder(path).session_path("damaged")
         damaged.parent.mkdir(parents=True)
         damaged.write_bytes(b"damaged")
@@ -49,6 +54,8 @@ class World:
                 await self.talk_to_everyone()
                 if self.limits.keep_days:
                     await self.grow_old()
+                if self.backups:
+                    self.backups.take_the_last()
             self.checker.require(not scope.cancelled_caught, "progress", "a request never returned")
 
     async def storm(self):
@@ -59,6 +66,8 @@ class World:
             async with trio.open_nursery() as nursery:
                 for _ in range(3):
                     nursery.start_soon(self.clients.act, 6)
+                if self.backups:
+                    nursery.start_soon(self.backups.take_some)
             watchers.cancel_scope.cancel()
 
     async def come_to_rest(self):
@@ -156,7 +165,7 @@ def simulate(seed, without=()):
     gc.disable()  # The runtime keeps weak references, so a collection's moment would matter.
     try:
         with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
-            return testing.run(_play, seed, Path(folder), without)
+            return testing.run(_play, seed, Path(folder, "data"), without)
     finally:
         gc.enable()
         scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before

@@ -12,19 +12,15 @@ from pathlib import Path
 
 import trio
 
+from tests.support.forked import cli
+
 CELLKEEP = [sys.executable, "-m", "cellkeep"]
 
 
-def cli(*arguments, cwd=None, input="", env=None):
-    return subprocess.run(
-        [*CELLKEEP, *map(str, arguments)],
-        cwd=cwd,
-        input=input,
-        env={**os.environ, **(env or {})},
-        capture_output=True,
-        text=True,
-        timeout=90,
-    )
+def succeeds(*arguments):
+    outcome = cli(*arguments)
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    return outcome.stdout
 
 
 class ServerProcess:
@@ -55,7 +51,8 @@ class ServerProcess:
                 preexec_fn=self.preexec_fn,
                 start_new_session=True,
             )
-        found = re.search(r"https?://\S+:(\d+)", self.process.stdout.readline())
+        self.announcement = self.process.stdout.readline()
+        found = re.search(r"https?://\S+:(\d+)", self.announcement)
         assert found, self.log
         self.url, self.port = found[0], int(found[1])
 

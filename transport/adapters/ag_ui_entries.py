@@ -55,7 +55,7 @@ async def enter(
             f"The message {found.message.id!r} is stored with other text. To edit it, send"
             ' forwardedProps: {"rewind": true}. To load the history, send no messages.'
         )
-    # Only the built-in loop can answer again. A custom run would take all its steps again.
+    # Only the built-in loop can answer again. A workflow would take all its steps again.
     elif not is_repeat and agent is not None and agent.model is not None:
         await _reply_again(session, said[-1], run_id=run_id, **offered)
     return None

@@ -22,7 +22,8 @@ from cellkeep.transport.adapters import ag_ui, ai_sdk
 from cellkeep.transport.server import (
     artifact_routes,
     markdown_route,
-    operator_routes,
+    metrics,
+    openapi,
     routes,
     static_routes,
 )
@@ -36,7 +37,7 @@ from cellkeep.transport.server.sockets import serve_socket
 _POLITE_REFUSALS = 16
 
 # `routes` follows `artifact_routes`, or it would take "artifacts" for an operation's name.
-_MODULES = (artifact_routes, routes, ai_sdk, ag_ui, operator_routes, markdown_route, static_routes)
+_MODULES = (artifact_routes, routes, ai_sdk, ag_ui, metrics, openapi, markdown_route, static_routes)
 ALL_ROUTES: list[BaseRoute] = [route for module in _MODULES for route in module.ROUTES]
 
 FilePath = str | os.PathLike[str]

@@ -122,3 +122,6 @@ def _print(model: str, report: dict[str, Any]) -> None:
         click.echo(
             f"cellkeep adjusts its requests for this server: {'; '.join(report['adjustments'])}."
         )
+
+
+COMMANDS = (check_model_command,)

@@ -41,3 +41,6 @@ def _greet(server: Server, app: App) -> None:
     where = "" if server.url == options.DEFAULT_URL else f" {server.url}"
     click.echo(f"Take the tour at {server.url}/#/tour")
     click.echo(f"Or, in another terminal, run `cellkeep chat{where}` and type: add 2 and 3")
+
+
+COMMANDS = (demo,)

@@ -1,0 +1,45 @@
+"""A server's backups, on a schedule."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import trio
+
+from cellkeep.actors.logs import log
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.targets import target_at
+from cellkeep.store_sqlite.values.errors import CellkeepError
+
+_MOST_PROBLEMS_LOGGED = 10
+
+
+def schedule(folder: Folder, address: str, seconds: float) -> Callable[[], Awaitable[NoReturn]]:
+    """Check the address now, and return what the server should run."""
+    return functools.partial(_back_up_every, seconds, Backup(folder, target_at(address)))
+
+
+async def _back_up_every(seconds: float, backup: Backup) -> NoReturn:
+    """Whatever goes wrong is logged, and the server goes on. Cancelling cuts a round short."""
+    while True:
+        due = trio.current_time() + seconds
+        try:
+            done = await trio.to_thread.run_sync(backup.run, _go_on, abandon_on_cancel=True)
+        except CellkeepError as error:
+            log.error("The backup failed, and will be tried again. %s", error.message)
+        except Exception:
+            log.exception("The backup failed, and will be tried again.")
+        else:
+            for problem in done.problems[:_MOST_PROBLEMS_LOGGED]:
+                log.error("The backup is not whole. %s", problem)
+            if done.copied or done.deleted:
+                summary = "Backed up to %s: %d sessions copied, and %d deleted."
+                log.info(summary, backup.target.label, done.copied, done.deleted)
+        finally:
+            backup.target.interrupt()
+        await trio.sleep_until(due)
+
+
+def _go_on(done: int, total: int) -> None:
+    trio.from_thread.check_cancelled()

@@ -1,0 +1,75 @@
+"""`cellkeep backup` and `cellkeep restore`."""
+
+import os
+import time
+
+import click
+
+from cellkeep._cli.maintenance import conclude, on_folder, show_progress
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental import restoring
+from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.targets import FolderTarget, target_at
+from cellkeep.store_sqlite.maintenance import backups
+from cellkeep.store_sqlite.values.errors import InvalidRequestError
+
+
+@click.command()
+@click.argument("to")
+@click.option("--incremental", is_flag=True, help="Bring the backup at TO up to date.")
+@on_folder
+def backup(to: str, incremental: bool, folder: Folder, as_json: bool) -> int:
+    """Copy the data folder into the new folder TO. Its server may keep running.
+
+    With --incremental, copy only what changed since the last time. TO may then also be an rclone
+    remote, such as store:bucket/app.
+    """
+    progress = show_progress("Copied")
+    if incremental:
+        done = Backup(folder, target := target_at(to)).run(progress)
+        changes = f"Copied {done.copied} sessions and deleted {done.deleted}"
+        return conclude(done, as_json, f"{changes}; {target.label} holds {done.sessions}.")
+    copied = backups.back_up(folder, copy := Folder.at(to), progress)
+    return conclude(copied, as_json, f"Backed up {copied.sessions} sessions to {copy.root}.")
+
+
+@click.command()
+@click.argument("backup")
+@click.option("--session", metavar="ID", help="Add only this session and its children.")
+@click.option("--replace", is_flag=True, help="With --session, write over one that exists.")
+@on_folder
+def restore(backup: str, session: str | None, replace: bool, folder: Folder, as_json: bool) -> int:
+    """Fill an empty data folder from BACKUP, a folder or an rclone remote.
+
+    The folder's server must be stopped. Each session gets a new epoch.
+    """
+    if replace and session is None:
+        raise click.UsageError("--replace needs --session. To restore all, use an empty folder.")
+    try:
+        done = _restore(backup, folder, session, replace)
+    except InvalidRequestError as error:
+        if error.cause != "session_exists":
+            raise
+        raise click.ClickException(
+            f"{folder.root} already has {session!r}, or a child of it."
+            " Add --replace to write over it."
+        ) from None
+    summary = f"Restored {done.sessions} sessions to {folder.root}"
+    if isinstance(done, restoring.Restored):
+        summary += time.strftime(", as of %Y-%m-%d %H:%M:%S UTC", time.gmtime(done.taken_at))
+    return conclude(done, as_json, f"{summary}.")
+
+
+def _restore(address: str, folder: Folder, session: str | None, replace: bool) -> backups.Copied:
+    local, progress = Folder.at(address), show_progress("Restored")
+    if os.path.exists(local.backup_seal):
+        if session is None:
+            return backups.restore(local, folder, progress)
+        return backups.restore_one(local, folder, session, progress, replace=replace)
+    target = FolderTarget(local.root) if os.path.exists(local.root) else target_at(address)
+    if session is None:
+        return restoring.restore_all(target, folder, progress)
+    return restoring.restore_one(target, folder, session, progress, replace=replace)
+
+
+COMMANDS = (backup, restore)

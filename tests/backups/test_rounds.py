@@ -1,0 +1,194 @@
+"""What an incremental backup copies, and what comes back from it."""
+
+import gzip
+import json
+import os
+import shutil
+
+import pytest
+
+from cellkeep import open_runtime_blocking, tool
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.testing import call, open_test_runtime
+from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
+from tests.cells import bank
+from tests.support.helpers import finish, scripted, session_files, transcript
+from tests.support.processes import cli, succeeds
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"
+
+
+def test_only_changes_are_copied_and_deletions_follow(data, place, tmp_path):
+    write(data, **{"a": 1, "b": 1, "c": 1, "-é '*$x": 1})
+    with open_runtime_blocking(data) as runtime:
+        kept, dropped = (runtime.session("a").add_artifact(each) for each in (b"kept", b"dropped"))
+        runtime.session("c").add_artifact(b"private")
+    assert back_up(data, place.address) == (4, 4, 0)
+    before = place.names()
+    assert (back_up(data, place.address), place.names()) == ((4, 0, 0), before)
+    write(data, c=None, d=1)
+    with open_runtime_blocking(data) as runtime:
+        runtime.session("a").remove_artifact(dropped.id)
+    assert back_up(data, place.address) == (4, 2, 1)
+    # Two sessions and a page came. The old a, c and two artifacts went.
+    assert (len(place.names() - before), len(before - place.names())) == (3, 4)
+    succeeds("restore", place.address, "--data", tmp_path / "new")
+    assert states_in(tmp_path / "new") == states_in(data)
+    with open_runtime_blocking(tmp_path / "new") as runtime:
+        assert runtime.session("a").read_artifact(kept.id).data == b"kept"
+
+
+def test_a_session_that_is_awake_is_copied_once_for_each_change(data, tmp_path):
+    with open_runtime_blocking(data, cells=[bank.account]) as runtime:
+        for _ in range(2):
+            bank.deposit(runtime.session("account-1"), 5)  # A row in a table, with no event.
+            assert [back_up(data, tmp_path / "copy")[1] for _ in range(2)] == [1, 0]
+    assert back_up(data, tmp_path / "copy") == (1, 0, 0)
+    succeeds("restore", tmp_path / "copy", "--data", tmp_path / "new")
+    with open_runtime_blocking(tmp_path / "new", cells=[bank.account]) as runtime:
+        assert bank.balance(runtime.session("account-1")) == 10
+
+
+def test_a_backup_leaves_nothing_beside_sleeping_sessions(data, tmp_path):
+    write(data, a=1)
+    os.utime(session_files(data)[0], (1e9, 1e9))
+    back_up(data, tmp_path / "incremental")
+    succeeds("backup", tmp_path / "full", "--data", data)
+    assert list(data.glob("sessions/*/*")) == session_files(data)
+
+
+def test_the_catalog_stays_short(data, tmp_path):
+    with open_runtime_blocking(data) as runtime:
+        runtime.session("quiet").save_state("still here", 0)
+        for version in range(102):
+            runtime.session("busy").save_state(version, version)
+            back_up(data, tmp_path / "copy")
+    assert len(list(tmp_path.glob("copy/*/**/*.gz"))) == 2 + 2
+    assert restored_states(tmp_path / "copy") == {"quiet": "still here", "busy": 101}
+
+
+@pytest.mark.parametrize("kind", [["--incremental"], []])
+async def test_one_session_comes_back_with_its_children(data, tmp_path, autojump_clock, kind):
+    def pay() -> str:
+        return "paid"
+
+    child = scripted(call("pay"), "ok", name="kid", tools=[tool(approval=True)(pay)])
+    agents = [scripted(call("kid", input="x"), "done", tools=[child.as_tool()])]
+    async with open_test_runtime(agents, path=data) as runtime:
+        waiting = await finish(runtime.session("s"))
+        await runtime.session("other").save_state("old", 0)
+        succeeds("backup", *kind, copy := tmp_path / "copy", "--data", data)
+        await runtime.session("other").save_state("new", 1)
+        assert "in use" in cli("restore", copy, "--session", "s", "--data", data).stderr
+        await runtime.session("s").delete()
+    assert "no session 't'" in cli("restore", copy, "--session", "t", "--data", data).stderr
+    assert "Restored 2 sessions" in succeeds("restore", copy, "--session", "s", "--data", data)
+    assert "--replace" in cli("restore", copy, "--session", "s", "--data", data).stderr
+    async with open_test_runtime(agents, path=data) as runtime:
+        await runtime.session("s").submit(waiting.pending[0].call_id, approved=True)
+        await (await runtime.session("s").turn(waiting.turn_id)).result()
+        assert (await transcript(runtime.session("s")))[-1] == ("assistant", "done")
+        assert (await runtime.session("other").snapshot()).state == "new"
+    succeeds("verify", "--data", data)
+
+
+@pytest.mark.parametrize("harm", ["a page", "the header", "the file"])
+def test_a_damaged_session_keeps_its_last_good_copy(data, tmp_path, harm):
+    write(data, a=1, b=1)
+    back_up(data, copy := tmp_path / "copy")
+    write(data, a="x" * 9000, b=2)
+    content = (path := Folder(data).session_path("a")).read_bytes()
+    path.write_bytes(content[:-4096] + bytes(4096) if harm == "a page" else bytes(len(content)))
+    if harm == "the file":
+        path.unlink()
+    outcome = try_to_back_up(data, copy)
+    (problem,) = json.loads(outcome.stdout)["problems"]
+    assert (outcome.returncode, problem.startswith("'a' ")) == (1, True)
+    assert problem in cli("restore", copy, "--data", tmp_path / "new").stdout
+    assert states_in(tmp_path / "new") == {"a": 1, "b": 2}
+    succeeds("restore", copy, "--session", "a", "--replace", "--data", data)
+    assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 2})
+
+
+def test_an_empty_folder_cannot_empty_the_backup_and_a_restored_one_takes_it_over(data, place):
+    write(data, a=1)
+    back_up(data, place.address)
+    shutil.rmtree(data / "sessions")
+    (data / "index.sqlite").unlink()
+    write(data)
+    assert "another data folder" in try_to_back_up(data, place.address).stderr
+    succeeds("restore", place.address, "--data", data)
+    write(data, b=1)
+    assert back_up(data, place.address) == (2, 2, 0)
+    assert len([name for name in place.names() if name.startswith("copies")]) == 2
+
+
+def test_of_a_folder_and_its_restored_copy_only_the_first_to_write_goes_on(data, tmp_path):
+    write(data, a=1)
+    back_up(data, copy := tmp_path / "copy")
+    succeeds("restore", copy, "--data", tmp_path / "drill")
+    write(data, a=2)
+    back_up(data, copy)
+    assert "another data folder" in try_to_back_up(tmp_path / "drill", copy).stderr
+    succeeds("restore", copy, "--data", tmp_path / "heir")
+    back_up(tmp_path / "heir", copy)
+    assert "another data folder" in try_to_back_up(data, copy).stderr
+
+
+def test_a_restore_names_what_is_damaged_and_brings_back_the_rest(data, tmp_path):
+    write(data, a=1, b=1)
+    with open_runtime_blocking(data) as runtime:
+        artifact = runtime.session("b").add_artifact(b"bytes")
+    back_up(data, copy := tmp_path / "copy")
+    next(copy.glob("copies/*/a-*")).write_bytes(b"rot")
+    next(copy.glob(f"copies/*/*{artifact.hash}")).write_bytes(b"rot")
+    outcome = cli("restore", copy, "--data", tmp_path / "new")
+    assert (outcome.returncode, outcome.stdout.count("missing or damaged")) == (1, 2)
+    assert states_in(tmp_path / "new") == {"b": 1}
+    # Or it would delete the session that it lacks.
+    assert "another data folder" in try_to_back_up(tmp_path / "new", copy).stderr
+
+
+def test_a_catalog_that_is_damaged_or_newer_is_refused(data, tmp_path):
+    for state in (1, 2):
+        write(data, a=state)
+        back_up(data, copy := tmp_path / "copy")
+    first, second = sorted(copy.glob("catalog/*"))
+    first.unlink()
+    assert "is damaged" in cli("restore", copy, "--data", tmp_path / "new").stderr
+    second.write_bytes(gzip.compress(b'{"format": 2}'))
+    assert "newer cellkeep" in try_to_back_up(data, copy).stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "complaint"),
+    [
+        ("", "Name a folder"),
+        ("s3://bucket/app", "not a URL"),
+        ("data/inside", "inside the data folder"),
+        ("full", "a full backup"),
+        ("data/../file/below", "Not a directory"),
+        ("store:bucket", "needs the program rclone"),
+    ],
+)
+def test_a_bad_address_is_explained(data, tmp_path, address, complaint):
+    write(data, a=1)
+    succeeds("backup", tmp_path / "full", "--data", data)
+    (tmp_path / "file").touch()
+    assert complaint in try_to_back_up(data, address, cwd=tmp_path, env={"PATH": ""}).stderr
+
+
+def test_a_folder_with_a_colon_in_its_name_is_still_a_full_backup(data, tmp_path):
+    write(data, a=1)
+    assert cli("backup", "at-12:00", "--data", data, cwd=tmp_path).returncode == 0
+    assert cli("restore", "at-12:00", "--data", "new", cwd=tmp_path).returncode == 0
+
+
+def test_rclone_s_errors_are_passed_on_without_keys(data, bucket):
+    write(data, a=1)
+    assert "didn't find section" in try_to_back_up(data, "typo:bucket").stderr
+    refused = try_to_back_up(data, "store,secret_access_key=hunter2:bucket/app").stderr
+    assert ("store,...:bucket/app" in refused, "hunter2" in refused) == (True, False)

@@ -1,0 +1,106 @@
+"""Incremental backups to a target that fails at any point, each checked by a restore."""
+
+import contextlib
+import shutil
+import sqlite3
+
+import trio
+
+from cellkeep import InvalidRequestError, StorageError
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental.restoring import restore_all
+from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.targets import FolderTarget
+
+# A restore gives each session a new epoch, and has it ask its children again.
+_RENEWED = ("_ck_session", "_ck_outbox", "_ck_questions")
+
+
+class FailingTarget(FolderTarget):
+    """It may stop before or after any file, and then keeps half of a copy that it was taking."""
+
+    def __init__(self, root, dice):
+        super().__init__(root)
+        self.dice, self.fault_rate, self.took_a_page = dice, 0, False
+
+    def upload(self, source, names):
+        for name in sorted(names):
+            self._may_fail(half_written=self.root / name if name.startswith("copies") else None)
+            super().upload(source, [name])
+            self.took_a_page |= name.startswith("catalog")
+        self._may_fail()
+
+    def remove(self, names):
+        # Names are hashes, and the dice must not depend on their order.
+        self._may_fail()
+        super().remove(sorted(names)[::2])
+        self._may_fail()
+        super().remove(names)
+
+    def _may_fail(self, half_written=None):
+        if self.dice.random() < self.fault_rate:
+            if half_written:
+                half_written.parent.mkdir(parents=True, exist_ok=True)
+                half_written.write_bytes(b"half")
+            raise StorageError("Injected.", cause="injected", retryable=True)
+
+
+def contents(folder):
+    found = {}
+    for path in folder.glob("sessions/*/*.sqlite"):
+        if not path.name.startswith("damaged"):
+            with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+                listed = db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+                tables = [name for (name,) in listed if name not in _RENEWED]
+                rows = {name: db.execute(f"SELECT * FROM {name}").fetchall() for name in tables}
+                hashes = [hash for (hash,) in db.execute("SELECT hash FROM _ck_artifacts")]
+                blobs = [(path.with_suffix(".artifacts") / hash).read_bytes() for hash in hashes]
+                found[db.execute("SELECT id FROM _ck_session").fetchone()[0]] = rows, blobs
+    return found
+
+
+class Backups:
+    def __init__(self, data, dice, checker, faults):
+        self.data, self.dice, self.checker, self.faults = data, dice, checker, faults
+        self.target = FailingTarget(data.with_name("backup"), dice)
+        self.backup, self.last_good = Backup(Folder(data), self.target), None
+
+    async def take_some(self):
+        for _ in range(3):
+            await trio.sleep(self.dice.expovariate(0.1))
+            self.target.fault_rate = self.dice.choice([0, 0.15])
+            if self.dice.random() < 0.3:
+                self.backup = Backup(Folder(self.data), self.target)
+            if not self._take_one():
+                self._check_a_restore()
+
+    def take_the_last(self):
+        self.target.fault_rate = 0
+        self._take_one()
+        self._check_a_restore()
+        copies = sum(1 + len(set(blobs)) for _, blobs in self.last_good.values())
+        found = self.target.names("copies")
+        self.checker.require(len(found) == copies, "backup", f"it holds {found}")
+
+    def _take_one(self):
+        self.target.took_a_page, is_good = False, False
+        with contextlib.suppress(StorageError):
+            problems = self.backup.run(lambda done, total: None).problems
+            self.checker.require(not problems, "backup", f"it reported {problems}")
+            is_good = True
+        self.faults["good backups" if is_good else "failed backups"] += 1
+        if is_good or self.target.took_a_page:
+            self.last_good = contents(self.data)
+            for session_id in self.last_good:
+                self.checker.met(session_id, "backups")
+        return is_good
+
+    def _check_a_restore(self):
+        restored, found = self.data.with_name("restored"), None
+        with contextlib.suppress(InvalidRequestError):
+            restore_all(self.target, Folder(restored), lambda done, total: None)
+            found = contents(restored)
+        self.checker.require(
+            found == self.last_good, "backup", "a restore is not the last good one"
+        )
+        shutil.rmtree(restored)

@@ -1,0 +1,71 @@
+"""Metrics for Prometheus."""
+
+import math
+import resource
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from cellkeep.store_sqlite.incremental.workplace import age_of_last_good
+from cellkeep.transport.server.gate import Access, Gate
+from cellkeep.transport.server.routes import guarded
+
+# name: its label, if it has one, and what it counts
+_COUNTERS = {
+    "commits": ("", "Transactions committed."),
+    "runs_started": ("entry", "Runs started."),
+    "runs_closed": ("status", "Runs ended or suspended."),
+    "tool_results": ("outcome", "Tool results recorded."),
+    "tokens": ("direction", "Tokens that models reported."),
+    "storage_failures": ("", "Batches that a storage error failed."),
+}
+
+
+async def metrics(request: Request, access: Access) -> Response:
+    await access.permit("admin", "metrics")
+    return Response(_exposition(request.app.state.gate), media_type="text/plain; version=0.0.4")
+
+
+def _exposition(gate: Gate) -> str:
+    host, lines = gate.host, []
+
+    def family(name: str, kind: str, help: str, samples: dict[str, float]) -> None:
+        lines.extend([f"# HELP {name} {help}", f"# TYPE {name} {kind}"])
+        lines.extend(
+            f"{name}{labels} {'+Inf' if value == math.inf else value}"
+            for labels, value in samples.items()
+        )
+
+    for name, (label, help) in _COUNTERS.items():
+        counts: dict[str, float] = {} if label else {"": 0}
+        for (counter, value), count in gate.metrics.counts.items():
+            if counter == name:
+                counts[f'{{{label}="{value}"}}' if label else ""] = count
+        family(f"cellkeep_{name}_total", "counter", help, counts)
+    actors = list(host.pool.awake.values())
+    for name, help, level in [
+        ("awake_sessions", "Sessions that hold their file open.", len(actors)),
+        (
+            "active_sessions",
+            "Sessions with a running run.",
+            sum(a.view.head.status == "active" for a in actors),
+        ),
+        (
+            "mailbox_requests",
+            "Requests that wait in mailboxes.",
+            sum(len(a.mailbox) for a in actors),
+        ),
+        ("connections", "Open HTTP and websocket connections.", gate.connections),
+    ]:
+        family(f"cellkeep_{name}", "gauge", help, {"": level})
+    if (age := age_of_last_good(host.folder)) is not None:
+        help = "Seconds since the last good incremental backup began."
+        family("cellkeep_backup_age_seconds", "gauge", help, {"": round(age, 3)})
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    family(
+        "process_cpu_seconds_total", "counter", "CPU time.", {"": usage.ru_utime + usage.ru_stime}
+    )
+    return "\n".join([*lines, ""])
+
+
+ROUTES = [guarded("GET", "/metrics", metrics)]

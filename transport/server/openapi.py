@@ -1,0 +1,168 @@
+"""The HTTP routes as an OpenAPI document. Those of operations come from their table."""
+
+import functools
+import importlib.metadata
+import inspect
+import re
+from typing import Any
+
+import attrs
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from cellkeep.actors.api.operations import OPERATIONS
+from cellkeep.actors.runtime.listing import PendingPage, SessionPage
+from cellkeep.store_sqlite.values.records import Failure, TurnResult
+from cellkeep.transport.server.gate import Access
+from cellkeep.transport.server.responses import json_response
+from cellkeep.transport.server.routes import guarded
+
+_JSON, _BYTES, _STREAM = "application/json", "*/*", "text/event-stream"
+
+
+@attrs.frozen
+class _Route:
+    """`result` is a type, for JSON, or another media type."""
+
+    id: str
+    method_and_path: str
+    summary: str
+    result: Any = dict
+    query: str = ""
+    body: str | None = None
+
+
+_SESSION = "/v1/sessions/{id}"
+_OTHER_ROUTES = [
+    _Route("health", "GET /healthz", "Whether the server is well. It needs no token."),
+    _Route("metrics", "GET /metrics", "Metrics for Prometheus.", "text/plain"),
+    _Route("openapi", "GET /v1/openapi.json", "This document."),
+    _Route("agents", "GET /v1/agents", "The agents and their tools."),
+    _Route(
+        "sessions",
+        "GET /v1/sessions",
+        "A page of sessions, the newest first. `label.NAME=VALUE` filters by a label.",
+        SessionPage,
+        "search status agent after limit",
+    ),
+    _Route(
+        "pending",
+        "GET /v1/pending",
+        "A page of the calls that wait for an answer. `label.NAME=VALUE` filters by a label.",
+        PendingPage,
+        "search agent after limit",
+    ),
+    _Route(
+        "get_session",
+        f"GET {_SESSION}",
+        "The session's snapshot, or 404.",
+        OPERATIONS["snapshot"].result_type,
+        "limit",
+    ),
+    _Route(
+        "get_events",
+        f"GET {_SESSION}/events",
+        f"A page of events; with `Accept: {_STREAM}`, a stream.",
+        OPERATIONS["read_events"].result_type,
+        "after limit",
+    ),
+    _Route(
+        "upload_artifact",
+        f"POST {_SESSION}/artifacts",
+        "Store the body as an artifact.",
+        OPERATIONS["add_artifact"].result_type,
+        "name description",
+        _BYTES,
+    ),
+    _Route(
+        "download_artifact",
+        f"GET {_SESSION}/artifacts/{{artifact_id}}",
+        "An artifact's bytes, or a `Range` of them.",
+        _BYTES,
+    ),
+    _Route("chat", "POST /v1/chat/{agent}", "The AI SDK's chat protocol.", _STREAM, body=_JSON),
+    _Route("chat_stream", "GET /v1/chat/{agent}/{id}/stream", "Rejoin a live reply.", _STREAM),
+    _Route("chat_messages", "GET /v1/chat/{agent}/{id}/messages", "The chat, for the AI SDK."),
+    _Route("chat_stop", "POST /v1/chat/{agent}/{id}/stop", "Stop the live turn."),
+    _Route("ag_ui", "POST /v1/ag-ui/{agent}", "The AG-UI protocol.", _STREAM, body=_JSON),
+]
+
+
+async def openapi(request: Request, access: Access) -> Response:
+    await access.permit("read", "openapi", access.grant.session_id)
+    return json_response(document())
+
+
+@functools.cache
+def document() -> dict[str, Any]:
+    types = [Failure, TurnResult, dict, SessionPage, PendingPage]
+    types += [kind for row in OPERATIONS.values() for kind in (row.arguments.type, row.result_type)]
+    found, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
+    schemas = dict(zip(types, found, strict=True))
+    error = _content(_JSON, {"type": "object", "properties": {"error": schemas[Failure]}})
+    paths: dict[str, Any] = {}
+
+    def add(route: _Route, more: dict[str, Any]) -> None:
+        method, path = route.method_and_path.split()
+        is_json = not isinstance(route.result, str)
+        result = _content(_JSON, schemas[route.result]) if is_json else _content(route.result, {})
+        paths.setdefault(path, {})[method.lower()] = {
+            "operationId": route.id,
+            "summary": route.summary,
+            "parameters": _parameters(path, route.query),
+            "responses": {
+                "200": {"description": "The result.", **result},
+                "default": {"description": "An error.", **error},
+            },
+            **more,
+        }
+
+    for row in OPERATIONS.values():
+        arguments = components[row.arguments.type.__name__]
+        arguments["additionalProperties"] = False
+        if row.starts_a_turn:
+            arguments["properties"]["wait"] = {"type": "boolean"}
+            components[row.result_type.__name__]["properties"]["result"] = schemas[TurnResult]
+        summary, _, description = inspect.cleandoc(row.__doc__ or "").partition("\n\n")
+        more = {
+            "description": description,
+            "x-scope": row.scope,
+            "x-repeatable": row.repeatable,
+            "requestBody": _content(_JSON, schemas[row.arguments.type]),
+        }
+        add(_Route(row.name, f"POST {_SESSION}/{row.name}", summary, row.result_type), more)
+    for route in _OTHER_ROUTES:
+        add(route, {"requestBody": _content(route.body, {})} if route.body else {})
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "cellkeep", "version": importlib.metadata.version("cellkeep")},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"token": []}, {}],
+    }
+
+
+def _content(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"content": {media_type: {"schema": schema}}}
+
+
+def _parameters(path: str, query: str) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "in": place,
+            "required": place == "path",
+            "schema": {"type": "integer" if name == "limit" else "string"},
+        }
+        for place, names in (("path", re.findall(r"{(\w+)}", path)), ("query", query.split()))
+        for name in names
+    ]
+
+
+ROUTES = [guarded("GET", "/v1/openapi.json", openapi)]
