@@ -1,4 +1,4 @@
-"""The architecture page's driver works, and the kernel catches what a new part may get wrong."""
+"""The contributors page's driver works, and the kernel catches what a new part may get wrong."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ def use_driver(monkeypatch, drive):
 
 
 @pytest.mark.parametrize("commit", range(1, 8))
-async def test_the_architecture_page_s_driver_waits_and_survives_a_crash(
+async def test_the_contributing_page_s_driver_waits_and_survives_a_crash(
     autojump_clock, monkeypatch, commit
 ):
     ran, names = [], {"Tool": Tool, "Port": Port}
@@ -30,8 +30,8 @@ async def test_the_architecture_page_s_driver_waits_and_survives_a_crash(
         ran.append(text)
         return text.upper()
 
-    page = (ROOT / "docs/architecture.md").read_text()
-    exec(re.search(r"```\n(from cellkeep.*?)```", page, re.S)[1], names)
+    page = (ROOT / "docs/contributing.md").read_text()
+    exec(re.search(r"```python\n(from cellkeep.actors.models.*?)```", page, re.S)[1], names)
     use_driver(monkeypatch, functools.partial(names["relay"], {"echo": echo}))
     async with open_test_runtime([Agent("relay", "demo")]) as runtime:
         session = runtime.session("s")

@@ -43,7 +43,7 @@ def test_the_extras_and_the_manual_name_the_supported_versions():
     ]
     asked = [f"{name}>={oldest},<{too_new}" for name, (oldest, too_new) in SUPPORTED.items()]
     assert asked == extras["pydantic-ai"] + extras["langgraph"]
-    assert all(each in (ROOT / "docs/frameworks.md").read_text() for each in asked)
+    assert all(each in (ROOT / "docs/guides/frameworks.md").read_text() for each in asked)
 
 
 def test_the_wrong_kind_of_object_or_option():

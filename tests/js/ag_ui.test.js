@@ -212,7 +212,7 @@ test("a client tool's answer and a new message in one request both land", async 
 });
 
 test("with the manual's set-up, a thread may outgrow the request limit", async () => {
-  const manual = readFileSync(new URL("../../docs/front-ends.md", import.meta.url), "utf8");
+  const manual = readFileSync(new URL("../../docs/guides/front-ends.md", import.meta.url), "utf8");
   const agent = open();
   agent.use(new Function(`return ${manual.match(/^function sendOnlyTheEnd.*?^}/ms)[0]}`)());
   for (const letter of "abc") await say(agent, letter.repeat(1_000_000));

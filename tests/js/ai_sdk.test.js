@@ -176,7 +176,7 @@ test("a reply that was cut off says so", async () => {
 });
 
 test("with the manual's set-up, large photos do not jam a chat, before or after a reload", async () => {
-  const manual = readFileSync(new URL("../../docs/front-ends.md", import.meta.url), "utf8");
+  const manual = readFileSync(new URL("../../docs/guides/front-ends.md", import.meta.url), "utf8");
   const [source] = manual.match(/^async function prepareSendMessagesRequest.*?^}/ms);
   const prepareSendMessagesRequest = new Function("server", `return ${source}`)(url);
   const transport = new sdk.DefaultChatTransport({ api, prepareSendMessagesRequest });

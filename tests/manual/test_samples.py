@@ -1,22 +1,18 @@
-"""The manual's snippets run, its links lead somewhere, and its tables are whole."""
+"""The manual's samples run."""
 
 import json
 import os
-import re
 import shutil
 import sys
 
-import attrs
 import httpx2
 import pytest
 import trio
 
-from cellkeep import Limits
-from cellkeep.actors.api.operations import OPERATIONS
 from tests.fakes.server import fake_provider
+from tests.manual.pages import samples
 from tests.support.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS = {
     "fastapi": "fastapi",
     "AnthropicModel": "anthropic",
@@ -27,13 +23,7 @@ NEEDS = {
 
 
 def snippets(language):
-    return [
-        pytest.param(source, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, source in enumerate(
-            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
-        )
-    ]
+    return [pytest.param(source, id=name) for name, source in samples(language).items()]
 
 
 def against_the_demo(source, server_process):
@@ -70,17 +60,20 @@ def test_javascript(source, node, tmp_path, server_process):
     assert (listed["status"], listed["message_count"]) == ("completed", 4)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall("^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
-def test_every_operation_and_limit_is_in_the_manual():
-    for page, names in [("protocol", OPERATIONS), ("operations", attrs.fields_dict(Limits))]:
-        text = (ROOT / f"docs/{page}.md").read_text()
-        assert [name for name in names if f"`{name}`" not in text] == []
+def test_the_javascript_samples_types(node):
+    shutil.rmtree(folder := ROOT / "tests/js/node_modules/.samples", ignore_errors=True)
+    folder.mkdir()
+    shutil.copy(ROOT / "transport/static/cellkeep.d.ts", folder)
+    for name, source in samples("js").items():
+        (folder / f"{name}.ts").write_text(source)
+    options = [
+        "--noEmit",
+        "--skipLibCheck",
+        "--strict",
+        "false",
+        "--target",
+        "es2023",
+        "--module",
+        "preserve",
+    ]
+    assert node("node_modules/typescript/bin/tsc", *options, *folder.glob("*.ts")) == ""
