@@ -39,7 +39,7 @@ PLANTS = [
     Plant("P5", "commit first", "actors/test_fence p5",
           f"{RUNTIME}/actor.py", "            self._platform.commit(self._file, batch)\n",
           "            self.stream.publish(batch.events)\n            self._platform.commit(self._file, batch)\n"),
-    Plant("P5", "folder sync", "faults/test_power_cuts p5",
+    Plant("P5", "folder sync", "faults/test_kills p5",
           f"{DISK}/durable.py", "    if sync:\n", "    if False:\n", is_simulated=False),
     Plant("P6", "catching up", "transport/test_client p6",
           f"{RUNTIME}/stream.py", "                reader.fall_behind()\n", "                pass\n"),

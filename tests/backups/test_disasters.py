@@ -14,7 +14,7 @@ import trio
 
 from cellkeep import connect, connect_blocking, open_runtime_blocking
 from tests.backups.support import back_up, restored_states, try_to_back_up, write
-from tests.faults import kills
+from tests.faults import chats
 from tests.support.helpers import eventually, finish
 from tests.support.processes import CELLKEEP, cli, succeeds, wait_for
 
@@ -29,7 +29,7 @@ async def test_after_the_folder_is_lost_under_load_turns_go_on_from_the_backup(
     server_process, place
 ):
     options = "--backup-to", place.address, "--backup-every", "0.05s"
-    server = server_process(kills.APP, *options)
+    server = server_process(chats.APP, *options)
 
     async def converse(session):
         while True:
@@ -52,7 +52,7 @@ async def test_after_the_folder_is_lost_under_load_turns_go_on_from_the_backup(
     succeeds("restore", place.address, "--data", server.data)
     succeeds("verify", "--data", server.data)
     (server.folder / "hurry").touch()
-    server = server_process(kills.APP, *options)
+    server = server_process(chats.APP, *options)
     async with connect(server.url) as client:
         listed = (await client.sessions()).sessions
         assert len(listed) == 5
@@ -107,7 +107,7 @@ def test_a_full_target_keeps_the_last_good_backup(small_disk, place_in, tmp_path
 
 def test_an_unreachable_target_shows_in_the_age_and_is_caught_up_with(server_process, bucket):
     bucket.stop()
-    server = server_process(kills.APP, "--backup-to", bucket.address, "--backup-every", "0.05s")
+    server = server_process(chats.APP, "--backup-to", bucket.address, "--backup-every", "0.05s")
     with connect_blocking(server.url) as client:
         client.session("a").save_state(1, 0)
         wait_for(lambda: "connection refused" in server.log)
@@ -128,7 +128,7 @@ def test_an_unreachable_target_shows_in_the_age_and_is_caught_up_with(server_pro
 
 def test_a_target_that_hangs_holds_up_neither_sessions_nor_a_shutdown(server_process, bucket):
     bucket.process.send_signal(signal.SIGSTOP)
-    server = server_process(kills.APP, "--backup-to", bucket.address)
+    server = server_process(chats.APP, "--backup-to", bucket.address)
     wait_for(lambda: backup_age(server))
     assert "under way" in try_to_back_up(server.data, server.folder / "copy").stderr
     with connect_blocking(server.url) as client:
@@ -139,7 +139,7 @@ def test_a_target_that_hangs_holds_up_neither_sessions_nor_a_shutdown(server_pro
 
 
 def test_the_age_is_reported_only_once_a_backup_has_been_tried(server_process, tmp_path):
-    server = server_process(kills.APP)
+    server = server_process(chats.APP)
     assert backup_age(server) is None
     back_up(server.data, tmp_path / "copy")
     assert 0 <= backup_age(server) < 60
@@ -155,4 +155,4 @@ def test_the_age_is_reported_only_once_a_backup_has_been_tried(server_process, t
     ],
 )
 def test_a_bad_schedule_stops_the_server_from_starting(tmp_path, options, complaint):
-    assert complaint in cli("serve", kills.APP, *options, cwd=tmp_path).stderr
+    assert complaint in cli("serve", chats.APP, *options, cwd=tmp_path).stderr

@@ -8,7 +8,7 @@ import trio
 
 from cellkeep import Limits, ToolContext, connect, connect_blocking, open_runtime_blocking, tool
 from cellkeep.testing import call, open_test_runtime
-from tests.faults import kills
+from tests.faults import chats
 from tests.support.helpers import ROOT, finish, scripted, session_files, transcript
 from tests.support.processes import cli, succeeds
 
@@ -16,7 +16,7 @@ APP = ROOT / "tests/js/app.py"
 
 
 async def test_a_backup_under_load_restores_with_new_epochs(server_process, tmp_path):
-    server, cursors = server_process(kills.APP), []
+    server, cursors = server_process(chats.APP), []
 
     async def back_up():
         await trio.sleep(0.5)
@@ -25,13 +25,13 @@ async def test_a_backup_under_load_restores_with_new_epochs(server_process, tmp_
         await trio.to_thread.run_sync(succeeds, "backup", tmp_path / "copy", "--data", server.data)
         await trio.to_thread.run_sync(succeeds, "verify", "--data", server.data)
 
-    await kills.under_load(server.url, back_up, sessions=3)
+    await chats.under_load(server.url, back_up, sessions=3)
     server.stop()
     assert "has sessions" in cli("restore", tmp_path / "copy", "--data", server.data).stderr
     assert "is a backup" in cli("serve", APP, "--data", tmp_path / "copy").stderr
     succeeds("verify", "--data", tmp_path / "copy")
     succeeds("restore", tmp_path / "copy", "--data", tmp_path / "restored")
-    async with connect(server_process(kills.APP, data="restored").url) as client:
+    async with connect(server_process(chats.APP, data="restored").url) as client:
         session = client.session("s0")
         assert (await anext(session.events(cursors[0]))).type == "reset"
         assert (await finish(session, on_busy="enqueue")).text == "a b c"

@@ -19,7 +19,7 @@ from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import slot_map
 from tests.cluster.services import cluster, haproxy, program, write_map
-from tests.faults import kills, transfers
+from tests.faults import chats, transfers
 from tests.support.helpers import ROOT, session_files, transcript, until
 from tests.support.processes import ServerProcess, cli, free_port, service, wait_for
 
@@ -96,7 +96,7 @@ async def test_every_kind_of_request_reaches_its_session_s_node(tmp_path):
 
 
 async def test_the_promises_hold_through_a_node_s_kill_and_a_slot_move(tmp_path):
-    with two_nodes(tmp_path, kills.APP) as (url, nodes, reload):
+    with two_nodes(tmp_path, chats.APP) as (url, nodes, reload):
 
         def move():
             for node in nodes.values():
@@ -139,9 +139,9 @@ async def test_the_promises_hold_through_a_node_s_kill_and_a_slot_move(tmp_path)
                 await upset()
                 await race_and_supersede(f"race-{number}")
 
-        tally = await kills.under_load(url, disturb)
+        tally = await chats.under_load(url, disturb)
     assert tally["recoveries"] > 0
-    kills.check_effects(tmp_path, tally)
+    chats.check_effects(tmp_path, tally)
     assert [cli("verify", "--data", node.data).returncode for node in nodes.values()] == [0, 0]
 
 

@@ -1,6 +1,9 @@
-"""Kill a real server again and again under load: `python -m tests.faults.kills 200`."""
+"""Kill a real server again and again, under every load at once: `python -m tests.faults.kills 1000`."""
 
+import argparse
 import collections
+import functools
+import itertools
 import random
 import sys
 import tempfile
@@ -9,72 +12,84 @@ from pathlib import Path
 import trio
 
 from cellkeep import connect
-from tests.support.helpers import collect, stored_events
-from tests.support.processes import ServerProcess, cli
+from tests.faults import chats, errands, transfers
+from tests.faults.forgetful_disk import ForgetfulDisk
+from tests.faults.newcomers import Newcomers
+from tests.support.processes import ServerProcess, succeeds
 
-APP = Path(__file__).with_name("app.py")
-
-
-async def under_load(url, disturb, sessions=8):
-    """Run turns until `disturb` returns, then hold what clients saw against what is stored."""
-    done, tally = trio.Event(), collections.Counter()
-
-    async def converse(session):
-        sent, seen = [], []
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(collect, session.events(), seen)
-            while not done.is_set():
-                turn = await session.execute(text := f"{session.id} {len(sent)}", agent="payer")
-                sent.append(text)
-                result = await turn.result()
-                tally[result.error.cause if result.error else result.text] += 1
-            stored = await stored_events(session)
-            while max(event.seq or 0 for event in seen) < len(stored):
-                await trio.sleep(0.01)
-            nursery.cancel_scope.cancel()
-        assert [event for event in seen if event.seq] == stored
-        messages = [event.message for event in stored if event.type == "message"]
-        assert [message.text for message in messages if message.role == "user"] == sent
-        tally["turns"] += len(sent)
-        tally["replies"] += sum(message.text == "a b c" for message in messages)
-        tally["recoveries"] += sum(getattr(event, "entry", None) == "recover" for event in stored)
-        tally.update(f"tool {message.outcome}" for message in messages if message.outcome)
-
-    async with connect(url) as client, trio.open_nursery() as nursery:
-        for number in range(sessions):
-            await client.session(f"s{number}").snapshot()
-            nursery.start_soon(converse, client.session(f"s{number}"))
-        await disturb()
-        done.set()
-    assert tally["replies"] == tally["a b c"] == tally["turns"] - tally["recovery_exhausted"] > 0
-    return tally
+APP = Path(__file__).with_name("mixed_app.py")
+# With so many kills, an unlucky turn would use up the usual three recoveries.
+OPTIONS = "--log-level warning --limit idle_seconds=0.1 --limit recoveries=1000 --backup-every 2s"
 
 
-def check_effects(folder, tally):
-    keys = (folder / "effects").read_text().split()
-    assert len(keys) == len(set(keys))
-    assert tally["tool ok"] <= len(keys) <= tally["tool ok"] + tally["tool unknown"]
-
-
-async def kill_under_load(folder, kills):
-    server, dice = ServerProcess(APP, folder, "--log-level", "warning"), random.Random(0)
-    server.start()
+async def kill_under_load(folder, kills, *, power_cuts=False, sync=True, frameworks=False):
+    """Return what was counted, and the acknowledged writes that were lost."""
+    dice, newcomers, numbers = random.Random(0), Newcomers(), itertools.count()
+    disk = ForgetfulDisk(folder, dice) if power_cuts else None
+    env = (disk.env if disk else {}) | ({"WITH_FRAMEWORKS": "1"} if frameworks else {})
+    options = *OPTIONS.split(), "--backup-to", "disk/backup", "--sync" if sync else "--no-sync"
+    server, tally = (
+        ServerProcess(APP, folder, *options, env=env, data="disk/data"),
+        collections.Counter(),
+    )
 
     async def disturb():
         for _ in range(kills):
-            await trio.sleep(dice.uniform(0.05, 1))
-            await server.crash_and_restart()
+            async with connect(server.url) as client, trio.open_nursery() as nursery:
+                for _ in range(3):
+                    nursery.start_soon(newcomers.arrive, client, dice, numbers)
+                await trio.sleep(dice.uniform(0.3, 1.5))
+                server.kill()
+                nursery.cancel_scope.cancel()
+            if disk:
+                disk.cut_power()
+            await trio.to_thread.run_sync(server.start)
 
+    async def beside(load, inner, **settings):
+        tally.update(await load.under_load(server.url, inner, **settings))
+
+    agents, everything = ("payer", "payer", *["graph", "typed"] * frameworks), disturb
+    # A load whose writes vanish cannot go on, so without syncing there are only newcomers.
+    loads = {chats: {"sessions": 4, "agents": agents}, transfers: {}, errands: {"folder": folder}}
+    for load, settings in loads.items() if sync else ():
+        everything = functools.partial(beside, load, everything, **settings)
+    server.start()
     try:
-        tally = await under_load(server.url, disturb)
+        await everything()
+        async with connect(server.url) as client:
+            lost = await newcomers.losses(client)
     finally:
         server.kill()
-    check_effects(folder, tally)
-    verified = cli("verify", "--data", server.data)
-    assert verified.returncode == 0, verified.stdout
-    return tally
+    if sync:
+        chats.check_effects(folder, tally)
+        if disk:
+            disk.cut_power()
+        succeeds("verify", "--data", server.data)
+        check_the_backup(server, folder)
+    return dict(tally) | {kind: len(each) for kind, each in newcomers.acknowledged.items()}, lost
+
+
+def check_the_backup(server, folder):
+    """After all the rounds that were cut off, one more must leave a backup of every session."""
+    succeeds("backup", "--incremental", folder / "disk/backup", "--data", server.data)
+    succeeds("restore", folder / "disk/backup", "--data", folder / "restored")
+    assert succeeds("verify", "--data", folder / "restored") == succeeds(
+        "verify", "--data", server.data
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kills", type=int)
+    parser.add_argument("--power-cuts", action="store_true", help="also lose what was not synced")
+    parser.add_argument("--no-sync", dest="sync", action="store_false")
+    parser.add_argument("--frameworks", action="store_true", help="add LangGraph and Pydantic AI")
+    with tempfile.TemporaryDirectory() as scratch:
+        play = functools.partial(kill_under_load, Path(scratch), **vars(parser.parse_args()))
+        counts, lost = trio.run(play)
+    print(counts, f"{len(lost)} acknowledged writes were lost.", *lost[:10], sep="\n")
+    sys.exit(bool(lost))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print(dict(trio.run(kill_under_load, Path(scratch), int(sys.argv[1]))))
+    main()

@@ -13,7 +13,7 @@ import trio
 import trio_websocket
 
 from cellkeep import connect
-from tests.faults.kills import APP
+from tests.faults.chats import APP
 from tests.support.helpers import finish
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -12,8 +12,7 @@ import httpx2
 import pytest
 
 from cellkeep import StorageError, connect_blocking
-from tests.faults import transfers
-from tests.faults.kills import APP, kill_under_load
+from tests.faults.chats import APP
 from tests.support.processes import cli, wait_for
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -34,14 +33,6 @@ def say(server, session_id, text="hello"):
 def inputs(server, session_id):
     messages = post(server, f"{session_id}/messages", limit=10_000).json()["messages"]
     return [message["text"] for message in messages if message["role"] == "user"]
-
-
-async def test_kills_under_load(tmp_path):
-    assert (await kill_under_load(tmp_path, 8))["recoveries"] > 0
-
-
-async def test_p12_transfers_through_kills_conserve_the_total(tmp_path):
-    assert (await transfers.kill_under_load(tmp_path, 3))["transfers"] > 0
 
 
 @linux

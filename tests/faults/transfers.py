@@ -1,19 +1,14 @@
-"""Move money between 50 accounts through kills: `python -m tests.faults.transfers 100`."""
+"""A load of transfers between 50 accounts, whose total must never change."""
 
 import collections
 import itertools
 import random
-import sys
-import tempfile
-from pathlib import Path
 
 import trio
 
 from cellkeep import MethodError, connect
 from tests.cells import bank
-from tests.support.processes import ServerProcess, cli
 
-APP = Path(bank.__file__)
 ACCOUNTS = [f"account {number}" for number in range(50)]
 OPENING_CENTS = 100
 
@@ -41,7 +36,7 @@ async def under_load(url, disturb):
         for id in ACCOUNTS:
             await bank.deposit(client.session(id), OPENING_CENTS)
         async with trio.open_nursery() as nursery:
-            for _ in range(10):
+            for _ in range(3):
                 nursery.start_soon(keep_transferring)
             await disturb()
             done.set()
@@ -54,34 +49,3 @@ async def under_load(url, disturb):
             total += await bank.balance(client.session(id))
     assert total == OPENING_CENTS * len(ACCOUNTS)
     return tally
-
-
-async def kill_under_load(folder, kills, disk=None):
-    """With a `ForgetfulDisk`, each kill is a power cut."""
-    settings = {"env": disk.env, "data": "disk/data"} if disk else {}
-    server, dice = (
-        ServerProcess(APP, folder, "--log-level", "warning", **settings),
-        random.Random(0),
-    )
-    server.start()
-
-    async def disturb():
-        for _ in range(kills):
-            await trio.sleep(dice.uniform(0.5, 2.5))
-            server.kill()
-            if disk:
-                disk.cut_power()
-            await trio.to_thread.run_sync(server.start)
-
-    try:
-        tally = await under_load(server.url, disturb)
-    finally:
-        server.kill()
-    verified = cli("verify", "--data", server.data)
-    assert verified.returncode == 0, verified.stdout
-    return tally
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print(dict(trio.run(kill_under_load, Path(scratch), int(sys.argv[1]))))

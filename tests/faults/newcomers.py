@@ -1,19 +1,11 @@
-"""Cut a real server's power under load: `python -m tests.faults.power_cuts 50 [--no-sync]`."""
+"""A load of new sessions, each with one write that must be kept once it is acknowledged."""
 
 import collections
 import contextlib
-import itertools
-import random
-import sys
-import tempfile
-from pathlib import Path
 
 import trio
 
-from cellkeep import CellkeepError, connect
-from tests.faults.forgetful_disk import ForgetfulDisk
-from tests.faults.kills import APP, check_effects, under_load
-from tests.support.processes import ServerProcess, cli
+from cellkeep import CellkeepError
 
 
 class Newcomers:
@@ -68,46 +60,3 @@ class Newcomers:
         if kind in ("artifact", "fork"):
             return (await session.read_artifact(data[0])).data == data[1]
         return (await session.snapshot()).state == (data if kind == "state" else {})
-
-
-async def cut_under_load(folder, cuts, *options):
-    """Return what was counted, and the acknowledged writes that were lost."""
-    dice, newcomers = random.Random(0), Newcomers()
-    disk = ForgetfulDisk(folder, dice)
-    options = (*options, "--log-level", "warning", "--limit", "idle_seconds=0.1")
-    server = ServerProcess(APP, folder, *options, env=disk.env, data="disk/data")
-    server.start()
-    numbers, is_synced, tally = itertools.count(), "--no-sync" not in options, {}
-
-    async def disturb():
-        for _ in range(cuts):
-            async with connect(server.url) as client, trio.open_nursery() as nursery:
-                for _ in range(3):
-                    nursery.start_soon(newcomers.arrive, client, dice, numbers)
-                await trio.sleep(dice.uniform(0.3, 1.2))
-                server.kill()
-                nursery.cancel_scope.cancel()
-            disk.cut_power()
-            await trio.to_thread.run_sync(server.start)
-
-    try:
-        # A chat whose turns vanish cannot go on, so without syncing there are only newcomers.
-        tally = await (under_load(server.url, disturb, sessions=4) if is_synced else disturb())
-        async with connect(server.url) as client:
-            lost = await newcomers.losses(client)
-    finally:
-        server.kill()
-    if is_synced:
-        check_effects(folder, tally)
-        disk.cut_power()
-        verified = cli("verify", "--data", server.data)
-        assert verified.returncode == 0, verified.stdout + verified.stderr
-    counts = {kind: len(each) for kind, each in newcomers.acknowledged.items()}
-    return {**(tally or {}), **counts}, lost
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        counts, lost = trio.run(cut_under_load, Path(scratch), int(sys.argv[1]), *sys.argv[2:])
-    print(counts, f"{len(lost)} acknowledged writes were lost.", *lost[:10], sep="\n")
-    sys.exit(bool(lost))
