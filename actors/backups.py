@@ -7,6 +7,7 @@ from typing import NoReturn
 import trio
 
 from cellkeep.actors.logs import log
+from cellkeep.actors.observers.metrics import Metrics
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.rounds import Backup
 from cellkeep.store_sqlite.incremental.targets import target_at
@@ -15,13 +16,16 @@ from cellkeep.store_sqlite.values.errors import CellkeepError
 _MOST_PROBLEMS_LOGGED = 10
 
 
-def schedule(folder: Folder, address: str, seconds: float) -> Callable[[], Awaitable[NoReturn]]:
+def schedule(
+    folder: Folder, address: str, seconds: float
+) -> Callable[[Metrics], Awaitable[NoReturn]]:
     """Check the address now, and return what the server should run."""
     return functools.partial(_back_up_every, seconds, Backup(folder, target_at(address)))
 
 
-async def _back_up_every(seconds: float, backup: Backup) -> NoReturn:
+async def _back_up_every(seconds: float, backup: Backup, metrics: Metrics) -> NoReturn:
     """Whatever goes wrong is logged, and the server goes on. Cancelling cuts a round short."""
+    metrics.backup_target = backup.target.label
     while True:
         due = trio.current_time() + seconds
         try:

@@ -142,7 +142,7 @@ PLANTS = [
     Plant("backup", "awake sessions", "backups/test_rounds is_awake",
           f"{BACKUPS}/changes.py", "is not None and wake_at == AT_ONCE:", "is not None and False:"),
     Plant("backup", "owner of a backup", "backups/test_rounds first_to_write",
-          f"{BACKUPS}/ownership.py", "if catalog.writer is None:", "if True:", False),
+          f"{BACKUPS}/ownership.py", "if not catalog.listed:", "if True:", False),
     Plant("backup", "rotten file", "backups/test_rounds keeps_its_last and page",
           f"{BACKUPS}/packing.py", 'tx.value("PRAGMA quick_check(1)") != "ok" or ', "", False),
 ]  # fmt: skip

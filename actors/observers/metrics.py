@@ -20,6 +20,8 @@ class Metrics(Observer):
     def __init__(self, now: Callable[[], float]) -> None:
         # By the counter's name and the value of its label.
         self.counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        # The label of the target that the server itself backs up to.
+        self.backup_target: str | None = None
         self._now = now
         self._disk_was_full_at = -math.inf
 

@@ -9,7 +9,7 @@ from cellkeep._cli.maintenance import conclude, on_folder, show_progress
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental import restoring
 from cellkeep.store_sqlite.incremental.rounds import Backup
-from cellkeep.store_sqlite.incremental.targets import FolderTarget, target_at
+from cellkeep.store_sqlite.incremental.targets import FolderTarget, looks_remote, target_at
 from cellkeep.store_sqlite.maintenance import backups
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
@@ -17,8 +17,9 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError
 @click.command()
 @click.argument("to")
 @click.option("--incremental", is_flag=True, help="Bring the backup at TO up to date.")
+@click.option("--forget-missing", is_flag=True, help="Drop the copies of sessions that were lost.")
 @on_folder
-def backup(to: str, incremental: bool, folder: Folder, as_json: bool) -> int:
+def backup(to: str, incremental: bool, forget_missing: bool, folder: Folder, as_json: bool) -> int:
     """Copy the data folder into the new folder TO. Its server may keep running.
 
     With --incremental, copy only what changed since the last time. TO may then also be an rclone
@@ -26,9 +27,12 @@ def backup(to: str, incremental: bool, folder: Folder, as_json: bool) -> int:
     """
     progress = show_progress("Copied")
     if incremental:
-        done = Backup(folder, target := target_at(to)).run(progress)
+        done = Backup(folder, target := target_at(to)).run(progress, forget_missing=forget_missing)
         changes = f"Copied {done.copied} sessions and deleted {done.deleted}"
         return conclude(done, as_json, f"{changes}; {target.label} holds {done.sessions}.")
+    if forget_missing:
+        raise click.UsageError("--forget-missing needs --incremental.")
+    _warn_if_mistakable(to, "Only --incremental reaches a remote.")
     copied = backups.back_up(folder, copy := Folder.at(to), progress)
     return conclude(copied, as_json, f"Backed up {copied.sessions} sessions to {copy.root}.")
 
@@ -62,6 +66,8 @@ def restore(backup: str, session: str | None, replace: bool, folder: Folder, as_
 
 def _restore(address: str, folder: Folder, session: str | None, replace: bool) -> backups.Copied:
     local, progress = Folder.at(address), show_progress("Restored")
+    if os.path.exists(local.root):
+        _warn_if_mistakable(address, "To reach the remote, move that folder away.")
     if os.path.exists(local.backup_seal):
         if session is None:
             return backups.restore(local, folder, progress)
@@ -70,6 +76,12 @@ def _restore(address: str, folder: Folder, session: str | None, replace: bool) -
     if session is None:
         return restoring.restore_all(target, folder, progress)
     return restoring.restore_one(target, folder, session, progress, replace=replace)
+
+
+def _warn_if_mistakable(address: str, advice: str) -> None:
+    """The name of a full backup's folder may have a colon, as a time of day does."""
+    if looks_remote(address):
+        click.echo(f"Warning: using the local folder {Folder.at(address).root}. {advice}", err=True)
 
 
 COMMANDS = (backup, restore)

@@ -16,13 +16,14 @@ import trio
 from cellkeep._cli import logs, options, supervisor
 from cellkeep._cli.app import App, load_app
 from cellkeep.actors.background import open_background
+from cellkeep.actors.observers.metrics import Metrics
 from cellkeep.actors.observers.telemetry import Telemetry
 from cellkeep.actors.opening import open_runtime
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.transport.server import serving
 
-Chore = Callable[[], Awaitable[object]]
+Chore = Callable[[Metrics], Awaitable[object]]
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -132,7 +133,7 @@ def run_server(
                 start = functools.partial(serving.serve, runtime, authorize=app.authorize, **server)
                 on_ready(await nursery.start(start), app)
                 for chore in chores:
-                    nursery.start_soon(chore)
+                    nursery.start_soon(chore, runtime._metrics)
                 await anext(signals)
                 # Subscribers stay connected through the grace period. A second signal ends it.
                 async with open_background() as grace:

@@ -7,6 +7,7 @@ before its first write of each wake, and the mark is cleared when it sleeps.
 import contextlib
 import json
 import logging
+import secrets
 import sqlite3
 import threading
 from typing import Any
@@ -124,6 +125,8 @@ class Index:
                 if error.retryable:
                     raise
                 _log.error("Left out of the index: %s", error)
+        # By this stamp, a backup tells a session that was deleted from one whose file was lost.
+        self._db.execute(f"PRAGMA application_id = {secrets.randbits(31)}")
         # The version goes in last, so a scan that was cut short starts again.
         self._db.execute(f"PRAGMA user_version = {_VERSION}")
         self._db.execute("COMMIT")

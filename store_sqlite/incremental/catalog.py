@@ -6,6 +6,7 @@ what changed. So a round writes in proportion to its changes.
 
 import gzip
 import re
+import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -17,11 +18,11 @@ import msgspec
 
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.targets import Target
-from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
+from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 FORMAT = 1
 COPY_NAME = re.compile(r"(copies/[0-9a-f]/[a-z0-9-]+-[0-9a-f]{32})\.[^/]*")
-_PAGE_NAME = re.compile(r"catalog/([0-9]{10})\.json\.gz")
+_PAGE_NAME = re.compile(r"catalog/[0-9]{10}-[0-9a-f]{16}\.json\.gz")
 _PAGES_BETWEEN_FULL_ONES = 100
 
 Hash = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
@@ -36,12 +37,17 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Page(msgspec.Struct, frozen=True):
-    """One file of the catalog. `None` stands for a session that was deleted."""
+    """One file of the catalog. In `sessions`, `None` stands for a deletion."""
 
     format: int
+    # The page before it, unless this one is full.
+    follows: str | None
+    # The data folder that wrote it, and how many pages that folder had written.
     writer: str
+    serial: int
+    # The stamp of the last index that agreed with the backup on which sessions exist.
+    index: int
     taken_at: float
-    is_full: bool
     sessions: dict[str, Entry | None]
     problems: list[str]
 
@@ -72,34 +78,33 @@ def names_in(session_id: str, entry: Entry | None) -> Iterator[str]:
 
 @attrs.define
 class Catalog:
-    """What the pages add up to. `writer` is the id of the data folder that wrote the newest."""
+    """What the pages add up to. With no page `in_force`, it is empty or its pages are damaged."""
 
-    # All the pages at the target, oldest first, and those of them that are in force.
+    # All the pages at the target, oldest first, and those that were applied.
     listed: list[str] = attrs.Factory(list)
     in_force: list[str] = attrs.Factory(list)
     sessions: dict[str, Entry] = attrs.Factory(dict)
-    writer: str | None = None
-    taken_at: float = 0
-    problems: list[str] = attrs.Factory(list)
+    # The newest page that can be read.
+    newest: Page | None = None
 
     @property
-    def unreadable(self) -> list[str]:
-        """Pages after the newest one in force. Some storage keeps half of a cut-off upload."""
-        return [name for name in self.listed if name > self.in_force[-1]]
-
-    @property
-    def next_name(self) -> str:
-        return f"catalog/{(_number(self.listed[-1]) if self.listed else 0) + 1:010}.json.gz"
+    def problems(self) -> list[str]:
+        return self.newest.problems if self.newest else []
 
     @property
     def needs_a_full_page(self) -> bool:
-        return bool(self.unreadable) or not 0 < len(self.in_force) < _PAGES_BETWEEN_FULL_ONES
+        return not 0 < len(self.in_force) < _PAGES_BETWEEN_FULL_ONES
+
+    def new_name(self) -> str:
+        """It is partly random, so that two writers see each other and overwrite nothing."""
+        number = _number(self.listed[-1]) + 1 if self.listed else 1
+        return f"catalog/{number:010}-{secrets.token_hex(8)}.json.gz"
 
     def add(self, name: str, page: Page) -> None:
-        if page.is_full:
+        if page.follows is None:
             self.in_force, self.sessions = [], {}
         self.in_force.append(name)
-        self.writer, self.taken_at, self.problems = page.writer, page.taken_at, page.problems
+        self.newest = msgspec.structs.replace(page, sessions={})
         for session_id, entry in page.sessions.items():
             if entry is None:
                 self.sessions.pop(session_id, None)
@@ -118,36 +123,20 @@ def list_pages(target: Target) -> list[str]:
 def read(target: Target, listed: list[str], scratch: Path) -> Catalog:
     try:
         target.download(listed, scratch)
-        # A round elsewhere may have just replaced them by a full page.
-        is_whole = all((scratch / name).exists() for name in listed)
-        if not is_whole and (now_listed := list_pages(target)) != listed:
-            return read(target, now_listed, scratch)
-        catalog = Catalog(listed)
-        for name, page in reversed(_pages_in_force(target, listed, scratch)):
-            catalog.add(name, page)
-        return catalog
+        pages = {name: page for name in listed if (page := _decode(target, scratch / name))}
     finally:
         shutil.rmtree(scratch / "catalog", ignore_errors=True)
-
-
-def _pages_in_force(target: Target, listed: list[str], folder: Path) -> list[tuple[str, Page]]:
-    """From the newest that can be read, back to a full one."""
-    pages: list[tuple[str, Page]] = []
-    for name in reversed(listed):
-        page = _decode(target, folder / name)
-        if pages and (page is None or _number(name) != _number(pages[-1][0]) - 1):
-            break
-        if page is not None:
-            pages.append((name, page))
-            if page.is_full:
-                return pages
-    if listed:
-        raise StorageError(
-            f"The catalog of the backup at {target.label} is damaged: a file of it is missing or"
-            " cannot be read. Back up to a new address.",
-            cause="damaged",
-        )
-    return []
+    catalog = Catalog(listed, newest=pages[max(pages)] if pages else None)
+    chain, wanted = [], max(listed, default=None)
+    while wanted in pages:
+        chain.append((wanted, page := pages.pop(wanted)))
+        wanted = page.follows
+    if wanted is None:
+        for name, page in reversed(chain):
+            catalog.add(name, page)
+    elif (now_listed := list_pages(target)) != listed:
+        return read(target, now_listed, scratch)  # A round has just replaced them by a full page.
+    return catalog
 
 
 def _decode(target: Target, path: Path) -> Page | None:
@@ -161,4 +150,4 @@ def _decode(target: Target, path: Path) -> Page | None:
 
 
 def _number(name: str) -> int:
-    return int(Path(name).name.partition(".")[0])
+    return int(Path(name).name.partition("-")[0])

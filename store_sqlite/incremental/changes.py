@@ -36,6 +36,12 @@ def wake_times(folder: Folder, ids: list[str]) -> dict[str, float | None]:
         return dict(row for id in ids for row in index.execute(query, (id,)))
 
 
+def stamp_of_index(folder: Folder) -> int:
+    """It changes when the index is rebuilt, which forgets any session whose file was lost."""
+    with _index_of(folder) as index:
+        return int(index.execute("PRAGMA application_id").fetchone()[0])
+
+
 def _was_last_written_at(folder: Folder, session_id: str, time: float | None) -> bool:
     with contextlib.suppress(StorageError), reading(folder.session_path(session_id)) as tx:
         return tx.head.updated_at == time

@@ -1,11 +1,10 @@
 """Which data folder may write to a backup.
 
-A backup follows its folder's deletions. Without this check, a server that lost its disk and started
-again with an empty folder would empty the backup too.
+A backup follows its folder. Without this check, a server that came back with an empty folder, or
+with last week's copy of it, would take the backup there too.
 """
 
 import secrets
-from pathlib import Path
 
 import msgspec
 
@@ -15,44 +14,54 @@ from cellkeep.store_sqlite.incremental.catalog import Catalog
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 
-class _Identity(msgspec.Struct):
+class Identity(msgspec.Struct):
     id: str
-    # For a restored folder, the backup that it came from, as it was then.
+    # How many pages the folder has begun to write, to any target.
+    serial: int = 0
+    # For a restored folder: the page that it came from, and the stamp of the index that it got.
     inherits: str | None = None
+    first_index: int = 0
 
 
-def claim(folder: Folder, catalog: Catalog, label: str) -> str:
-    """Return the folder's id, if the backup is its own to write."""
-    identity = _read(folder.backup_identity)
-    if catalog.writer is None:
-        return (identity or _write(folder, None)).id
-    if identity and (identity.id == catalog.writer or identity.inherits == _version_of(catalog)):
-        return identity.id
+def claim(folder: Folder, catalog: Catalog, label: str) -> Identity:
+    """Return the folder's identity, if the backup is its own to write."""
+    identity, newest = _read(folder), catalog.newest
+    if not catalog.listed:
+        return identity or _write(folder, Identity(secrets.token_hex(16)))
+    if identity and identity.inherits == catalog.listed[-1]:
+        return identity
+    if identity and newest and identity.id == newest.writer:
+        if identity.serial >= newest.serial:
+            return identity
+        whose = "is newer than this data folder, which must be an old copy"
+    else:
+        whose = "holds the backup of another data folder"
     raise InvalidRequestError(
-        f"{label} holds the backup of another data folder, and was left as it is. If this folder"
-        " replaces a lost one, stop its server and run `cellkeep restore`. Otherwise back up to"
-        " a new address.",
+        f"{label} {whose}, and was left as it is. To go on from the backup, stop the server and"
+        " restore it into an empty folder. To keep this folder, or if its restore reported"
+        " problems, back up to a new address.",
         cause="backup_of_another_folder",
     )
 
 
-def inherit(restored: Folder, catalog: Catalog) -> None:
+def count_a_page(folder: Folder, identity: Identity) -> None:
+    """Before the page is sent, since it may land and seem to fail."""
+    identity.serial += 1
+    _write(folder, identity)
+
+
+def inherit(restored: Folder, catalog: Catalog, index: int) -> None:
     """Let a restored folder take the backup over, unless the old folder writes to it first."""
-    _write(restored, _version_of(catalog))
+    _write(restored, Identity(secrets.token_hex(16), 0, catalog.listed[-1], index))
 
 
-def _version_of(catalog: Catalog) -> str:
-    return f"{catalog.writer} {catalog.in_force[-1]}"
-
-
-def _read(path: Path) -> _Identity | None:
+def _read(folder: Folder) -> Identity | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_Identity)
+        return msgspec.json.decode(folder.backup_identity.read_bytes(), type=Identity)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 
 
-def _write(folder: Folder, inherits: str | None) -> _Identity:
-    identity = _Identity(secrets.token_hex(16), inherits)
+def _write(folder: Folder, identity: Identity) -> Identity:
     durable.write_new_file(folder.backup_identity, msgspec.json.encode(identity))
     return identity

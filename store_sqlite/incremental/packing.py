@@ -14,8 +14,8 @@ from cellkeep.store_sqlite.maintenance.copies import copy_database, reading
 from cellkeep.store_sqlite.values.errors import StorageError
 
 
-def pack(folder: Folder, id: str, old: Entry | None, into: Path) -> tuple[Entry, list[str]]:
-    """Put in `into` what the target lacks. Also say which artifacts had no bytes to copy."""
+def pack(folder: Folder, id: str, held: set[str], into: Path) -> tuple[Entry, list[str]]:
+    """Put in `into` the copies that are not `held`. Also name the artifacts that are damaged."""
     source, plain, packed = folder.session_path(id), into / "plain.sqlite", into / "packed"
     copy_database(source, plain)
     with reading(plain, frozen=True) as tx:
@@ -34,13 +34,14 @@ def pack(folder: Folder, id: str, old: Entry | None, into: Path) -> tuple[Entry,
     name = into / database_name(id, digest)
     name.parent.mkdir(parents=True, exist_ok=True)
     packed.rename(name)
-    for hash in set(hashes).difference(old.artifacts if old else ()):
-        try:
-            shutil.copyfile(blobs.folder_for(source) / hash, into / artifact_name(id, hash))
-        except FileNotFoundError:
-            missing.append(hash)
+    for hash in hashes:
+        if artifact_name(id, hash) not in held:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(blobs.folder_for(source) / hash, into / artifact_name(id, hash))
+            if not _is_intact(into / artifact_name(id, hash), hash):
+                missing.append(hash)
     present = tuple(hash for hash in hashes if hash not in missing)
-    return Entry(None if missing else updated_at, digest, present), sorted(missing)
+    return Entry(None if missing else updated_at, digest, present), missing
 
 
 def unpack(source: Path, id: str, entry: Entry, into: Folder) -> list[str]:
@@ -50,8 +51,7 @@ def unpack(source: Path, id: str, entry: Entry, into: Folder) -> list[str]:
         return [f"Left out: the copy of {id!r} is missing or damaged."]
     durable.make_directory(path.parent)
     durable.remove_database(path)
-    with gzip.open(packed) as reader, open(path, "wb", opener=durable.private_opener) as writer:
-        shutil.copyfileobj(reader, writer)
+    decompress(packed, path)
     durable.sync_path(path)
     for hash in entry.artifacts:
         if _is_intact(copy := source / artifact_name(id, hash), hash):
@@ -59,6 +59,11 @@ def unpack(source: Path, id: str, entry: Entry, into: Folder) -> list[str]:
         else:
             problems.append(f"The copy of artifact {hash} of {id!r} is missing or damaged.")
     return problems
+
+
+def decompress(packed: Path, path: Path) -> None:
+    with gzip.open(packed) as reader, open(path, "wb", opener=durable.private_opener) as writer:
+        shutil.copyfileobj(reader, writer)
 
 
 def _is_intact(path: Path, hash: str) -> bool:

@@ -7,9 +7,9 @@ import attrs
 
 from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.incremental import catalog, ownership, packing
+from cellkeep.store_sqlite.incremental import catalog, changes, ownership, packing, salvage
 from cellkeep.store_sqlite.incremental.catalog import Catalog
-from cellkeep.store_sqlite.incremental.targets import Target
+from cellkeep.store_sqlite.incremental.targets import Target, check_is_apart
 from cellkeep.store_sqlite.maintenance import adoption, backups
 from cellkeep.store_sqlite.maintenance.copies import Progress, renew
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
@@ -26,6 +26,7 @@ class Restored(backups.Copied):
 
 
 def restore_all(target: Target, folder: Folder, progress: Progress) -> Restored:
+    check_is_apart(target, folder)
     with backups.filling(folder) as staged:
         source = _Source(target, staged.root / "downloads")
         first, ids, count, problems = source.catalog, sorted(source.catalog.sessions), 0, []
@@ -42,20 +43,33 @@ def restore_all(target: Target, folder: Folder, progress: Progress) -> Restored:
                     durable.remove_database(path)
                 durable.sync_path(path.parent)
             progress(start + len(batch), len(ids))
-        problems += [f"{name} is damaged, so an earlier one was used." for name in first.unreadable]
-        if not problems:  # Or its first round would delete the copies that it failed to get.
-            ownership.inherit(staged, first)
-    return Restored(count, first.problems + problems, first.taken_at)
+    # With problems, its first round would delete the copies that it failed to get.
+    if first.in_force and not problems:
+        with durable.storage_errors(folder.root):
+            ownership.inherit(folder, first, changes.stamp_of_index(folder))
+    return _outcome(count, [*first.problems, *problems], first)
+
+
+def _outcome(count: int, problems: list[str], used: Catalog) -> Restored:
+    if used.newest and used.in_force:
+        return Restored(count, problems, used.newest.taken_at)
+    warning = (
+        "The backup's catalog is missing or damaged, so the newest copy of each session was used."
+        " If the first backup never finished, some sessions are missing."
+    )
+    newest = max(entry.updated_at or 0 for entry in used.sessions.values())
+    return Restored(count, [warning, *problems], newest)
 
 
 def restore_one(
     target: Target, folder: Folder, session_id: str, progress: Progress, *, replace: bool
 ) -> Restored:
+    check_is_apart(target, folder)
     with adoption.staging(folder) as staged:
         source = _Source(target, staged.root / "downloads")
         ids, problems = adoption.fetch_family(source.fetch, session_id, staged, target.label)
-        adoption.adopt(staged, ids, folder, progress, replace=replace)
-    return Restored(len(ids), problems, source.catalog.taken_at)
+        problems += adoption.adopt(staged, ids, folder, progress, replace=replace)
+    return _outcome(len(ids), problems, source.catalog)
 
 
 class _Source:
@@ -64,9 +78,15 @@ class _Source:
         self.catalog = self._read()
 
     def _read(self) -> Catalog:
-        if not (listed := catalog.list_pages(self._target)):
-            raise InvalidRequestError(f"{self._target.label} is not a finished cellkeep backup.")
-        return catalog.read(self._target, listed, self._scratch)
+        found = catalog.read(self._target, catalog.list_pages(self._target), self._scratch)
+        if not found.in_force:
+            found.sessions = salvage.sessions_at(self._target, self._scratch)
+            if not found.sessions:
+                raise InvalidRequestError(
+                    f"{self._target.label} is not a finished cellkeep backup. Check the address,"
+                    " and the password if it is encrypted."
+                )
+        return found
 
     def fetch(self, ids: list[str], into: Folder) -> list[str]:
         problems = self._try_to_fetch(ids, into)

@@ -10,9 +10,9 @@ from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.connections import EmptiedError
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE
-from cellkeep.store_sqlite.incremental import catalog, changes, ownership, packing
+from cellkeep.store_sqlite.incremental import catalog, changes, ownership, packing, salvage
 from cellkeep.store_sqlite.incremental.catalog import Catalog, Entry, Page
-from cellkeep.store_sqlite.incremental.targets import FolderTarget, Target
+from cellkeep.store_sqlite.incremental.targets import Target, check_is_apart
 from cellkeep.store_sqlite.incremental.workplace import Workplace
 from cellkeep.store_sqlite.maintenance.copies import Progress
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
@@ -20,6 +20,7 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageErro
 # Copies wait on the local disk until there are this many, or this many bytes.
 _BATCH_FILES = 500
 _BATCH_BYTES = 32 * 1024 * 1024
+_SECONDS_BETWEEN_AUDITS = 3600
 
 
 @attrs.frozen
@@ -33,51 +34,47 @@ class BackedUp:
 
 
 class Backup:
-    """It remembers the catalog, so a round that finds no change does not reach for the target."""
+    """It remembers the catalog, so a round that finds no change need not reach for the target.
+
+    The first round, one each hour, and any after trouble is an *audit*, which compares the catalog
+    with what the target really holds.
+    """
 
     def __init__(self, folder: Folder, target: Target) -> None:
-        if isinstance(target, FolderTarget):
-            if target.root.resolve().is_relative_to(folder.root.resolve()):
-                raise InvalidRequestError(f"{target.label} is inside the data folder.")
-            if Folder(target.root).exists:
-                raise InvalidRequestError(
-                    f"{target.label} is a data folder or a full backup. Choose another folder."
-                )
+        check_is_apart(target, folder)
         self.target = target
         self._folder = folder
         self._place = Workplace(folder, target)
         self._known: Catalog | None = None
+        self._audit_due = 0.0
 
-    def run(self, progress: Progress) -> BackedUp:
+    def run(self, progress: Progress, *, forget_missing: bool = False) -> BackedUp:
         """A session that cannot be copied is reported, and keeps its last good copy."""
         self._folder.require()
         with durable.storage_errors(self._folder.backup_work), self._place.locked():
             began_at = time.time()
             # If this round fails, only the target knows whether its page landed.
             known, self._known = self._known, None
-            known, changed = self._plan(known)
-            if changed is None:
+            if time.monotonic() >= self._audit_due or (known and known.problems):
+                known = None
+            changed = changes.changed_sessions(self._folder, known.sessions) if known else None
+            if known and not changed:
                 outcome = BackedUp(len(known.sessions), 0, 0, [])
             else:
+                listed = catalog.list_pages(self.target)
+                if known is None or listed != known.listed:
+                    known, changed = self._read(listed), None
                 work = _Round(self._folder, self.target, self._place, known, began_at)
-                outcome = work.run(changed, progress)
+                outcome = work.run(changed, forget_missing, progress)
             if not outcome.problems:
                 self._place.note_good(began_at)
             self._known = known
             return outcome
 
-    def _plan(self, known: Catalog | None) -> tuple[Catalog, list[str] | None]:
-        """The catalog as the target has it, and the sessions to look at, if there is work."""
-        if known is not None:
-            changed = changes.changed_sessions(self._folder, known.sessions)
-            if not (changed or known.problems or self._place.has_loose_ends):
-                return known, None
-        listed = catalog.list_pages(self.target)
-        if known is None or listed != known.listed:
-            self._place.clear_scratch()
-            known = catalog.read(self.target, listed, self._place.scratch)
-            changed = changes.changed_sessions(self._folder, known.sessions)
-        return known, changed
+    def _read(self, listed: list[str]) -> Catalog:
+        self._audit_due = time.monotonic() + _SECONDS_BETWEEN_AUDITS
+        self._place.clear_scratch()
+        return catalog.read(self.target, listed, self._place.scratch)
 
 
 class _Round:
@@ -86,67 +83,90 @@ class _Round:
     ) -> None:
         self._folder, self._target, self._place = folder, target, place
         self._catalog, self._began_at = known, began_at
-        self._writer = ownership.claim(folder, known, target.label)
+        self._identity = ownership.claim(folder, known, target.label)
         self._changes: dict[str, Entry | None] = {}
         self._problems: list[str] = []
+        # Copies that the catalog names and the target lacks.
+        self._lost: set[str] = set()
         # What earlier rounds uploaded and never put in the catalog, by its session's prefix.
         self._leftovers: dict[str, set[str]] = collections.defaultdict(set)
         self._batch: set[str] = set()
         self._batch_bytes = 0
         self._absent: list[str] = []
 
-    def run(self, changed: list[str], progress: Progress) -> BackedUp:
-        is_new_writer = self._catalog.writer != self._writer
-        if is_new_writer or self._place.has_loose_ends:
-            self._find_leftovers(changed)
-        self._place.note_unfinished()
+    def run(self, changed: list[str] | None, forget_missing: bool, progress: Progress) -> BackedUp:
+        """Without `changed`, it begins with an audit."""
+        known = self._catalog
         self._place.clear_scratch()
+        if known.listed and not known.in_force:
+            known.sessions = salvage.sessions_at(self._target, self._place.scratch)
+        if known.newest and known.newest.writer != self._identity.id:
+            # The old folder may be in mid-round. It must see this before anything is removed.
+            self._add_page(self._identity.first_index)
+        changed = self._audit() if changed is None else changed
         for done, session_id in enumerate(changed, 1):
             self._stage(session_id)
             if len(self._batch) >= _BATCH_FILES or self._batch_bytes >= _BATCH_BYTES:
                 self._upload_batch()
             progress(done, len(changed))
         self._upload_batch()
-        self._account_for_the_absent()
+        index = self._account_for_the_absent(forget_missing)
         outdated = set().union(*self._leftovers.values())
         for session_id, entry in self._changes.items():
-            old = catalog.names_in(session_id, self._catalog.sessions.get(session_id))
+            old = catalog.names_in(session_id, known.sessions.get(session_id))
             outdated |= set(old).difference(catalog.names_in(session_id, entry))
-        if self._changes or is_new_writer or self._problems != self._catalog.problems:
-            self._add_page()
-        self._remove(outdated)
+        is_same = known.newest and (known.newest.index, known.problems) == (index, self._problems)
+        if self._changes or not (is_same and known.in_force):
+            self._add_page(index)
+        self._target.remove(outdated | set(known.listed).difference(known.in_force))
+        known.listed = list(known.in_force)
         deleted = sum(entry is None for entry in self._changes.values())
-        copied = len(self._changes) - deleted
-        return BackedUp(len(self._catalog.sessions), copied, deleted, self._problems)
+        return BackedUp(len(known.sessions), len(self._changes) - deleted, deleted, self._problems)
 
-    def _find_leftovers(self, changed: list[str]) -> None:
-        """Keep those that may spare an upload, so that a long backup gets further each time."""
-        names = set(self._target.names("copies"))
-        for session_id, entry in self._catalog.sessions.items():
-            names.difference_update(catalog.names_in(session_id, entry))
+    def _audit(self) -> list[str]:
+        """Find the copies that are lost or left over, and return the sessions to copy."""
+        names, known = set(self._target.names("copies")), self._catalog
+        if names and not (known.listed or self._place.has_begun):
+            raise InvalidRequestError(
+                f"{self._target.label} holds copies from another data folder, with no catalog."
+                " Restore from them, or back up to a new address."
+            )
+        self._place.note_begun()
+        changed = set(changes.changed_sessions(self._folder, known.sessions))
+        for session_id, entry in known.sessions.items():
+            needed = set(catalog.names_in(session_id, entry))
+            if lost := needed - names:
+                self._lost |= lost
+                changed.add(session_id)
+            names -= needed
         for found in filter(None, map(catalog.COPY_NAME.fullmatch, names)):
             self._leftovers[found[1]].add(found[0])
-        useless = self._leftovers.keys() - map(catalog.prefix_of, changed)
-        self._target.remove(self._take_leftovers(useless))
+        if self._leftovers:
+            self._check_is_alone()
+            # The others may spare an upload, so that a long backup gets further each time.
+            useless = self._leftovers.keys() - map(catalog.prefix_of, changed)
+            self._target.remove(self._take_leftovers(useless))
+        return sorted(changed)
 
     def _take_leftovers(self, prefixes: Iterable[str]) -> set[str]:
         return set().union(*(self._leftovers.pop(prefix, ()) for prefix in prefixes))
 
     def _stage(self, id: str) -> None:
         old, scratch = self._catalog.sessions.get(id), self._place.scratch
+        held = set(catalog.names_in(id, old)) - self._lost
         try:
             with durable.storage_errors(f"the session {id!r}"):
-                entry, missing = packing.pack(self._folder, id, old, scratch)
+                entry, missing = packing.pack(self._folder, id, held, scratch)
         except StorageError as error:
             if isinstance(error, EmptiedError) or not self._folder.session_path(id).exists():
                 self._absent.append(id)
             else:
                 self._problems.append(f"{id!r} was not copied: {error.message}")
             return
-        self._problems += [f"{id!r} was copied without its missing artifact {h}." for h in missing]
-        if entry != old:
+        self._problems += [f"{id!r} was copied without its damaged artifact {h}." for h in missing]
+        new = set(catalog.names_in(id, entry)) - held
+        if new or entry != old:
             self._changes[id] = entry
-            new = set(catalog.names_in(id, entry)).difference(catalog.names_in(id, old))
             self._batch |= new
             self._batch_bytes += sum((scratch / name).stat().st_size for name in new)
 
@@ -164,31 +184,57 @@ class _Round:
             (self._place.scratch / name).stat()
         self._place.clear_scratch()
 
-    def _account_for_the_absent(self) -> None:
-        """A session with no file was deleted only if the index agrees."""
+    def _account_for_the_absent(self, forget_missing: bool) -> int:
+        """A session with no file was deleted only if the index saw it go. Return the stamp."""
         listed = changes.wake_times(self._folder, self._absent)
-        for id in self._absent:
-            if id not in listed:
-                if id in self._catalog.sessions:
-                    self._changes[id] = None
+        for id, wake_at in listed.items():
             # A marked session is being made or deleted just now.
-            elif listed[id] != AT_ONCE and not self._folder.session_path(id).exists():
+            if wake_at != AT_ONCE and not self._folder.session_path(id).exists():
                 self._problems.append(f"{id!r} is in the index, and its file is gone.")
+        gone = [id for id in self._absent if id not in listed and id in self._catalog.sessions]
+        stamp, newest = changes.stamp_of_index(self._folder), self._catalog.newest
+        if gone and newest and newest.index != stamp and not forget_missing:
+            self._problems.append(
+                f"{len(gone)} sessions, such as {gone[0]!r}, are missing from an index that was"
+                " rebuilt, so their copies were kept. Restore them, or run one backup with"
+                " --forget-missing."
+            )
+            return newest.index
+        self._changes |= dict.fromkeys(gone)
+        return stamp
 
-    def _add_page(self) -> None:
-        known, sessions = self._catalog, self._changes
-        if is_full := known.needs_a_full_page:
+    def _add_page(self, index: int) -> None:
+        known, sessions, follows = self._catalog, self._changes, None
+        if known.needs_a_full_page:
             sessions = {id: entry for id, entry in (known.sessions | sessions).items() if entry}
-        page = Page(catalog.FORMAT, self._writer, self._began_at, is_full, sessions, self._problems)
-        path = self._place.scratch / (name := known.next_name)
+        else:
+            follows = known.in_force[-1]
+        self._check_is_alone()
+        ownership.count_a_page(self._folder, identity := self._identity)
+        page = Page(
+            format=catalog.FORMAT,
+            follows=follows,
+            writer=identity.id,
+            serial=identity.serial,
+            index=index,
+            taken_at=self._began_at,
+            sessions=sessions,
+            problems=list(self._problems),
+        )
+        path = self._place.scratch / (name := known.new_name())
         path.parent.mkdir()
         path.write_bytes(catalog.encode(page))
         self._upload({name})
         known.listed.append(name)
+        self._check_is_alone(or_take_back=name)
         known.add(name, page)
 
-    def _remove(self, outdated: set[str]) -> None:
-        known = self._catalog
-        self._target.remove(outdated | set(known.listed).difference(known.in_force))
-        known.listed = list(known.in_force)
-        self._place.note_finished()
+    def _check_is_alone(self, or_take_back: str | None = None) -> None:
+        """Of two writers that each add a page and then look, at least one sees the other."""
+        if catalog.list_pages(self._target) != self._catalog.listed:
+            self._target.remove([or_take_back] if or_take_back else [])
+            raise StorageError(
+                f"Something else wrote to {self._target.label} during this backup, which was"
+                " given up. Only one data folder may use an address.",
+                cause="backup_target",
+            )

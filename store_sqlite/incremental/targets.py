@@ -53,8 +53,12 @@ class Target(Protocol):
         """From another thread, end any process that it has started."""
 
 
-def target_at(address: str) -> Target:
+def looks_remote(address: str) -> bool:
     """As in rclone, a colon before any slash marks a remote."""
+    return bool(re.match("[^/]*:", address))
+
+
+def target_at(address: str) -> Target:
     if not (address := address.strip()):
         raise InvalidRequestError("Name a folder, or an rclone remote such as `store:bucket/app`.")
     if re.match(r"\w+://", address):
@@ -62,9 +66,20 @@ def target_at(address: str) -> Target:
             "A backup's address is not a URL. Set up a remote with `rclone config`,"
             " and give its name and a path, such as `store:bucket/app`."
         )
-    if ":" in address.partition("/")[0]:
+    if looks_remote(address):
         return RcloneTarget(address)
     return FolderTarget(Folder.at(address).root)
+
+
+def check_is_apart(target: Target, data: Folder) -> None:
+    if isinstance(target, FolderTarget):
+        if target.root.resolve().is_relative_to(data.root.resolve()):
+            raise InvalidRequestError(f"The backup {target.label} is inside the data folder.")
+        if Folder(target.root).exists:
+            raise InvalidRequestError(
+                f"{target.label} is not a finished incremental backup. It is a data folder, or a"
+                " full backup."
+            )
 
 
 class FolderTarget:
@@ -87,6 +102,12 @@ class FolderTarget:
             ]
 
     def upload(self, source: Path, names: Collection[str]) -> None:
+        if not self.root.parent.is_dir():
+            raise StorageError(
+                f"There is no folder {self.root.parent}. Make it, or mount its disk.",
+                cause="backup_target",
+                retryable=True,
+            )
         with durable.storage_errors(self.label):
             for name in names:
                 blobs.copy(source / name, partial := self.root / f"{name}.partial", named=False)
@@ -174,6 +195,8 @@ class RcloneTarget:
         if code == 0 or (may_lack and code == _DIRECTORY_NOT_FOUND):
             return output
         reason = _LOG_PREFIX.sub("", log.strip().rpartition("\n")[2]) or f"it exited with {code}"
+        if code < 0:
+            reason = f"it was ended by signal {-code}"
         for _, value in re.findall(r"(\w*(?:key|pass|secret|token)\w*)=([^,]+)", self._settings):
             reason = reason.replace(value.strip("'\""), "...")
         raise StorageError(

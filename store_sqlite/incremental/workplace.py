@@ -1,4 +1,4 @@
-"""What backups keep in the data folder: a lock, the time of the last good one, and loose ends."""
+"""What backups keep in the data folder: a lock, scratch space, and when the last good one was."""
 
 import contextlib
 import fcntl
@@ -15,19 +15,26 @@ from cellkeep.store_sqlite.incremental.targets import Target
 from cellkeep.store_sqlite.values.errors import StorageError
 
 
-def age_of_last_good(folder: Folder) -> float | None:
-    """Seconds since it began; infinity if none was good, and `None` if none was ever tried."""
-    with contextlib.suppress(OSError):
-        return max(0, time.time() - (folder.backup_work / "last-good").stat().st_mtime)
-    return math.inf if os.path.exists(folder.backup_work) else None
+def age_of_last_good(folder: Folder, label: str | None) -> float | None:
+    """Seconds since it began, at the target `label` or else at any. `None` if none was tried."""
+    if label is None and not os.path.exists(folder.backup_work):
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        marks = folder.backup_work.glob(f"last-good-{_digest(label) if label else '*'}")
+        return max(0, time.time() - max(mark.stat().st_mtime for mark in marks))
+    return math.inf
+
+
+def _digest(label: str) -> str:
+    return hashlib.sha256(os.fsencode(label)).hexdigest()[:16]
 
 
 class Workplace:
     def __init__(self, folder: Folder, target: Target) -> None:
         self._root, self._target = folder.backup_work, target
         self.scratch = self._root / "scratch"
-        digest = hashlib.sha256(os.fsencode(target.label)).hexdigest()[:16]
-        self._unfinished = self._root / f"unfinished-{digest}"
+        self._begun = self._root / f"begun-{_digest(target.label)}"
+        self._last_good = self._root / f"last-good-{_digest(target.label)}"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -54,16 +61,14 @@ class Workplace:
         self.scratch.mkdir(mode=0o700)
 
     @property
-    def has_loose_ends(self) -> bool:
-        """Whether the target may hold copies that the catalog does not name."""
-        return self._unfinished.exists()
+    def has_begun(self) -> bool:
+        """Whether the folder has ever used this target."""
+        return self._begun.exists()
 
-    def note_unfinished(self) -> None:
-        durable.write_new_file(self._unfinished, b"")
-
-    def note_finished(self) -> None:
-        self._unfinished.unlink()
+    def note_begun(self) -> None:
+        if not self.has_begun:
+            durable.write_new_file(self._begun, b"")
 
     def note_good(self, began_at: float) -> None:
-        (path := self._root / "last-good").touch(mode=0o600)
-        os.utime(path, (began_at, began_at))
+        self._last_good.touch(mode=0o600)
+        os.utime(self._last_good, (began_at, began_at))

@@ -63,8 +63,12 @@ def fetch_family(
 
 def adopt(
     staged: Folder, ids: list[str], folder: Folder, progress: Progress, *, replace: bool = False
-) -> None:
-    """Check everything first, and put the session itself in last, so that it can be run again."""
+) -> list[str]:
+    """Check everything first, and put the session itself in last, so that it can be run again.
+
+    Return a problem for each child that the sessions had here, and their copies do not know.
+    """
+    orphans = [child for id in ids for child in _children_of(folder, id) if child not in ids]
     for id in ids:
         if (shard := Shard.load(folder.root)) is not None:
             shard.check(id)
@@ -80,6 +84,18 @@ def adopt(
                 copy_artifacts_in(staged.session_path(id))
             copy_session(staged.session_path(id), folder.session_path(id))
             progress(done, len(ids))
+    return [
+        f"The sub-agent's session {id!r} is newer than the copy, and now has no parent."
+        " Remove it with `cellkeep delete`."
+        for id in orphans
+        if folder.session_path(id).exists()
+    ]
+
+
+def _children_of(folder: Folder, id: str) -> list[str]:
+    with contextlib.suppress(StorageError), reading(folder.session_path(id)) as tx:
+        return tx.values("SELECT id FROM _ck_children")
+    return []
 
 
 def _is_place_free(folder: Folder, id: str, ids: list[str]) -> bool:

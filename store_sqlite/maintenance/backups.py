@@ -50,7 +50,7 @@ def restore_one(
     with adoption.staging(target) as staged:
         fetch = functools.partial(adoption.fetch_from, backup)
         ids, problems = adoption.fetch_family(fetch, session_id, staged, backup.root)
-        adoption.adopt(staged, ids, target, progress, replace=replace)
+        problems += adoption.adopt(staged, ids, target, progress, replace=replace)
     return Copied(len(ids), problems)
 
 

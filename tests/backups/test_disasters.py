@@ -111,6 +111,7 @@ def test_an_unreachable_target_shows_in_the_age_and_is_caught_up_with(server_pro
     with connect_blocking(server.url) as client:
         client.session("a").save_state(1, 0)
         wait_for(lambda: "connection refused" in server.log)
+        wait_for(lambda: try_to_back_up(server.data, server.folder / "other").returncode == 0)
         assert backup_age(server) == math.inf
         bucket.start()
         wait_for(lambda: backup_age(server) < math.inf)

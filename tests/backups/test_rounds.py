@@ -1,14 +1,18 @@
 """What an incremental backup copies, and what comes back from it."""
 
+import contextlib
 import gzip
+import itertools
 import json
 import os
 import shutil
 
 import pytest
 
-from cellkeep import open_runtime_blocking, tool
+from cellkeep import StorageError, open_runtime_blocking, tool
 from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.targets import FolderTarget
 from cellkeep.testing import call, open_test_runtime
 from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
 from tests.cells import bank
@@ -152,15 +156,106 @@ def test_a_restore_names_what_is_damaged_and_brings_back_the_rest(data, tmp_path
     assert "another data folder" in try_to_back_up(tmp_path / "new", copy).stderr
 
 
-def test_a_catalog_that_is_damaged_or_newer_is_refused(data, tmp_path):
-    for state in (1, 2):
-        write(data, a=state)
+@pytest.mark.parametrize("page", [0, 1, 2])
+def test_a_damaged_catalog_is_worked_around_and_mended(data, tmp_path, page):
+    for states in ({"a": 1, "b": 1}, {"a": 2}, {"c": 3}):
+        write(data, **states)
         back_up(data, copy := tmp_path / "copy")
-    first, second = sorted(copy.glob("catalog/*"))
-    first.unlink()
-    assert "is damaged" in cli("restore", copy, "--data", tmp_path / "new").stderr
-    second.write_bytes(gzip.compress(b'{"format": 2}'))
+    sorted(copy.glob("catalog/*"))[page].write_bytes(b"rot")
+    assert (
+        "catalog is missing or damaged" in cli("restore", copy, "--data", tmp_path / "new").stdout
+    )
+    assert states_in(tmp_path / "new") == states_in(data)
+    assert (back_up(data, copy), restored_states(copy)) == ((3, 0, 0), states_in(data))
+
+
+def test_copies_with_no_catalog_are_not_cleared_away_and_a_newer_format_is_refused(data, tmp_path):
+    write(data, a=1)
+    back_up(data, copy := tmp_path / "copy")
+    (page,) = copy.glob("catalog/*")
+    page.write_bytes(gzip.compress(b'{"format": 2}'))
     assert "newer cellkeep" in try_to_back_up(data, copy).stderr
+    page.unlink()
+    write(tmp_path / "empty")
+    assert "with no catalog" in try_to_back_up(tmp_path / "empty", copy).stderr
+    assert cli("restore", copy, "--data", tmp_path / "empty").returncode == 1
+    assert states_in(tmp_path / "empty") == {"a": 1}
+
+
+def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path):
+    write(data, a=1)
+    back_up(data, copy := tmp_path / "copy")
+    shutil.copytree(data, tmp_path / "last night")
+    write(data, a=2)
+    back_up(data, copy)
+    assert "an old copy" in try_to_back_up(tmp_path / "last night", copy).stderr
+
+
+def test_a_lost_file_is_not_taken_for_a_deletion(data, tmp_path):
+    write(data, a=1, b=1)
+    back_up(data, copy := tmp_path / "copy")
+    Folder(data).session_path("a").unlink()
+    succeeds("verify", "--rebuild-index", "--data", data)
+    for _ in range(2):
+        assert "--forget-missing" in try_to_back_up(data, copy).stdout
+    succeeds("restore", copy, "--session", "a", "--data", tmp_path / "new")
+    succeeds("backup", "--incremental", "--forget-missing", copy, "--data", data)
+    assert restored_states(copy) == {"b": 1}
+
+
+def test_a_restored_folder_s_deletions_are_believed(data, tmp_path):
+    write(data, a=1, b=1)
+    back_up(data, copy := tmp_path / "copy")
+    succeeds("restore", copy, "--data", heir := tmp_path / "heir")
+    write(heir, a=None)
+    assert back_up(heir, copy) == (1, 1, 1)
+
+
+def test_what_the_target_lost_or_the_folder_had_damaged_is_copied_again(data, tmp_path):
+    with open_runtime_blocking(data) as runtime:
+        runtime.session("a").add_artifact(b"bytes")
+    (blob := next(data.glob("sessions/*/*.artifacts/*"))).write_bytes(b"rot")
+    copy = tmp_path / "copy"
+    assert "damaged artifact" in try_to_back_up(data, copy).stdout
+    blob.write_bytes(b"bytes")
+    assert back_up(data, copy) == (1, 1, 0)
+    shutil.rmtree(copy / "copies")
+    assert (back_up(data, copy), restored_states(copy)) == ((1, 1, 0), {"a": {}})
+
+
+@pytest.mark.parametrize("moment", range(4))
+def test_of_two_folders_in_mid_round_one_gives_up(data, tmp_path, monkeypatch, moment):
+    write(data, a=1, b=1)
+    back_up(data, copy := tmp_path / "copy")
+    succeeds("restore", copy, "--data", heir := tmp_path / "heir")
+    write(data, a="old folder")
+    write(heir, a="heir")
+    upload, moments, outcomes = FolderTarget.upload, itertools.count(), []
+
+    def upload_with_a_rival(*arguments):
+        """The rival's round comes just before or after the copies, or the page."""
+        for is_before in (True, False):
+            if next(moments) == moment:
+                outcomes.append(try_to_back_up(heir, copy).returncode)
+            if is_before:
+                upload(*arguments)
+
+    monkeypatch.setattr(FolderTarget, "upload", upload_with_a_rival)
+    with contextlib.suppress(StorageError):
+        Backup(Folder(data), FolderTarget(copy)).run(lambda done, total: None)
+        outcomes.append(0)
+    assert outcomes.count(0) == 1
+    assert restored_states(copy) == {"a": "old folder" if moment == 3 else "heir", "b": 1}
+
+
+async def test_a_replaced_session_s_newer_children_are_named(data, tmp_path, autojump_clock):
+    child = scripted("ok", name="kid")
+    agents = [scripted(call("kid", input="x"), "done", tools=[child.as_tool()])]
+    async with open_test_runtime(agents, path=data) as runtime:
+        await runtime.session("s").save_state(1, 0)
+        back_up(data, copy := tmp_path / "copy")
+        await finish(runtime.session("s"))
+    assert "no parent" in cli("restore", copy, "--session", "s", "--replace", "--data", data).stdout
 
 
 @pytest.mark.parametrize(
@@ -171,6 +266,7 @@ def test_a_catalog_that_is_damaged_or_newer_is_refused(data, tmp_path):
         ("data/inside", "inside the data folder"),
         ("full", "a full backup"),
         ("data/../file/below", "Not a directory"),
+        ("unmounted/copy", "mount its disk"),
         ("store:bucket", "needs the program rclone"),
     ],
 )
@@ -183,8 +279,9 @@ def test_a_bad_address_is_explained(data, tmp_path, address, complaint):
 
 def test_a_folder_with_a_colon_in_its_name_is_still_a_full_backup(data, tmp_path):
     write(data, a=1)
-    assert cli("backup", "at-12:00", "--data", data, cwd=tmp_path).returncode == 0
-    assert cli("restore", "at-12:00", "--data", "new", cwd=tmp_path).returncode == 0
+    for command, folder in (("backup", data), ("restore", "new")):
+        outcome = cli(command, "at-12:00", "--data", folder, cwd=tmp_path)
+        assert (outcome.returncode, "using the local folder" in outcome.stderr) == (0, True)
 
 
 def test_rclone_s_errors_are_passed_on_without_keys(data, bucket):

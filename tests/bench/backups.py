@@ -34,7 +34,7 @@ def _watch_a_server(folder, options, env, idle_seconds):
         while True:
             for field in peaks:
                 peaks[field] = max(peaks[field], _with_children(server.pid, field))
-            if not options or (folder / "data/.cellkeep-backup/last-good").exists():
+            if not options or any(folder.glob("data/.cellkeep-backup/last-good*")):
                 break
             assert "failed" not in next(folder.glob("python*.log")).read_text()
             time.sleep(0.02)

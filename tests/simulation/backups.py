@@ -98,8 +98,8 @@ class Backups:
     def _check_a_restore(self):
         restored, found = self.data.with_name("restored"), None
         with contextlib.suppress(InvalidRequestError):
-            restore_all(self.target, Folder(restored), lambda done, total: None)
-            found = contents(restored)
+            if not restore_all(self.target, Folder(restored), lambda done, total: None).problems:
+                found = contents(restored)
         self.checker.require(
             found == self.last_good, "backup", "a restore is not the last good one"
         )

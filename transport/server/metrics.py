@@ -58,7 +58,7 @@ def _exposition(gate: Gate) -> str:
         ("connections", "Open HTTP and websocket connections.", gate.connections),
     ]:
         family(f"cellkeep_{name}", "gauge", help, {"": level})
-    if (age := age_of_last_good(host.folder)) is not None:
+    if (age := age_of_last_good(host.folder, gate.metrics.backup_target)) is not None:
         help = "Seconds since the last good incremental backup began."
         family("cellkeep_backup_age_seconds", "gauge", help, {"": round(age, 3)})
     usage = resource.getrusage(resource.RUSAGE_SELF)
