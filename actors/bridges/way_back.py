@@ -18,7 +18,17 @@ from cellkeep.actors.bridges.bridged_backend import BridgedBackend
 from cellkeep.actors.bridges.portal import AsyncioPortal, Portal
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values.errors import CellkeepError, RunSupersededError
+from cellkeep.store_sqlite.values.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    RunSupersededError,
+)
+
+
+def as_blocking(board: Board | BlockingBoard) -> BlockingBoard:
+    if not isinstance(board, BlockingBoard):
+        raise InvalidRequestError("In an async function, use ctx.board() and await its methods.")
+    return board
 
 
 class WayBack:

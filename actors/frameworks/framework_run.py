@@ -11,11 +11,13 @@ import attrs
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges import user_code
+from cellkeep.actors.bridges.way_back import WayBack
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.mirror import Mirror, Said
 from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.frameworks.questions import Questions
 from cellkeep.actors.frameworks.shelf import Shelf
+from cellkeep.actors.frameworks.turn_context import TurnContext
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.tool import OnCrash
 from cellkeep.store_sqlite.rules import mirroring, saved, transcript
@@ -44,18 +46,6 @@ class CrashPolicy:
         return (self.given.get(tool) if isinstance(self.given, Mapping) else self.given) == "rerun"
 
 
-@attrs.frozen(kw_only=True)
-class TurnFacts:
-    """What a `deps` or `context` function is given. Each field is as on a `ToolContext`."""
-
-    session_id: str
-    caller: str | None
-    claims: dict[str, Any]
-    context: Any
-    state: Any
-    deps: Any
-
-
 @attrs.frozen
 class Finished:
     """`output` is JSON, or `None` if the last reply says it all."""
@@ -74,7 +64,7 @@ class FrameworkRun(abc.ABC):
 
     def __init__(self, port: Port) -> None:
         self.port = port
-        self._state_json = port.view.state_json
+        self._state_json, self._way_back = port.view.state_json, WayBack()
 
     @abc.abstractmethod
     def read(self, tx: Transaction, unfinished: mirroring.Unfinished) -> int:
@@ -101,16 +91,7 @@ class FrameworkRun(abc.ABC):
         """The user's `deps` or `context`: a value, or a function that makes one."""
         if not (inspect.isroutine(given) or isinstance(given, functools.partial)):
             return given
-        run = self.port.run
-        facts = TurnFacts(
-            session_id=self.port.session_id,
-            caller=run.caller,
-            claims=codec.copy(run.claims or {}),
-            context=codec.copy(run.context),
-            state=codec.decode(self._state_json),
-            deps=self.port.kernel.services.deps,
-        )
-        return await resolved(given(facts))
+        return await resolved(given(TurnContext(self.port, self._state_json, self._way_back)))
 
     def _take_up(self, tx: Transaction, run_id: str) -> None:
         unfinished = mirroring.take_up(tx, run_id)

@@ -33,8 +33,7 @@ def from_pydantic_ai(
 
     name, description: as on an `Agent`. By default they are the agent's own.
     deps: the agent's dependencies, or a plain or async function that makes them for each run from
-        an object with `session_id`, `caller`, `claims`, `context`, `state` and `deps`. By default
-        they are the runtime's `deps`.
+        a `TurnContext`. By default they are the runtime's `deps`.
     usage_limits: a `pydantic_ai.UsageLimits` for each turn.
     on_crash: "rerun" if tools are safe to run again after a crash cut them off, or a dict that
         says so for each tool by name.
@@ -66,8 +65,8 @@ def from_langgraph(
     """Give a compiled LangGraph graph durable sessions. The graph itself is not changed.
 
     name, description: as on an `Agent`. By default the name is the graph's own.
-    context: the graph's runtime context, or a function that makes it, as for `deps` in
-        `from_pydantic_ai`.
+    context: the graph's runtime context, or a plain or async function that makes it for each run
+        from a `TurnContext`.
     input: a function from the turn's text to the graph's input. A graph whose state has
         `messages` needs none.
     output: a function from the graph's final state to the turn's `output`.

@@ -16,7 +16,7 @@ from cellkeep.actors.api.run_backend import RunBackend
 from cellkeep.actors.api.signatures import arguments_of
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.blocking import BlockingBoard
-from cellkeep.actors.bridges.way_back import WayBack
+from cellkeep.actors.bridges.way_back import WayBack, as_blocking
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.rules import alarms, schedules, state_changes, steps
 from cellkeep.store_sqlite.values import codec
@@ -174,11 +174,7 @@ class ToolContext:
 
     def blocking_board(self, id: str | None = None) -> BlockingBoard:
         """`board`, for a plain function."""
-        if not isinstance(board := self._board(id), BlockingBoard):
-            raise InvalidRequestError(
-                "In an async function, use ctx.board() and await its methods."
-            )
-        return board
+        return as_blocking(self._board(id))
 
     def _board(self, id: str | None) -> Board | BlockingBoard:
         backend = RunBackend(

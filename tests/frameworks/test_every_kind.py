@@ -1,7 +1,8 @@
 """What holds for an agent of either framework, however it is written."""
 
+import re
+
 import pytest
-import trio
 
 from cellkeep import Agent, Limits
 from cellkeep.testing import call, crash_everywhere, open_test_runtime
@@ -9,7 +10,7 @@ from tests.fakes.common import Refusal, Say, png
 from tests.frameworks import kinds
 from tests.frameworks.conftest import brain
 from tests.models.support import file, with_files
-from tests.support.helpers import eventually, finish, results, scripted, transcript, until
+from tests.support.helpers import dump, eventually, finish, results, scripted, transcript, until
 
 every_kind = pytest.mark.parametrize("kind", kinds.ALL)
 each_framework = pytest.mark.parametrize("kind", kinds.WITH_APPROVALS)
@@ -123,12 +124,14 @@ async def test_whichever_commit_a_crash_cuts_nothing_is_doubled_or_lost(provider
 
 @every_kind
 @pytest.mark.parametrize("policy", ["report", {"stuck": "rerun"}], ids=["report", "rerun"])
-async def test_a_tool_that_is_cut_off_follows_its_policy(provider, shop, kind, policy):
-    async with open_test_runtime([kind(provider.base, shop.tools, on_crash=policy)]) as runtime:
+async def test_a_tool_that_is_cut_off_follows_its_policy(provider, shop, kind, policy, tmp_path):
+    agent = kind(provider.base, shop.tools, on_crash=policy)
+    async with open_test_runtime([agent], path=tmp_path) as runtime:
         session = runtime.session("s")
         turn = await session.execute("call look stuck")
         await eventually(lambda: len(shop.ran) == 2)
-        await trio.sleep(0.2)  # A thread's result reaches the disk in real time.
+        # The first result is stored as text, or by a graph as a record.
+        await eventually(lambda: re.search('saw x|"state":"ok"', "".join(dump(tmp_path))))
         await runtime.crash()
         shop.release.set()
         result = await turn.result()

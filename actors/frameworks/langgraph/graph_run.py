@@ -16,7 +16,13 @@ from langgraph.types import Command, StateSnapshot
 
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.frameworks.framework_run import Finished, FrameworkRun
-from cellkeep.actors.frameworks.langgraph import checkpoints, interrupts, messages, tools
+from cellkeep.actors.frameworks.langgraph import (
+    answer_order,
+    checkpoints,
+    interrupts,
+    messages,
+    tools,
+)
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, result_from
 from cellkeep.actors.frameworks.langgraph.saver import SessionSaver, space_of
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES, Settings
@@ -99,6 +105,8 @@ class GraphRun(FrameworkRun):
         watching = self._watching = Watching(self, self._guard, self._book, settings.has_messages)
         self._callbacks: list[BaseCallbackHandler] = [
             watching,
+            answer_order.WaitInThread(self._guard.leader_for),
+            answer_order.WaitOnTheLoop(self._guard.leader_for),
             self._guard,
             tools.ToolGate(self.link),
         ]
@@ -123,6 +131,7 @@ class GraphRun(FrameworkRun):
         else:
             given = await self._answers(has_just_paused=False)
         while True:
+            self._guard.begin_afresh()
             in_a_thread = self._settings.needs_a_thread
             stream = GraphStream(self, self._graph, self._config, self._callbacks, self._context)
             try:
@@ -136,6 +145,8 @@ class GraphRun(FrameworkRun):
                 await self._finish_for(stop.task, stop.tool_name)
                 given = None
                 continue
+            finally:
+                self._guard.start_no_more()
             if not stream.has_paused:
                 return stream.state
             await self._guard.wait_for_tools()
@@ -170,7 +181,9 @@ class GraphRun(FrameworkRun):
         """What to resume the graph with."""
         state = await self._state()
         answers = {
-            asked.id: interrupts.answer_to(asked, self.questions, self._book)
+            # If the tool that asked has ended since, nobody is asked again.
+            asked.id: self._guard.note_shown(asked)
+            and interrupts.answer_to(asked, self.questions, self._book)
             for asked in state.interrupts
         }
         if any(answer is interrupts.UNANSWERED for answer in answers.values()):

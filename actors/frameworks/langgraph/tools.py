@@ -15,14 +15,19 @@ from typing import Any
 from uuid import UUID
 
 import attrs
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolInvocationError
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Interrupt, interrupt
 
 from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
+from cellkeep.actors.frameworks.langgraph.answer_order import (
+    ForToolsOnly,
+    Leader,
+    fingerprint,
+    own_question,
+)
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result, result_from
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
@@ -82,11 +87,6 @@ def task_of(metadata: dict[str, Any] | None) -> str:
     return namespace_of(metadata).rpartition(":")[2]
 
 
-class _ForToolsOnly(BaseCallbackHandler):
-    run_inline = raise_error = True
-    ignore_llm = ignore_chat_model = ignore_chain = True
-
-
 @attrs.frozen
 class _Running:
     """`call_id` is `None` if a node called the tool by itself, and `key` if it is not mirrored.
@@ -95,13 +95,14 @@ class _Running:
     """
 
     task: str
+    name: str
     path: str
     call_id: str | None
     key: str | None
     attempt: UUID | None
 
 
-class ToolGuard(_ForToolsOnly):
+class ToolGuard(ForToolsOnly):
     """Its methods run wherever the tools do: on the asyncio loop, or in threads."""
 
     def __init__(
@@ -112,7 +113,8 @@ class ToolGuard(_ForToolsOnly):
         self._running: dict[UUID, _Running] = {}
         self._records = {p: r for p, r in run.past.records.items() if p.startswith(_PREFIX) and r}
         self._written_here: dict[str, UUID | None] = {}
-        self._tasks_begun: set[str] = set()
+        self._leaders: dict[str, Leader | None] = {}
+        self._is_over = False
         self._substitutes: dict[str, AlreadyRan] = {}
         self._unwritten: dict[str, tuple[str, Result]] = {}
         self._idle: concurrent.futures.Future[None] | None = None
@@ -140,6 +142,17 @@ class ToolGuard(_ForToolsOnly):
             self._idle = idle = concurrent.futures.Future[None]() if self._running else None
         if idle is not None:
             await asyncio.wrap_future(idle)
+
+    def begin_afresh(self) -> None:
+        """The graph is about to be run again, so its nodes take their answers from the start."""
+        self._leaders, self._is_over = {}, False
+
+    def start_no_more(self) -> None:
+        """The graph has stopped. A tool that still waits for a thread belongs to the next try."""
+        with self._lock:
+            self._is_over = True
+            for leader in filter(None, self._leaders.values()):
+                leader.dismiss()
 
     def mirror_unwritten(self) -> None:
         """The graph has stopped, and its node may never write the results that it has."""
@@ -170,13 +183,12 @@ class ToolGuard(_ForToolsOnly):
         name, task, id = serialized["name"], task_of(metadata), tool_call_id
         with self._lock:
             is_mirrored = not self.is_inside_a_tool(namespace_of(metadata), but_for=task)
+            if self._is_over and is_mirrored and id is not None:
+                raise GraphInterrupt
             if id is None and is_mirrored:
-                # A node that is written by hand often passes a tool only the call's arguments.
-                alike = self._book.like(name, inputs)
-                id = next((id for id in alike if _path(task, id) not in self._written_here), None)
+                id = self._call_like(task, name, inputs)
             path, key = _path(task, id or name), self._book.key_of(id) if is_mirrored else None
-            self._skip_used_answers(task)
-            running = _Running(task, path, id, key, parent_run_id)
+            running = _Running(task, name, path, id, key, parent_run_id)
             if (result := self._instead_of_running(running, name)) is not None:
                 if isinstance(result.output, Command):
                     raise AlreadyCommanded(name, task)
@@ -184,9 +196,16 @@ class ToolGuard(_ForToolsOnly):
                 self._substitutes[path] = AlreadyRan(name, task, result.outcome, real)
                 raise self._substitutes[path]
             self._running[run_id], self._written_here[path] = running, parent_run_id
+            if (leader := self._leader_at(running)) and not leader.started.done():
+                leader.started.set_result(None)
             if key is not None:
                 self._run.link.post_write(self._run.mirror.start_call, key)
             self._update(path, {"state": "started"} | ({} if id else {"is_plain": True}))
+
+    def _call_like(self, task: str, name: str, inputs: dict[str, Any] | None) -> str | None:
+        """A node that is written by hand often passes a tool only the call's arguments."""
+        alike = self._book.like(name, inputs)
+        return next((id for id in alike if _path(task, id) not in self._written_here), None)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
         is_error = isinstance(output, ToolMessage) and output.status == "error"
@@ -195,9 +214,11 @@ class ToolGuard(_ForToolsOnly):
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         with self._lock:
             if isinstance(error, GraphBubbleUp) and (running := self._running.get(run_id)):
-                self._update(
-                    running.path, {"state": "paused", "asked": self._asked(running, error)}
-                )
+                raised = fingerprint(question) if (question := own_question(error)) else []
+                facts = {"raised": raised, "id": running.call_id, "name": running.name}
+                self._update(running.path, {"state": "paused"} | facts)
+                if question and (leader := self._leader_at(running)):
+                    leader.ended.set_result([question])
             is_result = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
             if is_result and (failed := self._running.get(run_id)) and failed.call_id:
                 self._run.port.work_log.failed("tool", codec.repair(failed.call_id), error)
@@ -211,6 +232,8 @@ class ToolGuard(_ForToolsOnly):
                 self._update(running.path, {"state": result.outcome, "output": stored})
                 if running.key is not None:
                     self._unwritten[running.path] = running.key, result
+            if running is not None and (leader := self._leader_at(running)):
+                leader.ended.set_result(None)
             if self._idle is not None and not self._running:
                 idle, self._idle = self._idle, None
                 if idle.set_running_or_notify_cancel():
@@ -249,21 +272,66 @@ class ToolGuard(_ForToolsOnly):
 
     # The tools of one node take their answers from one list, in the order in which they asked.
 
-    def _asked(self, running: _Running, error: GraphBubbleUp) -> list[str]:
-        """The interrupts whose answers are this tool's: it was the first to raise them."""
-        own: list[str] = self._records[running.path].get("asked", [])
-        taken = {id for record in self._records.values() for id in record.get("asked", ())}
-        raised = error.args[0] if isinstance(error, GraphInterrupt) else ()
-        return own + [each.id for each in raised if each.id not in taken]
+    def note_shown(self, question: Interrupt) -> bool:
+        """Note which tool the answer is for. `False` if that tool will not run to take it."""
+        with self._lock:
+            records, shown = self._records, fingerprint(question)
+            owners = [
+                path for path, each in records.items() if question.id in each.get("asked", ())
+            ]
+            if not owners:
+                rivals = [p for p, each in records.items() if question.id in each.get("raised", ())]
+                owners = [path for path in rivals if records[path]["raised"] == shown] or rivals
+                for path in owners[:1]:
+                    self._update(path, {"asked": [*records[path].get("asked", ()), question.id]})
+            return not owners or self._will_run(records[owners[0]])
 
-    def _skip_used_answers(self, task: str) -> None:
+    def leader_for(
+        self,
+        serialized: dict[str, Any],
+        *_: Any,
+        metadata: dict[str, Any] | None = None,
+        inputs: dict[str, Any] | None = None,
+        tool_call_id: str | None = None,
+        **__: Any,
+    ) -> Leader | None:
+        """The tool that this one must wait for. One that is not to run waits for none."""
+        with self._lock:
+            if self._is_over:
+                return None
+            self._begin(task := task_of(metadata))
+            if (leader := self._leaders[task]) is None:
+                return None
+            id = tool_call_id or self._call_like(task, serialized["name"], inputs)
+            record = self._records.get(path := _path(task, id or ""))
+            if id is None or path == leader.path or not (record is None or self._will_run(record)):
+                return None
+            # A tool that the leader itself calls has no call of its own.
+            return leader if tool_call_id or record else None
+
+    def _will_run(self, record: dict[str, Any]) -> bool:
+        if record.get("is_plain"):
+            return True
+        is_rerun = record["state"] == "started" and self._policy.reruns(record.get("name", ""))
+        is_given_up = self._book.result_of(record.get("id")) is not None
+        return (record["state"] == "paused" or is_rerun) and not is_given_up
+
+    def _begin(self, task: str) -> None:
         """A tool that does not run again must not leave its answers to the next one."""
-        if task not in self._tasks_begun:
-            self._tasks_begun.add(task)
-            for path, record in self._records.items():
-                if path.startswith(_path(task, "")) and record["state"] != "paused":
-                    for _ in () if record.get("is_plain") else record.get("asked", ()):
+        if task in self._leaders:
+            return
+        self._leaders[task] = None
+        for path, record in self._records.items():
+            if path.startswith(_path(task, "")) and record.get("asked"):
+                if not self._will_run(record):
+                    for _ in record["asked"]:
                         interrupt(None)
+                elif not record.get("is_plain"):
+                    self._leaders[task] = Leader(path)
+
+    def _leader_at(self, tool: _Running) -> Leader | None:
+        leader = self._leaders.get(tool.task)
+        return leader if leader and leader.path == tool.path and not leader.ended.done() else None
 
     def _update(self, path: str, changes: dict[str, Any]) -> None:
         self._write(path, self._records.get(path, {}) | changes)
@@ -280,7 +348,7 @@ def _path(task: str, call: str) -> str:
     return str(codec.repair(f"{_PREFIX}{task} {call}".replace("\n", " ")))
 
 
-class ToolGate(_ForToolsOnly):
+class ToolGate(ForToolsOnly):
     """It comes after the guard, and lets a tool start only once its note is on disk.
 
     It is a handler of its own because LangChain drops the errors of an async callback on a plain

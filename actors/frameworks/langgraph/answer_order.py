@@ -1,0 +1,102 @@
+"""Giving the answer to an `interrupt()` to the tool that asked.
+
+The tools of one node run side by side, and LangGraph hands them the node's answers in whatever
+order they call `interrupt()`. So an approval could go to another call than the one that was shown.
+When a node goes on, the tool whose question was answered therefore *leads*, and the others wait
+until it has ended.
+"""
+
+import asyncio
+import concurrent.futures
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from langchain_core.callbacks import BaseCallbackHandler
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.types import Interrupt
+
+from cellkeep.actors.frameworks.json_values import as_json
+from cellkeep.store_sqlite.values import codec
+
+_SECONDS_FOR_THE_LEADER_TO_START = 10
+
+
+class LeaderMissing(GraphBubbleUp):
+    def __init__(self) -> None:
+        super().__init__(
+            "The node did not call the tool whose interrupt() was answered, so another tool might"
+            " have taken that answer. Give each tool call a node of its own, with Send."
+        )
+
+
+@attrs.frozen
+class Leader:
+    """`ended` gives the questions that it raised, if it paused again."""
+
+    path: str
+    started: concurrent.futures.Future[Any] = attrs.Factory(concurrent.futures.Future)
+    ended: concurrent.futures.Future[Any] = attrs.Factory(concurrent.futures.Future)
+
+    def dismiss(self) -> None:
+        """Its node's attempt is over, so those that wait for it must give up."""
+        for future in (self.started, self.ended):
+            if not future.done():
+                future.set_result(())
+
+    def follow(self) -> None:
+        if concurrent.futures.wait([self.started], _SECONDS_FOR_THE_LEADER_TO_START).not_done:
+            raise LeaderMissing
+        _pause_too(self.ended.result())
+
+    async def follow_on_the_loop(self) -> None:
+        started = asyncio.wrap_future(self.started)
+        if not (await asyncio.wait([started], timeout=_SECONDS_FOR_THE_LEADER_TO_START))[0]:
+            raise LeaderMissing
+        _pause_too(await asyncio.shield(asyncio.wrap_future(self.ended)))
+
+
+def _pause_too(questions: Any) -> None:
+    if questions is not None:
+        raise GraphInterrupt(questions)
+
+
+def own_question(error: BaseException) -> Interrupt | None:
+    """What a tool asked by itself. A graph inside the tool has a list of answers of its own."""
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    if not isinstance(error, GraphInterrupt) or any("langgraph.pregel" in m for m in modules):
+        return None
+    return next(iter(error.args[0]), None)
+
+
+def fingerprint(question: Interrupt) -> list[str]:
+    """Tools that ask at the same time all get one id, and only one of their values is shown."""
+    return [question.id, codec.digest(as_json(question.value, fallback=repr))]
+
+
+class ForToolsOnly(BaseCallbackHandler):
+    run_inline = raise_error = True
+    ignore_llm = ignore_chat_model = ignore_chain = True
+
+
+class WaitInThread(ForToolsOnly):
+    def __init__(self, leader_for: Callable[..., Leader | None]) -> None:
+        self._leader_for = leader_for
+
+    def on_tool_start(self, *arguments: Any, **named: Any) -> None:
+        is_in_a_thread = asyncio._get_running_loop() is None
+        if is_in_a_thread and (leader := self._leader_for(*arguments, **named)):
+            leader.follow()
+
+
+class WaitOnTheLoop(ForToolsOnly):
+    """LangChain drops an async callback's errors on a plain tool, so there are two handlers."""
+
+    def __init__(self, leader_for: Callable[..., Leader | None]) -> None:
+        self._leader_for = leader_for
+
+    async def on_tool_start(self, *arguments: Any, **named: Any) -> None:
+        if leader := self._leader_for(*arguments, **named):
+            await leader.follow_on_the_loop()

@@ -1,0 +1,44 @@
+"""What a framework's tools may know of their turn, and their way to other code in cellkeep."""
+
+from typing import Any, cast
+
+from cellkeep.actors.api.board import Board
+from cellkeep.actors.api.run_backend import RunBackend
+from cellkeep.actors.bridges.blocking import BlockingBoard
+from cellkeep.actors.bridges.way_back import WayBack, as_blocking
+from cellkeep.actors.runtime.port import Port
+from cellkeep.store_sqlite.values import codec
+
+
+class TurnContext:
+    """What the function that you pass as `deps=` or `context=` is given, once for each run.
+
+    session_id, caller, claims, context, deps: as on a `ToolContext`.
+    state: a copy of the session's state, as the run began.
+    """
+
+    def __init__(self, port: Port, state_json: bytes, way_back: WayBack) -> None:
+        self._port, self._way_back = port, way_back
+        self.session_id: str = port.session_id
+        self.caller: str | None = port.run.caller
+        self.claims: dict[str, Any] = codec.copy(port.run.claims or {})
+        self.context: Any = codec.copy(port.run.context)
+        self.state: Any = codec.decode(state_json)
+        self.deps: Any = port.kernel.services.deps
+
+    def board(self, id: str | None = None) -> Board:
+        """The methods and shared state of the session `id`, or of this one, for an async tool.
+
+        A run that has lost its session is refused. If a tool runs again, so do its writes, unless
+        it gives them an id, as in `invoke(name, arguments, request_id=tool_call_id)`.
+        """
+        return cast("Board", self._board(id))
+
+    def blocking_board(self, id: str | None = None) -> BlockingBoard:
+        """`board`, for a plain function."""
+        return as_blocking(self._board(id))
+
+    def _board(self, id: str | None) -> Board | BlockingBoard:
+        port = self._port
+        backend = RunBackend(port, port.check_fence, lambda _: port.kernel.platform.new_id())
+        return self._way_back.board(backend, self.session_id if id is None else id)
