@@ -71,6 +71,8 @@ _CHILDREN = """SELECT child.name FROM sqlite_master AS child, pragma_foreign_key
 
 
 class Row(sqlite3.Row):
+    """A row of a query. It gives a column by name or by position, and `dict(row)` gives all."""
+
     def __getitem__(self, key: Any) -> Any:
         try:
             return super().__getitem__(key)

@@ -67,10 +67,13 @@ def create_token(
     wanted = [scopes] if isinstance(scopes, str) else list(scopes)
     if not wanted or not set(wanted) <= set(SCOPES):
         raise InvalidRequestError(f"The scopes are {', '.join(SCOPES)}; {wanted} will not do.")
-    if not (admin_token.strip() and (agent or cell) and 0 < ttl < math.inf):
-        raise InvalidRequestError(
-            "A token needs the admin token, an agent or a cell, and a positive ttl."
-        )
+    for is_given, what in (
+        (admin_token.strip(), "the admin token to sign it"),
+        (agent or cell, "the name of an agent or a cell, whatever its scopes"),
+        (0 < ttl < math.inf, "a positive ttl"),
+    ):
+        if not is_given:
+            raise InvalidRequestError(f"A token needs {what}.")
     if not (isinstance(agent or "", str) and isinstance(cell or "", str)):
         raise InvalidRequestError("A token takes the name of its agent or cell, as text.")
     if ("chat" in wanted and not agent) or ("invoke" in wanted and not cell):

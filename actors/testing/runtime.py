@@ -33,9 +33,10 @@ from cellkeep.store_sqlite.values.session_ids import check_session_id
 T = TypeVar("T")
 
 
-def run(function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+def run(function: Callable[..., Awaitable[T]], *arguments: Any, **named: Any) -> T:
     """Run an async test on a virtual clock, which skips ahead whenever every task waits."""
-    return trio.run(function, *arguments, clock=trio.testing.MockClock(autojump_threshold=0))
+    test = functools.partial(function, *arguments, **named)
+    return trio.run(test, clock=trio.testing.MockClock(autojump_threshold=0))
 
 
 class TestRuntime(Sessions):

@@ -35,8 +35,10 @@ class MCPServer:
     """Put it among an agent's tools. Give a `command` to start, or the `url` of a server.
 
     approval: `True` for every tool, some tools' names, or a mapping from name to predicate.
-    rerun: the tools that are safe to run again after a crash. only: the tools to offer.
-    prefix: goes before each name that the model sees. timeout: seconds that a call may run.
+    rerun: the tools that are safe to run again after a crash.
+    only: the tools to offer.
+    prefix: goes before each name that the model sees.
+    timeout: seconds that a call may run.
     """
 
     def __init__(

@@ -42,6 +42,7 @@ def supervise(
     stopping = threading.Event()
     port: list[str] = []
     child: subprocess.Popen[str] | None = None
+    mourned: object = None
 
     def relay_output(child: subprocess.Popen[str]) -> None:
         for line in child.stdout or ():
@@ -70,6 +71,9 @@ def supervise(
         while not (stopping.is_set() or should_restart(code := child.poll())):
             if code is not None and not stays:
                 return code
+            if code is not None and child is not mourned:
+                mourned = child
+                print("The server has ended. Save a file to start it again.", file=sys.stderr)
             time.sleep(_POLL_SECONDS)
         if not stopping.is_set():
             child.terminate()

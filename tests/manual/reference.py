@@ -17,6 +17,9 @@ from cellkeep import CellkeepError, Event, Session
 from cellkeep._cli.main import cellkeep as command_line
 from cellkeep.actors.api.operation import BaseOperation
 from cellkeep.actors.api.operations import OPERATIONS, BoardOperations
+from cellkeep.actors.cells.method import Method
+from cellkeep.actors.tools.context import OptionalAwait
+from cellkeep.store_sqlite.sandbox import Row
 from cellkeep.transport.server.openapi import document
 from tests.support.helpers import ROOT
 
@@ -59,7 +62,9 @@ def signature(name, function, *, returns=True):
     for each in found.parameters.values():
         if each.name not in ("self", "task_status") and not each.name.startswith("_r"):
             hint = each.empty if each.annotation is each.empty else short(each.annotation)
-            is_plain = each.default is each.empty or not re.search(r"<|NOTHING", repr(each.default))
+            is_private = type(each.default).__name__.startswith("_")
+            is_plain = not (is_private or re.search(r"<|NOTHING", repr(each.default)))
+            is_plain = is_plain or each.default is each.empty
             default = each.default if is_plain else Text("...")
             parameters.append(each.replace(annotation=hint, default=default))
     listed = str(inspect.Signature(parameters))
@@ -152,13 +157,16 @@ BUILT_BY_USERS = {
 
 def python_page():
     yield "# Python API"
-    yield "These are all the public names. Anything else in the package is private, and may change."
+    yield "These are all the public names; anything else is private, and may change. You are handed a `Method`, a `Row` or an `OptionalAwait`, and cannot import it. Other types that appear in results, such as `Failure`, are under [operations](operations.md#arguments-and-results)."
     sections = {title: [] for title in [*SECTIONS, *MODULES[1:]]}
     for module, name, thing in public():
         matching = (
             title for title, where in SECTIONS.items() if re.search(where, thing.__module__)
         )
         sections[next(matching) if module == "cellkeep" else module].append((name, thing))
+    # Users are handed these, and never import them.
+    sections["Cells and workflows"] += [("Method", Method), ("Row", Row)]
+    sections["Agents and tools"].append(("OptionalAwait", OptionalAwait))
     for title, things in sections.items():
         yield f"## {title}"
         if title in MODULES:
@@ -184,9 +192,11 @@ def operations_page():
         for name, row in OPERATIONS.items():
             if hasattr(BoardOperations, name) == on_boards:
                 yield from (f"### {name}", signature(name, getattr(Session, name)), prose(row))
-                over_http = f" Over HTTP, the result is `{row.result_type.__name__}`."
+                over_http = f" Over HTTP, the result is `{row.result_type.__name__}`, with the run as it began."
+                over_http += ' With the argument `"wait": true`, it also has the turn\'s `result`.'
                 repeatable = " Repeatable." * row.repeatable
-                yield f"Scope: `{row.scope}`.{repeatable}{over_http * row.starts_a_turn}"
+                approval = ", or `approve` for an approval" * (name == "submit")
+                yield f"Scope: `{row.scope}`{approval}.{repeatable}{over_http * row.starts_a_turn}"
     yield "## Arguments and results"
     yield "You read these, or write them as dicts, and need not import them. The rest are in [the Python API](python.md#records)."
     rows = OPERATIONS.values()

@@ -161,7 +161,7 @@ async def connect(
     timeout: float = 120.0,
     ssl_context: ssl.SSLContext | None = None,
 ) -> AsyncIterator[Client]:
-    """Use a server's sessions. The client reconnects by itself and resumes from its cursors.
+    """Use a server's sessions. Each one reconnects by itself, and resumes from its cursor.
 
     `timeout` bounds each operation, in seconds. An entry that gets no answer by then is abandoned.
     """

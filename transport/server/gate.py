@@ -145,7 +145,8 @@ class Gate:
             return Access(self, Grant(), traceparent)
         if (token := _bearer(headers)) is None:
             raise UnauthorizedError(
-                "This server needs a token: give one with --token, or as 'Authorization: Bearer'."
+                "This server needs a token: give one with --token, as connect(url, token), or as"
+                " 'Authorization: Bearer'."
             )
         return Access(self, read_token(self._token, token), traceparent)
 

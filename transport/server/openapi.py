@@ -102,7 +102,8 @@ def document() -> dict[str, Any]:
         types, ref_template="#/components/schemas/{name}"
     )
     schemas = dict(zip(types, found, strict=True))
-    error = _content(_JSON, {"type": "object", "properties": {"error": schemas[Failure]}})
+    failure = {**schemas[Failure], "description": "Some errors have further fields."}
+    error = _content(_JSON, {"type": "object", "properties": {"error": failure}})
     paths: dict[str, Any] = {}
 
     def add(route: _Route, more: dict[str, Any]) -> None:
