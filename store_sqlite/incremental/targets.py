@@ -23,7 +23,7 @@ _RCLONE_SETTINGS = {
     # Little memory matters more than speed.
     "RCLONE_BUFFER_SIZE": "0",
     "RCLONE_S3_UPLOAD_CONCURRENCY": "1",
-    "GOGC": "25",
+    "GOGC": "50",
 }
 _DIRECTORY_NOT_FOUND = 3
 _LOG_PREFIX = re.compile(r"^[0-9/]+ [0-9:.]+ [A-Z]+ ?: ")
