@@ -109,7 +109,7 @@ def _keep_writing(url, worst, ready, done):
 def growth(rig, scale):
     for kind, label, usual in (
         ("steps", "steps of a model under keep_messages", scale(40, 2)),
-        ("replay", "steps of a custom run, and their replay", scale(800, 2)),
+        ("replay", "steps of a workflow, and their replay", scale(800, 2)),
         ("messages", "messages with ids", scale(1000, 10)),
         ("children", "children", scale(80, 1)),
     ):
