@@ -38,7 +38,6 @@ def bucket_in(monkeypatch):
         pytest.skip("needs rclone 1.65 or later")
     for name, value in remote_at(port := free_port()).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setenv("RCLONE_LOW_LEVEL_RETRIES", "1")
     with contextlib.ExitStack() as cleanup:
 
         def start(folder):

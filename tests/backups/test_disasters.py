@@ -105,7 +105,10 @@ def test_a_full_target_keeps_the_last_good_backup(small_disk, place_in, tmp_path
     assert restored_states(place.address) == {"a": 2, "b": 2}
 
 
-def test_an_unreachable_target_shows_in_the_age_and_is_caught_up_with(server_process, bucket):
+def test_an_unreachable_target_shows_in_the_age_and_is_caught_up_with(
+    server_process, bucket, monkeypatch
+):
+    monkeypatch.setenv("RCLONE_LOW_LEVEL_RETRIES", "1")  # So that each round fails at once.
     bucket.stop()
     server = server_process(chats.APP, "--backup-to", bucket.address, "--backup-every", "0.05s")
     with connect_blocking(server.url) as client:

@@ -18,6 +18,7 @@ from cellkeep import (
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import slot_map
+from tests.cells import bank
 from tests.cluster.services import cluster, haproxy, program, write_map
 from tests.faults import chats, transfers
 from tests.support.helpers import ROOT, session_files, transcript, until
@@ -211,7 +212,7 @@ def test_the_recipe(tmp_path):
 
 
 async def test_p12_sends_cross_between_nodes_that_are_killed(tmp_path):
-    with two_nodes(tmp_path, transfers.APP) as (url, nodes, _):
+    with two_nodes(tmp_path, Path(bank.__file__)) as (url, nodes, _):
 
         async def disturb():
             for node in nodes.values():

@@ -1,5 +1,6 @@
 """Storage that, in a power cut, loses or tears whatever was not synced."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -19,6 +20,7 @@ class ForgetfulDisk:
             "SYNCED_FROM": str(self.root.resolve()),
             "SYNCED_TO": str(self.notes),
         }
+        self._held = []
         self.notes.mkdir()
         self.root.mkdir()
 
@@ -30,6 +32,8 @@ class ForgetfulDisk:
 
     def lay_out(self, files):
         """Replace all that is on the disk with `files`, by name, as if they had been synced."""
+        while self._held:
+            os.close(self._held.pop())
         for folder in (self.root, self.notes):
             shutil.rmtree(folder)
         self.notes.mkdir()
@@ -77,6 +81,9 @@ class ForgetfulDisk:
             kind, noted = "bytes", content
         else:
             path.mkdir()
+            # As in note_syncs.c: it is still known for a folder if the server removes it.
+            self._held.append(os.open(path, os.O_RDONLY))
+            (self.notes / f"folder-{path.stat().st_ino}").touch()
             lines = [
                 f"{self._lay_out(path / name, each)} {name}\n" for name, each in content.items()
             ]
