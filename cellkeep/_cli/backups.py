@@ -66,13 +66,13 @@ def restore(backup: str, session: str | None, replace: bool, folder: Folder, as_
 
 def _restore(address: str, folder: Folder, session: str | None, replace: bool) -> backups.Copied:
     local, progress = Folder.at(address), show_progress("Restored")
-    if os.path.exists(local.root):
+    if is_local := os.path.exists(local.root):
         _warn_if_mistakable(address, "To reach the remote, move that folder away.")
     if os.path.exists(local.backup_seal):
         if session is None:
             return backups.restore(local, folder, progress)
         return backups.restore_one(local, folder, session, progress, replace=replace)
-    target = FolderTarget(local.root) if os.path.exists(local.root) else target_at(address)
+    target = FolderTarget(local.root) if is_local else target_at(address)
     if session is None:
         return restoring.restore_all(target, folder, progress)
     return restoring.restore_one(target, folder, session, progress, replace=replace)

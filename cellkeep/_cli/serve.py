@@ -5,7 +5,7 @@ import functools
 import gc
 import resource
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.transport.server import serving
 
-Chore = Callable[[Metrics], Awaitable[object]]
+BackUp = Callable[[Metrics], Awaitable[object]]
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -83,21 +83,21 @@ def serve(
         return
     logs.configure(log_level, log_format == "json")
     traces = Telemetry(content=telemetry_content) if telemetry or telemetry_content else None
-    backups = _schedule_backups(data, backup_to, backup_every)
-    run_server(load_app(app), data, limit, sync, server, telemetry=traces, chores=backups)
+    back_up = _schedule_backups(data, backup_to, backup_every)
+    run_server(load_app(app), data, limit, sync, server, telemetry=traces, back_up=back_up)
 
 
-def _schedule_backups(data: Path, address: str | None, seconds: float) -> list[Chore]:
+def _schedule_backups(data: Path, address: str | None, seconds: float) -> BackUp | None:
     if address is None:
         source = click.get_current_context().get_parameter_source("backup_every")
         if source is click.core.ParameterSource.COMMANDLINE:
             raise click.UsageError("--backup-every needs --backup-to.")
-        return []
+        return None
     if seconds <= 0:
         raise click.UsageError("--backup-every must be longer than 0s.")
     from cellkeep.actors import backups  # Only a server that backs up pays for these imports.
 
-    return [backups.schedule(Folder.at(data), address, seconds)]
+    return backups.schedule(Folder.at(data), address, seconds)
 
 
 def announce(server: serving.Server, app: App) -> None:
@@ -113,7 +113,7 @@ def run_server(
     server: dict[str, Any],
     on_ready: Callable[[serving.Server, App], None] = announce,
     telemetry: Telemetry | None = None,
-    chores: Sequence[Chore] = (),
+    back_up: BackUp | None = None,
 ) -> None:
     async def main() -> None:
         async with (
@@ -132,8 +132,8 @@ def run_server(
             with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
                 start = functools.partial(serving.serve, runtime, authorize=app.authorize, **server)
                 on_ready(await nursery.start(start), app)
-                for chore in chores:
-                    nursery.start_soon(chore, runtime._metrics)
+                if back_up is not None:
+                    nursery.start_soon(back_up, runtime._metrics)
                 await anext(signals)
                 # Subscribers stay connected through the grace period. A second signal ends it.
                 async with open_background() as grace:

@@ -23,6 +23,8 @@ from cellkeep.store_sqlite.values.session_ids import check_session_id
 # Put those of the sessions that it has into the folder, and say what went wrong.
 Fetch = Callable[[list[str], Folder], list[str]]
 
+_CHILDREN = "SELECT id FROM _ck_children"
+
 
 @contextlib.contextmanager
 def staging(folder: Folder) -> Iterator[Folder]:
@@ -53,7 +55,7 @@ def fetch_family(
         ids += found
         for id in found:
             with reading(into.session_path(id), frozen=True) as tx:
-                wanted += [c for c in tx.values("SELECT id FROM _ck_children") if c not in ids]
+                wanted += [child for child in tx.values(_CHILDREN) if child not in ids]
     if not ids and problems:
         raise StorageError(problems[0], cause="damaged")
     if not ids:
@@ -69,8 +71,9 @@ def adopt(
     Return a problem for each child that the sessions had here, and their copies do not know.
     """
     orphans = [child for id in ids for child in _children_of(folder, id) if child not in ids]
+    shard = Shard.load(folder.root)
     for id in ids:
-        if (shard := Shard.load(folder.root)) is not None:
+        if shard is not None:
             shard.check(id)
         if not (replace or _is_place_free(folder, id, ids)):
             raise InvalidRequestError(
@@ -94,7 +97,7 @@ def adopt(
 
 def _children_of(folder: Folder, id: str) -> list[str]:
     with contextlib.suppress(StorageError), reading(folder.session_path(id)) as tx:
-        return tx.values("SELECT id FROM _ck_children")
+        return tx.values(_CHILDREN)
     return []
 
 
