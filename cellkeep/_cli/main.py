@@ -1,5 +1,6 @@
 """The `cellkeep` command."""
 
+import gc
 import importlib
 import io
 import sys
@@ -53,6 +54,8 @@ def cellkeep() -> None:
 
 def main() -> None:
     """Turn a user's mistake into one line and a non-zero exit."""
+    gc.freeze()  # What the imports made is here to stay, so the collector need not look at it.
+    gc.set_threshold(10_000)  # Nearly all that a turn makes is gone by itself within that many.
     try:
         _load_env_file()
         sys.exit(cellkeep.main(prog_name="cellkeep", standalone_mode=False))

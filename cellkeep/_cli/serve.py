@@ -144,8 +144,7 @@ def run_server(
     if supervisor.is_supervised():
         supervisor.stop_with_supervisor()
     _raise_descriptor_limit()
-    gc.freeze()  # What the imports made is here to stay, so the collector need not look at it.
-    gc.set_threshold(10_000)  # Nearly all that a turn makes is gone by itself within that many.
+    gc.freeze()  # What the app's imports made is here to stay too.
     trio.run(main)
 
 

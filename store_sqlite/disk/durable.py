@@ -53,6 +53,20 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def lock_file(path: Path) -> int | None:
+    """A descriptor that holds the lock until it is closed, or `None` if another holds it."""
+    # Never unlinked: two processes could then each lock a file of this name.
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return descriptor
+
+
 def write_new_file(path: Path, content: bytes | bytearray, *, sync: bool = True) -> None:
     """After a crash, the file is either whole or absent."""
     make_directory(path.parent)

@@ -1,7 +1,6 @@
 """The data folder: where each session's file is, and the lock that gives it one owner."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import attrs
 
-from cellkeep.store_sqlite.disk.durable import make_directory, storage_errors
+from cellkeep.store_sqlite.disk.durable import lock_file, make_directory, storage_errors
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
 
 
@@ -91,17 +90,12 @@ class Folder:
                 # Serving it would reuse epochs that clients have seen go further.
                 raise InvalidRequestError(f"{self.root} is a backup. Use `cellkeep restore`.")
             make_directory(self.root)
-            # Never unlinked: two processes could then each lock a file of this name.
-            descriptor = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(descriptor)
+            if (descriptor := lock_file(self.root / "lock")) is None:
                 raise StorageError(
                     f"The data folder {self.root} is in use by another cellkeep."
                     " Stop that one, or choose another folder.",
                     cause="folder_in_use",
-                ) from None
+                )
             os.ftruncate(descriptor, 0)
         shutil.rmtree(self.staging, ignore_errors=True)
         return descriptor

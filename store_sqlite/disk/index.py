@@ -97,6 +97,8 @@ class Index:
         if not path.exists():
             path.touch(mode=0o600)
         self._db, self._is_exclusive = connect_as_owner(path)
+        # Each wake rewrites a few pages for one small row. An existing file keeps its size of page.
+        self._db.execute("PRAGMA page_size = 1024")
         self._db.execute("PRAGMA journal_mode = WAL")
         if self._folder.replicated_mark.exists():
             self._db.execute("PRAGMA wal_autocheckpoint = 0")

@@ -91,7 +91,7 @@ CREATE TABLE _ck_signals (
 CREATE TABLE _ck_notes (
     key TEXT, position INTEGER, body TEXT NOT NULL, PRIMARY KEY (key, position)) WITHOUT ROWID;
 CREATE TABLE _ck_model_calls (
-    number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, seq INTEGER NOT NULL, setup INTEGER NOT NULL,
+    number INTEGER PRIMARY KEY, run INTEGER NOT NULL, seq INTEGER NOT NULL, setup INTEGER NOT NULL,
     instructions INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE TABLE _ck_work_notes (run_id TEXT NOT NULL, seq INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE TABLE _ck_texts (digest INTEGER PRIMARY KEY, body TEXT NOT NULL);

@@ -1,18 +1,20 @@
 """What backups keep in the data folder: a lock, scratch space, and when the last good one was."""
 
 import contextlib
-import fcntl
 import hashlib
 import math
 import os
 import shutil
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.incremental.targets import Target
 from cellkeep.store_sqlite.values.errors import StorageError
+
+if TYPE_CHECKING:  # Every server imports this module for its metrics, and few back up.
+    from cellkeep.store_sqlite.incremental.targets import Target
 
 
 def age_of_last_good(folder: Folder, label: str | None) -> float | None:
@@ -30,7 +32,7 @@ def _digest(label: str) -> str:
 
 
 class Workplace:
-    def __init__(self, folder: Folder, target: Target) -> None:
+    def __init__(self, folder: Folder, target: "Target") -> None:
         self._root, self._target = folder.backup_work, target
         self.scratch = self._root / "scratch"
         self._begun = self._root / f"begun-{_digest(target.label)}"
@@ -40,17 +42,14 @@ class Workplace:
     def locked(self) -> Iterator[None]:
         """One round at a time, counting an rclone that a killed round left running."""
         self._root.mkdir(mode=0o700, exist_ok=True)
-        descriptor = os.open(self._root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        if (descriptor := durable.lock_file(self._root / "lock")) is None:
+            raise StorageError(
+                f"Another backup of {self._root.parent} is under way. Try again after it.",
+                cause="backup_under_way",
+                retryable=True,
+            )
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StorageError(
-                    f"Another backup of {self._root.parent} is under way. Try again after it.",
-                    cause="backup_under_way",
-                    retryable=True,
-                ) from None
             self._target.share_lock(descriptor)
             cleanup.callback(self._target.share_lock, None)
             cleanup.callback(shutil.rmtree, self.scratch, ignore_errors=True)

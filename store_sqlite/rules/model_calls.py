@@ -24,13 +24,16 @@ from cellkeep.store_sqlite.values.model_calls import (
 from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
 from cellkeep.store_sqlite.values.stored import StoredRun
 
-_PAGE = """SELECT number, run_id, seq, (SELECT body FROM _ck_texts WHERE digest = setup),
-    (SELECT body FROM _ck_texts WHERE digest = instructions), body FROM _ck_model_calls
-    WHERE number > ?1 AND (?2 IS NULL OR run_id IN (SELECT value FROM json_each(?2)))
-    ORDER BY number LIMIT ?3"""
-_BRIEFLY = """SELECT number, run_id, seq,
-    (SELECT json_extract(body, '$[0]') FROM _ck_texts WHERE digest = setup), body
-    FROM _ck_model_calls WHERE run_id IN (SELECT value FROM json_each(?)) ORDER BY number"""
+_OF_RUNS = """FROM _ck_model_calls AS call CROSS JOIN _ck_runs ON _ck_runs.number = run
+    WHERE (?1 IS NULL OR run IN (
+        SELECT number FROM _ck_runs WHERE id IN (SELECT value FROM json_each(?1))))"""
+_PAGE = f"""SELECT call.number, id, seq, (SELECT body FROM _ck_texts WHERE digest = setup),
+    (SELECT body FROM _ck_texts WHERE digest = instructions), call.body
+    {_OF_RUNS} AND call.number > ?2 ORDER BY call.number LIMIT ?3"""
+_BRIEFLY = f"""SELECT call.number, id, seq,
+    (SELECT json_extract(body, '$[0]') FROM _ck_texts WHERE digest = setup), call.body
+    {_OF_RUNS} ORDER BY call.number"""
+_ADD = "INSERT INTO _ck_model_calls SELECT NULL, number, ?, ?, ?, ? FROM _ck_runs WHERE id = ?"
 _IDS_AS_THEY_WERE = """SELECT id FROM (SELECT position, id, seq FROM _ck_messages
     UNION ALL SELECT position, id, seq FROM _ck_rewound WHERE until > ?1)
     WHERE seq <= ?1 AND position >= ?2 AND position < ?3 ORDER BY position"""
@@ -59,7 +62,7 @@ def model_calls(
     run_ids = None if turn_id is None else codec.to_text(_runs_of(tx, turn_id))
     found: list[ModelCallRecord] = []
     room = tx.env.limits.request_bytes // 2
-    for row in tx.db.execute(_PAGE, (after, run_ids, limit + 1)).fetchall():
+    for row in tx.db.execute(_PAGE, (run_ids, after, limit + 1)).fetchall():
         if len(found) == limit or room < 0:
             return ModelCallPage(tuple(found), found[-1].number)
         found.append(_record(tx, *row))
@@ -89,8 +92,9 @@ def store(tx: Transaction, run: StoredRun, calls: Iterable[NewModelCall]) -> Sto
         setup, instructions = _digest(call.setup), _digest(call.instructions)
         texts = setup, call.setup, instructions, call.instructions
         tx.write("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?), (?, ?)", *texts)
-        row = run.id, tx.head.seq, setup, instructions, codec.to_text(call.facts)
-        tx.write("INSERT INTO _ck_model_calls VALUES (NULL, ?, ?, ?, ?, ?)", *row)
+        tx.write(
+            _ADD, tx.head.seq, setup, instructions, codec.to_text(call.facts.trimmed()), run.id
+        )
         spent += call.usage
         traces.model_called(tx, call)
     return run if spent == NO_USAGE else runs.save(tx, replace(run, usage=run.usage + spent))

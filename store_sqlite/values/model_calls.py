@@ -53,7 +53,7 @@ class ModelCallRecord:
     finish_reason: FinishReason | None
 
 
-class Sent(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
+class Sent(msgspec.Struct, array_like=True, frozen=True):
     """Which messages a request held. Each span is a first position and the one after the last."""
 
     spans: tuple[tuple[int, int], ...]
@@ -63,7 +63,7 @@ class Sent(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
     added: int = 0
 
 
-class CallFacts(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True):
+class CallFacts(msgspec.Struct, array_like=True, frozen=True):
     """What differs from call to call. Every reply stores one, so it has no field names."""
 
     message_id: str | None
@@ -76,6 +76,13 @@ class CallFacts(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True
     # Empty if there was one attempt, and it did not fail.
     attempts: tuple[ModelAttempt, ...] = ()
     asked_by: str | None = None
+
+    def trimmed(self) -> tuple[Any, ...]:
+        """Its array without the empty fields at the end, which msgspec would keep."""
+        *facts, sent, attempts, asked_by = msgspec.structs.astuple(self)
+        if not (sent.left_out or sent.changed_ids or sent.added):
+            sent = sent.spans, sent.transcript_length
+        return (*facts, sent, attempts, asked_by) if attempts or asked_by else (*facts, sent)
 
 
 class NewModelCall(msgspec.Struct, frozen=True):

@@ -122,11 +122,12 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     recoveries: int = 0
     # Whether a clean shutdown stopped this run. If so, going on does not count as a recovery.
     parked: bool = False
-    finish_reason: FinishReason | None = None
+    # This and `knows_steps_apart` are in every run's row, so their stored names are short.
+    finish_reason: FinishReason | None = msgspec.field(default=None, name="finish")
     # Replies in a row that were cut off while they made calls.
     cut_offs: int = 0
     # False in a turn that the first release began, which knew steps only by their order.
-    knows_steps_apart: bool = False
+    knows_steps_apart: bool = msgspec.field(default=False, name="apart")
     child_usage: Usage = NO_USAGE
     omissions: Omissions | None = None
     client_tools: tuple[dict[str, Any], ...] = ()
