@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, over
 
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.policy import Policy
-from cellkeep.actors.api.signatures import arguments_of, without_bounds
+from cellkeep.actors.api.signatures import Arguments, arguments_of, without_bounds
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
@@ -46,11 +46,9 @@ class BaseOperation:
         self.scope = policy.scope
         self.is_read = policy.scope == "read" or policy.only_reads
         self.repeatable = policy.repeatable or self.is_read or self.starts_a_turn
-        first, *self._parameters = inspect.signature(function).parameters.values()
-        self.arguments = arguments_of(function, hidden=[first.name])
-        if (result_type := typing.get_type_hints(function).get("return")) is None:
+        self._first, *self._parameters = inspect.signature(function).parameters.values()
+        if "return" not in function.__annotations__:
             raise TypeError(f"{function.__name__} needs a return type, for clients to read it by.")
-        self.result_type = result_type
         self.__doc__ = function.__doc__
         self._is_procedure = inspect.iscoroutinefunction(function)
         self._positional = [p.name for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -58,6 +56,15 @@ class BaseOperation:
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
+
+    # Reading every operation's hints would slow each start, and a program uses few of them.
+    @functools.cached_property
+    def arguments(self) -> Arguments:
+        return arguments_of(self.function, hidden=[self._first.name])
+
+    @functools.cached_property
+    def result_type(self) -> Any:
+        return typing.get_type_hints(self.function)["return"]
 
     async def perform(self, call: Call, arguments: dict[str, Any]) -> Any:
         if self._is_procedure:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import ssl
 from collections.abc import Callable
 from typing import Any
@@ -18,24 +19,51 @@ def pace(connection: Any, pause: Callable[[], float]) -> None:
     httpx has no hook between its reads, and only there is it known that no delta is in hand.
     """
     if connection is not None and not isinstance(connection.read, _PacedRead):
-        connection.read = _PacedRead(
-            connection.read, connection.get_extra_info("ssl_object"), pause
-        )
+        connection.read = _PacedRead(connection, pause)
+
+
+def _buffer_of_encrypted_bytes(connection: Any) -> ssl.MemoryBIO | None:
+    """Neither httpx nor trio promises these names. Without them, TLS only takes the slower way."""
+    stream = getattr(connection, "_stream", None)
+    # Through an HTTPS proxy, what the socket gives is wrapped in a second TLS.
+    is_direct = isinstance(getattr(stream, "transport_stream", None), trio.SocketStream)
+    return getattr(stream, "_incoming", None) if is_direct else None
 
 
 class _PacedRead:
-    def __init__(self, read: Any, tls: ssl.SSLObject | None, pause: Callable[[], float]) -> None:
-        self._read, self._tls, self._pause = read, tls, pause
-        self._last_read_at = -math.inf
+    def __init__(self, connection: Any, pause: Callable[[], float]) -> None:
+        self._read, self._pause = connection.read, pause
+        self._socket = connection.get_extra_info("socket")
+        self._tls: ssl.SSLObject | None = connection.get_extra_info("ssl_object")
+        self._encrypted = _buffer_of_encrypted_bytes(connection)
+        self._last_due = -math.inf
 
     async def __call__(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        if (pause := self._pause()) and (due := self._last_read_at + pause) > trio.current_time():
+        data = b""
+        if (due := self._last_due + self._pause()) > trio.current_time():
             await trio.sleep_until(due)
-        data: bytes = await self._read(max_bytes, timeout)
+            data = self._read_without_waiting(max_bytes)
+        if not data:
+            data = self._with_whole_records(await self._read(max_bytes, timeout), max_bytes)
+            due = trio.current_time()
+        # From when it was due, so that the lag of a busy loop is not added to the next pause.
+        self._last_due = due if len(data) < _PLENTY else -math.inf
+        return data
+
+    def _read_without_waiting(self, max_bytes: int) -> bytes:
+        """httpx's read costs a round of the loop even if bytes are there. Faults are left to it."""
+        with contextlib.suppress(OSError):
+            if self._tls is None:
+                return os.read(self._socket.fileno(), max_bytes)
+            if self._encrypted is not None:
+                self._encrypted.write(os.read(self._socket.fileno(), max_bytes))
+                return self._with_whole_records(self._tls.read(max_bytes), max_bytes)
+        return b""
+
+    def _with_whole_records(self, data: bytes, max_bytes: int) -> bytes:
+        """Under TLS a read gives one record, and each delta has its own."""
         if self._tls is not None:
-            # A read gives one record, and each delta has its own. The next read meets any fault.
             with contextlib.suppress(ssl.SSLError):
                 while 0 < len(data) < max_bytes and (more := self._tls.read(max_bytes - len(data))):
                     data += more
-        self._last_read_at = trio.current_time() if len(data) < _PLENTY else -math.inf
         return data

@@ -9,7 +9,7 @@ import time
 _SECONDS_BETWEEN_LOOKS = 0.1
 # Shares of one core. Between the two, the pause stays as it is.
 _BUSY, _AT_EASE = 0.55, 0.35
-_SHORTEST, _LONGEST = 0.02, 0.15
+_SHORTEST, _LONGEST = 0.02, 0.1
 
 
 class Load:

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import trio
+import trio.testing
 import trustme
 from hypothesis import given
 from hypothesis import strategies as st
@@ -46,19 +47,27 @@ def test_the_pause_comes_with_load_and_goes_with_it(monkeypatch):
             pause = meter.pause()
         return pause
 
-    assert [after(1, 0.2), after(1, 0.9), after(1, 0.45), after(2, 0.1)] == [0, 0.15, 0.15, 0]
+    assert [after(1, 0.2), after(1, 0.9), after(1, 0.45), after(2, 0.1)] == [0, 0.1, 0.1, 0]
 
 
-async def test_a_paced_stream_over_tls_takes_all_that_has_arrived(tmp_path, monkeypatch):
+@pytest.mark.parametrize("way", ["plain", "TLS", "TLS through an HTTPS proxy"])
+async def test_a_paced_stream_takes_all_that_has_arrived(tmp_path, monkeypatch, way):
     """Each delta has a TLS record of its own. One record for each pause would fall behind."""
     authority, tls, pauses = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), []
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(Platform, "pause_between_reads", lambda _: pauses.append(1) or 0.05)
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(name, "" if "proxy" in way else "127.0.0.1")
+    monkeypatch.setattr(Platform, "pause_between_reads", lambda _: pauses.append(1) or 0.02)
 
     async def provide(stream):
+        if way != "plain":
+            stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
+        if "proxy" in way:
+            assert (await stream.receive_some()).startswith(b"CONNECT")
+            await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
         asked = b""
         while not asked.endswith(b"}"):
             asked += await stream.receive_some()
@@ -66,18 +75,22 @@ async def test_a_paced_stream_over_tls_takes_all_that_has_arrived(tmp_path, monk
         for number in range(301):
             choice = {"delta": {"content": f"{number} "}, "finish_reason": number == 300 and "stop"}
             await stream.send_all(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+            if number % 30 == 0:
+                await trio.testing.wait_all_tasks_blocked()
         await stream.aclose()
 
     async with trio.open_nursery() as nursery:
-        listen = functools.partial(trio.serve_ssl_over_tcp, https_compatible=True, host="127.0.0.1")
-        (listener,) = await nursery.start(listen, provide, 0, tls)
-        url = f"https://127.0.0.1:{listener.transport_listener.socket.getsockname()[1]}/v1"
-        agents = [Agent("bot", OpenAIModel("m", base_url=url), model_retries=0)]
+        listen = functools.partial(trio.serve_tcp, host="127.0.0.1")
+        (listener,) = await nursery.start(listen, provide, 0)
+        url = f"http{'s' * (way != 'plain')}://127.0.0.1:{listener.socket.getsockname()[1]}"
+        if "proxy" in way:
+            monkeypatch.setenv("https_proxy", url)
+        agents = [Agent("bot", OpenAIModel("m", base_url=f"{url}/v1"), model_retries=0)]
         async with open_runtime(tmp_path / "data", agents) as runtime:
             result = await finish(runtime.session("s"), "go")
         nursery.cancel_scope.cancel()
     assert (result.error, result.text.split()) == (None, list(map(str, range(301))))
-    assert 0 < len(pauses) < 100
+    assert 0 < len(pauses) < (320 if "proxy" in way else 100)
 
 
 @pytest.mark.parametrize("around", [126, 2**16, 900_000])

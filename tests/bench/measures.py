@@ -183,7 +183,7 @@ def start_up(rig, scale):
         fill_with_sessions(few, 10)
         seconds_to_start(old, rig.environment_of("released"))  # It makes its index.
         fill_with_sessions(many, scale(100_000, 20))
-        for _ in range(scale(5, 1)):
+        for _ in range(scale(31, 1)):
             small, large = seconds_to_start(few), seconds_to_start(many)
             yield "Start-up, s", "cellkeep", small
             yield "Start-up, s", "released", seconds_to_start(old, rig.environment_of("released"))

@@ -3,24 +3,12 @@
 import argparse
 import collections
 import functools
-import gc
 import hashlib
-import logging
 import multiprocessing
 import sys
-import traceback
 
-from cellkeep.store_sqlite.values.errors import describe
 from tests.simulation.mix import FEATURES
-from tests.simulation.world import simulate
-
-
-def attempt(without, seed):
-    logging.disable()
-    try:
-        return seed, simulate(seed, without), None
-    except Exception as error:
-        return seed, None, (describe(error), traceback.format_exc())
+from tests.simulation.world import attempt, prepare_worker
 
 
 def print_pairs(pairs):
@@ -39,8 +27,7 @@ def main():
     options = parser.parse_args()
     total, pairs, everything = collections.Counter(), collections.Counter(), hashlib.sha256()
     failures, seeds = 0, range(options.first, options.first + options.seeds)
-    gc.freeze()  # Otherwise every collection walks all that was imported.
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(initializer=prepare_worker) as pool:
         outcomes = pool.imap(functools.partial(attempt, options.without), seeds)
         for done, (seed, outcome, failure) in enumerate(outcomes, 1):
             if failure:

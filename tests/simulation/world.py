@@ -1,9 +1,11 @@
 """The real runtime and real SQL, under random clients and faults, on a virtual clock."""
 
 import gc
+import logging
 import math
 import random
 import tempfile
+import traceback
 from pathlib import Path
 
 import trio
@@ -12,6 +14,7 @@ from cellkeep import testing
 from cellkeep.actors.testing.runtime import open_on
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import describe
 from tests.simulation import mix
 from tests.simulation.backups import Backups
 from tests.simulation.cast import Cast
@@ -169,3 +172,16 @@ def simulate(seed, without=()):
     finally:
         gc.enable()
         scheduler._ALLOW_DETERMINISTIC_SCHEDULING = before
+
+
+# These two are not in `__main__`, where a worker that was not forked could not find them.
+def prepare_worker():
+    logging.disable()
+    gc.freeze()  # Otherwise every collection walks all that was imported.
+
+
+def attempt(without, seed):
+    try:
+        return seed, simulate(seed, without), None
+    except Exception as error:
+        return seed, None, (describe(error), traceback.format_exc())
