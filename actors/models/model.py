@@ -13,7 +13,6 @@ from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.procedures import read_artifact
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.transaction import ANYONE
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
@@ -233,10 +232,6 @@ class Reply:
             usage=None if self._usage == NO_USAGE else self._usage,
             source_data=self._source_data,
         )
-
-
-def new_reply(port: Port) -> Reply:
-    return Reply(port.run.id, port.kernel.platform.new_id(), port.preview)
 
 
 def as_written(reply: Reply) -> Written | None:

@@ -8,11 +8,13 @@ import sys
 import attrs
 import pytest
 
-from cellkeep import Limits
+from cellkeep import Limits, open_runtime
 from cellkeep.actors.api.operations import OPERATIONS
+from cellkeep.store_sqlite.values import codec
 from cellkeep.transport.server import serving
 from tests.manual import reference
 from tests.manual.pages import PAGES
+from tests.support.helpers import finish, scripted
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -52,3 +54,18 @@ def test_the_openapi_document_is_valid_and_has_every_public_route():
     served = {path for path in served if re.match("/(v1|healthz|metrics)", path)}
     served -= {"/v1/sends", "/v1/sessions/{id}/{operation}"}
     assert set(document["paths"]) == served | {f"/v1/sessions/{{id}}/{name}" for name in OPERATIONS}
+
+
+async def test_real_events_fit_the_openapi_document(tmp_path):
+    jsonschema = pytest.importorskip("jsonschema", reason="needs jsonschema")
+    components = json.loads((reference.FOLDER / "openapi.json").read_text())["components"]
+    schema = {"$ref": "#/components/schemas/EventPage", "components": components}
+    async with open_runtime(tmp_path, [scripted("Hello.")]) as runtime:
+        await finish(session := runtime.session("s"), "Hi")
+        await session.add_fact("sky", "blue", author="test")
+        page = codec.copy(await session.read_events(0))
+    assert len({event["type"] for event in page["events"]}) > 3
+    jsonschema.validate(page, schema)
+    del page["events"][0]["turn_id"]
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(page, schema)

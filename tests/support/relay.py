@@ -11,6 +11,7 @@ class Relay:
     def __init__(self, port):
         self.port = port
         self.drops_requests = self.drops_answers = False
+        self.has_dropped = trio.Event()
         self._connections = set()
 
     def cut(self):
@@ -23,7 +24,9 @@ class Relay:
         async def pump(source, sink, drops):
             with contextlib.suppress(trio.BrokenResourceError):
                 async for data in source:
-                    if not getattr(self, drops):
+                    if getattr(self, drops):
+                        self.has_dropped.set()
+                    else:
                         await sink.send_all(data)
             nursery.cancel_scope.cancel()
 

@@ -199,6 +199,26 @@ async def test_a_server_that_was_never_reached_is_reported_at_once(tmp_path):
     async with connect(server.url) as client:
         with pytest.raises(TransportError, match="Is the server running"):
             await client.session("s").execute("go")
+        with pytest.raises(TransportError, match="Is the server running"):
+            await client.pending()
+
+
+async def test_a_list_is_asked_for_again_when_its_connection_breaks(tmp_path, nursery):
+    async with (
+        served(tmp_path, []) as (runtime, server),
+        relay_to(server.port) as relay,
+        connect(relay.url) as client,
+    ):
+
+        async def cut_once_asked():
+            await relay.has_dropped.wait()
+            relay.cut()
+
+        await runtime.session("s").save_state(1, 0)
+        await client.sessions()
+        relay.drops_requests = True
+        nursery.start_soon(cut_once_asked)
+        assert [info.id for info in (await client.sessions()).sessions] == ["s"]
 
 
 async def test_p3_an_overloaded_resend_is_not_reported_as_nothing_done(tmp_path, nursery):

@@ -32,6 +32,7 @@ from cellkeep.transport.client.link import ConnectionLostError, Link
 
 _DEEPEST_JSON = 500
 _LONGEST_ABANDON = 30.0
+_SECONDS_BETWEEN_FETCHES = 0.25
 
 
 class RemoteBackend:
@@ -80,8 +81,23 @@ class RemoteBackend:
         given |= {f"label.{name}": value for name, value in query.labels.items()}
         asked = {name: value for name, value in given.items() if value is not None}
         kind = SessionPage if query.of == "sessions" else PendingPage
-        async with self.endpoint.http("GET", f"/v1/{query.of}", params=asked) as response:
-            return msgspec.json.decode(await response.aread(), type=kind)
+        with trio.move_on_after(self._timeout):
+            return msgspec.json.decode(await self._fetch(f"/v1/{query.of}", asked), type=kind)
+        message = f"The server did not answer {query.of} within {self._timeout:g} s."
+        raise TransportError(message, cause="timeout", retryable=True)
+
+    async def _fetch(self, path: str, parameters: dict[str, Any]) -> bytes:
+        """Like a session's link, it waits out a restart, but not an address that never answered."""
+        while True:
+            try:
+                async with self.endpoint.http("GET", path, params=parameters) as response:
+                    self.endpoint.was_reached = True
+                    return await response.aread()
+            except CellkeepError as error:
+                is_away = isinstance(error, TransportError) or error.cause == "shutting_down"
+                if not (is_away and error.retryable and self.endpoint.was_reached):
+                    raise
+            await trio.sleep(_SECONDS_BETWEEN_FETCHES)
 
     async def _read_events(self, session_id: str, cursor: str) -> EventPage:
         page: EventPage = await self._persist(session_id, "read_events", {"after": cursor})

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import inspect
 import re
-from typing import Any
+from typing import Any, get_args
 
 import attrs
 import msgspec
@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from cellkeep.actors.api.operations import OPERATIONS
 from cellkeep.actors.runtime.listing import PendingPage, SessionPage
+from cellkeep.store_sqlite.values.events import AnyEvent
 from cellkeep.store_sqlite.values.records import Failure, TurnResult
 from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import json_response
@@ -81,11 +82,23 @@ _OTHER_ROUTES = [
         "An artifact's bytes, or a `Range` of them.",
         _BYTES,
     ),
-    _Route("chat", "POST /v1/chat/{agent}", "The AI SDK's chat protocol.", _STREAM, body=_JSON),
+    _Route(
+        "chat",
+        "POST /v1/chat/{agent}",
+        "The AI SDK's chat protocol. The body is what its `useChat` sends.",
+        _STREAM,
+        body=_JSON,
+    ),
     _Route("chat_stream", "GET /v1/chat/{agent}/{id}/stream", "Rejoin a live reply.", _STREAM),
     _Route("chat_messages", "GET /v1/chat/{agent}/{id}/messages", "The chat, for the AI SDK."),
     _Route("chat_stop", "POST /v1/chat/{agent}/{id}/stop", "Stop the live turn."),
-    _Route("ag_ui", "POST /v1/ag-ui/{agent}", "The AG-UI protocol.", _STREAM, body=_JSON),
+    _Route(
+        "ag_ui",
+        "POST /v1/ag-ui/{agent}",
+        "The AG-UI protocol. The body is its `RunAgentInput`.",
+        _STREAM,
+        body=_JSON,
+    ),
 ]
 
 
@@ -96,12 +109,13 @@ async def openapi(request: Request, access: Access) -> Response:
 
 @functools.cache
 def document() -> dict[str, Any]:
-    types = [Failure, TurnResult, dict, SessionPage, PendingPage]
+    types = [Failure, TurnResult, dict, SessionPage, PendingPage, *get_args(AnyEvent)]
     types += [kind for row in OPERATIONS.values() for kind in (row.arguments.type, row.result_type)]
     found, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
     schemas = dict(zip(types, found, strict=True))
+    _describe_events(components, schemas)
     failure = {**schemas[Failure], "description": "Some errors have further fields."}
     error = _content(_JSON, {"type": "object", "properties": {"error": failure}})
     paths: dict[str, Any] = {}
@@ -147,6 +161,21 @@ def document() -> dict[str, Any]:
         },
         "security": [{"token": []}, {}],
     }
+
+
+def _describe_events(components: dict[str, Any], schemas: dict[Any, Any]) -> None:
+    """msgspec cannot describe a union of attrs classes, so fields that hold events are `Any`."""
+    kinds = get_args(AnyEvent)
+    for kind in kinds:
+        schema = components[schemas[kind]["$ref"].rpartition("/")[2]]
+        schema["required"] = ["type", *schema.get("required", ())]
+    components["Event"] = {
+        "description": "Told apart by `type`. A later release may add kinds.",
+        "oneOf": [schemas[kind] for kind in kinds],
+    }
+    event = {"$ref": "#/components/schemas/Event"}
+    components["EventPage"]["properties"]["events"] = {"type": "array", "items": event}
+    components["ChildEvent"]["properties"]["event"] = event
 
 
 def _content(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from typing import Any
 import attrs
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
-from langgraph.types import Interrupt
+from langgraph.types import Interrupt, interrupt
 
 from cellkeep.actors.frameworks.json_values import as_json
+from cellkeep.actors.frameworks.langgraph.tool_records import ToolRecords, path_of
 from cellkeep.store_sqlite.values import codec
 
 _SECONDS_FOR_THE_LEADER_TO_START = 10
@@ -60,6 +61,47 @@ class Leader:
 def _pause_too(questions: Any) -> None:
     if questions is not None:
         raise GraphInterrupt(questions)
+
+
+class AnswerOrder:
+    """The leaders in one attempt at the graph. The caller holds the guard's lock."""
+
+    def __init__(self, records: ToolRecords) -> None:
+        self._records = records
+        self._leaders: dict[str, Leader | None] = {}
+
+    def note_shown(self, question: Interrupt) -> bool:
+        records, shown = self._records.by_path, fingerprint(question)
+        owners = [path for path, each in records.items() if question.id in each.get("asked", ())]
+        if not owners:
+            rivals = [p for p, each in records.items() if question.id in each.get("raised", ())]
+            owners = [path for path in rivals if records[path]["raised"] == shown] or rivals
+            for path in owners[:1]:
+                asked = [*records[path].get("asked", ()), question.id]
+                self._records.update(path, {"asked": asked})
+        return not owners or self._records.will_go_on(records[owners[0]])
+
+    def leader_of(self, task: str) -> Leader | None:
+        """The first call also uses up the answers of the node's tools that do not run again."""
+        if task not in self._leaders:
+            self._leaders[task] = None
+            for path, record in self._records.by_path.items():
+                if path.startswith(path_of(task, "")) and record.get("asked"):
+                    if not self._records.will_go_on(record):
+                        for _ in record["asked"]:
+                            interrupt(None)
+                    elif not record.get("is_plain"):
+                        self._leaders[task] = Leader(path)
+        return self._leaders[task]
+
+    def leading(self, task: str, path: str) -> Leader | None:
+        """The node's leader, if it is the tool at `path` and has not ended."""
+        leader = self._leaders.get(task)
+        return leader if leader and leader.path == path and not leader.ended.done() else None
+
+    def dismiss_all(self) -> None:
+        for leader in filter(None, self._leaders.values()):
+            leader.dismiss()
 
 
 def own_question(error: BaseException) -> Interrupt | None:

@@ -17,6 +17,7 @@ from langgraph.types import Command, StateSnapshot
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.frameworks.framework_run import Finished, FrameworkRun
 from cellkeep.actors.frameworks.langgraph import (
+    already_ran,
     answer_order,
     checkpoints,
     interrupts,
@@ -141,7 +142,7 @@ class GraphRun(FrameworkRun):
                     raise
                 self._settings.needs_a_thread, given = True, None
                 continue
-            except (tools.AlreadyRan, tools.AlreadyCommanded) as stop:
+            except (already_ran.AlreadyRan, already_ran.AlreadyCommanded) as stop:
                 await self._finish_for(stop.task, stop.tool_name)
                 given = None
                 continue
