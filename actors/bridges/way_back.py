@@ -27,7 +27,9 @@ from cellkeep.store_sqlite.values.errors import (
 
 def as_blocking(board: Board | BlockingBoard) -> BlockingBoard:
     if not isinstance(board, BlockingBoard):
-        raise InvalidRequestError("In an async function, use ctx.board() and await its methods.")
+        raise InvalidRequestError(
+            "In an async function, use board() in place of blocking_board(), and await its methods."
+        )
     return board
 
 

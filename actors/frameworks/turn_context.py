@@ -14,12 +14,14 @@ class TurnContext:
     """What the function that you pass as `deps=` or `context=` is given, once for each run.
 
     session_id, caller, claims, context, deps: as on a `ToolContext`.
+    turn_id: the same in every run of the turn, so also after a crash or an approval.
     state: a copy of the session's state, as the run began.
     """
 
     def __init__(self, port: Port, state_json: bytes, way_back: WayBack) -> None:
         self._port, self._way_back = port, way_back
         self.session_id: str = port.session_id
+        self.turn_id: str = port.run.turn_id
         self.caller: str | None = port.run.caller
         self.claims: dict[str, Any] = codec.copy(port.run.claims or {})
         self.context: Any = codec.copy(port.run.context)
@@ -30,7 +32,7 @@ class TurnContext:
         """The methods and shared state of the session `id`, or of this one, for an async tool.
 
         A run that has lost its session is refused. If a tool runs again, so do its writes, unless
-        it gives them an id, as in `invoke(name, arguments, request_id=tool_call_id)`.
+        it gives `invoke` a `request_id`, made of the session's, the turn's and the call's ids.
         """
         return cast("Board", self._board(id))
 

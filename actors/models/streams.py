@@ -7,6 +7,8 @@ import json
 import urllib.parse
 from typing import TYPE_CHECKING, Any, Protocol
 
+import trio
+
 from cellkeep.actors.models import refusals
 from cellkeep.actors.models.model import Reply
 from cellkeep.actors.models.pacing import pace
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     import httpx2
 
 _CONNECT_SECONDS = 30
+_SECONDS_TO_HANG_UP = 1
+_LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
 
 
 class Reader(Protocol):
@@ -47,20 +51,35 @@ async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Ke
             cause="not_a_stream",
         )
     pace(response.extensions.get("network_stream"), kernel.platform.pause_between_reads)
-    events = EventData()
-    async with contextlib.aclosing(response.aiter_bytes()) as pieces:
-        async for piece in pieces:
-            for data in events.feed(piece):
-                await take(data, reader, keys)
+    await _take_all(response, reader, keys)
     await take(None, reader, keys)
 
 
-async def take(data: bytes | None, reader: Reader, keys: Keys) -> None:
-    """Give the reader one event's data, or `None` for the end of the stream."""
+async def _take_all(response: httpx2.Response, reader: Reader, keys: Keys) -> None:
+    """It reads on after the last event only so that the connection can be used again."""
+    import httpx2
+
+    events, is_over = EventData(), False
+    try:
+        with trio.CancelScope() as reading:
+            async with contextlib.aclosing(response.aiter_bytes()) as pieces:
+                async for piece in pieces:
+                    for data in events.feed(piece):
+                        if await take(data, reader, keys) and not is_over:
+                            is_over, reading.relative_deadline = True, _SECONDS_TO_HANG_UP
+    except httpx2.TransportError:
+        if not is_over:
+            raise
+
+
+async def take(data: bytes | None, reader: Reader, keys: Keys) -> bool:
+    """Give the reader one event's data, or `None` at the end. Say whether the event is the last."""
     try:
         if data is None:
             await reader.finish()
-        elif data.strip() not in (b"", b"[DONE]"):
+        elif (text := data.strip()) == b"[DONE]":
+            return True
+        elif text:
             try:
                 event = codec.decode(data)
             except ValueError:
@@ -69,6 +88,8 @@ async def take(data: bytes | None, reader: Reader, keys: Keys) -> None:
             if error := _error_in(event):
                 raise refusals.from_stream(error, keys)
             await reader.take(event)
+            return event.get("type") in _LAST_EVENTS
+        return False
     except (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError):
         shown = refusals.without_keys((data or b"").decode(errors="replace"), keys)[:200]
         raise ModelError(

@@ -59,6 +59,11 @@ class Folder:
     def session_paths(self) -> Iterator[Path]:
         return self.root.glob("sessions/*/*.sqlite")
 
+    def count_sessions(self) -> int:
+        """Far quicker than counting `session_paths`."""
+        names = (name for part in self.root.glob("sessions/?/") for name in os.listdir(part))
+        return sum(name.endswith(".sqlite") for name in names)
+
     @property
     def exists(self) -> bool:
         return self.index_path.exists() or (self.root / "sessions").is_dir()

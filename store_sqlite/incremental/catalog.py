@@ -42,9 +42,8 @@ class Page(msgspec.Struct, frozen=True):
     format: int
     # The page before it, unless this one is full.
     follows: str | None
-    # The data folder that wrote it, and how many pages that folder had written.
+    # The data folder that wrote it.
     writer: str
-    serial: int
     # The stamp of the last index that agreed with the backup on which sessions exist.
     index: int
     taken_at: float
@@ -95,9 +94,9 @@ class Catalog:
     def needs_a_full_page(self) -> bool:
         return not 0 < len(self.in_force) < _PAGES_BETWEEN_FULL_ONES
 
-    def new_name(self) -> str:
+    def new_name(self, after: list[str]) -> str:
         """It is partly random, so that two writers see each other and overwrite nothing."""
-        number = _number(self.listed[-1]) + 1 if self.listed else 1
+        number = max(map(_number, [*after, *self.listed[-1:]]), default=0) + 1
         return f"catalog/{number:010}-{secrets.token_hex(8)}.json.gz"
 
     def add(self, name: str, page: Page) -> None:

@@ -15,18 +15,33 @@ from cellkeep.store_sqlite.values.errors import StorageError
 
 def changed_sessions(folder: Folder, copied: Mapping[str, Entry]) -> list[str]:
     """Those that are new, written to or gone. Times are only compared for equality."""
-    changed, unlisted, marked = [], set(copied), {}
+    changed, unlisted, marked, listed = [], set(copied), {}, 0
     with _index_of(folder) as index:
         for id, updated_at, wake_at in index.execute(
             "SELECT id, updated_at, wake_at FROM sessions"
         ):
             unlisted.discard(id)
+            listed += 1
             if (entry := copied.get(id)) is not None and wake_at == AT_ONCE:
                 marked[id] = entry.updated_at  # Its file may be ahead of the index.
             elif entry is None or entry.updated_at != updated_at:
                 changed.append(id)
-    changed += [id for id, time in marked.items() if not _was_last_written_at(folder, id, time)]
-    return sorted([*changed, *unlisted])
+    changed += [
+        id for id, time in marked.items() if not time or _last_written_at(folder, id) != time
+    ]
+    if folder.count_sessions() < listed:
+        changed += [id for id in copied if not folder.session_path(id).exists()]
+    return sorted({*changed, *unlisted})
+
+
+def newer_than_the_folder(folder: Folder, copied: Mapping[str, Entry]) -> list[str]:
+    """The sessions that the folder lacks, or has only from an earlier time."""
+
+    def is_newer(id: str, entry: Entry) -> bool:
+        written_at = _last_written_at(folder, id)
+        return written_at is None or written_at < (entry.updated_at or 0)
+
+    return sorted(id for id, entry in copied.items() if is_newer(id, entry))
 
 
 def wake_times(folder: Folder, ids: list[str]) -> dict[str, float | None]:
@@ -42,10 +57,10 @@ def stamp_of_index(folder: Folder) -> int:
         return int(index.execute("PRAGMA application_id").fetchone()[0])
 
 
-def _was_last_written_at(folder: Folder, session_id: str, time: float | None) -> bool:
+def _last_written_at(folder: Folder, session_id: str) -> float | None:
     with contextlib.suppress(StorageError), reading(folder.session_path(session_id)) as tx:
-        return tx.head.updated_at == time
-    return False
+        return tx.head.updated_at
+    return None
 
 
 @contextlib.contextmanager

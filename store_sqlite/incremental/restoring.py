@@ -47,7 +47,8 @@ def restore_all(target: Target, folder: Folder, progress: Progress) -> Restored:
     if first.in_force and not problems:
         with durable.storage_errors(folder.root):
             ownership.inherit(folder, first, changes.stamp_of_index(folder))
-    return _outcome(count, [*first.problems, *problems], first)
+    earlier = [f"The backup's last round reported this: {problem}" for problem in first.problems]
+    return _outcome(count, [*earlier, *problems], first)
 
 
 def _outcome(count: int, problems: list[str], used: Catalog) -> Restored:
@@ -79,8 +80,12 @@ class _Source:
 
     def _read(self) -> Catalog:
         found = catalog.read(self._target, catalog.list_pages(self._target), self._scratch)
+        copies = set(self._target.names("copies"))
+        # The same shows if a round has ended since the catalog was read.
+        if salvage.has_lost_a_page(found, copies) and self._is_current(found):
+            found.in_force = []
         if not found.in_force:
-            found.sessions = salvage.sessions_at(self._target, self._scratch)
+            found.sessions = salvage.sessions_among(copies, self._target, self._scratch)
             if not found.sessions:
                 raise InvalidRequestError(
                     f"{self._target.label} is not a finished cellkeep backup. Check the address,"
@@ -88,10 +93,13 @@ class _Source:
                 )
         return found
 
+    def _is_current(self, known: Catalog) -> bool:
+        return catalog.list_pages(self._target) == known.listed
+
     def fetch(self, ids: list[str], into: Folder) -> list[str]:
         problems = self._try_to_fetch(ids, into)
         for _ in range(_MOST_TRIES):
-            if not problems or catalog.list_pages(self._target) == self.catalog.listed:
+            if not problems or self._is_current(self.catalog):
                 break
             self.catalog = self._read()  # A newer round has replaced those copies.
             for path in map(into.session_path, problems):

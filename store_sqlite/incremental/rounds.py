@@ -99,11 +99,12 @@ class _Round:
         known = self._catalog
         self._place.clear_scratch()
         if known.listed and not known.in_force:
-            known.sessions = salvage.sessions_at(self._target, self._place.scratch)
-        if known.newest and known.newest.writer != self._identity.id:
+            copies = self._target.names("copies")
+            known.sessions = salvage.sessions_among(copies, self._target, self._place.scratch)
+        if known.listed[-1:] == [self._identity.inherits]:
             # The old folder may be in mid-round. It must see this before anything is removed.
             self._add_page(self._identity.first_index)
-        changed = self._audit() if changed is None else changed
+        changed = self._audit(forget_missing) if changed is None else changed
         for done, session_id in enumerate(changed, 1):
             self._stage(session_id)
             if len(self._batch) >= _BATCH_FILES or self._batch_bytes >= _BATCH_BYTES:
@@ -119,17 +120,18 @@ class _Round:
         if self._changes or not (is_same and known.in_force):
             self._add_page(index)
         self._target.remove(outdated | set(known.listed).difference(known.in_force))
+        self._place.note_cleared_up()
         known.listed = list(known.in_force)
         deleted = sum(entry is None for entry in self._changes.values())
         return BackedUp(len(known.sessions), len(self._changes) - deleted, deleted, self._problems)
 
-    def _audit(self) -> list[str]:
+    def _audit(self, forget_missing: bool) -> list[str]:
         """Find the copies that are lost or left over, and return the sessions to copy."""
         names, known = set(self._target.names("copies")), self._catalog
         if names and not (known.listed or self._place.has_begun):
             raise InvalidRequestError(
                 f"{self._target.label} holds copies from another data folder, with no catalog."
-                " Restore from them, or back up to a new address."
+                " Restore from them, or back up to a new target."
             )
         self._place.note_begun()
         changed = set(changes.changed_sessions(self._folder, known.sessions))
@@ -143,10 +145,23 @@ class _Round:
             self._leftovers[found[1]].add(found[0])
         if self._leftovers:
             self._check_is_alone()
+            if not (self._place.is_midway or forget_missing):
+                self._check_leftovers_are_outdated()
             # The others may spare an upload, so that a long backup gets further each time.
             useless = self._leftovers.keys() - map(catalog.prefix_of, changed)
             self._target.remove(self._take_leftovers(useless))
         return sorted(changed)
+
+    def _check_leftovers_are_outdated(self) -> None:
+        """No round of ours left them, so the pages that named them may be lost."""
+        copies = set().union(*self._leftovers.values())
+        found = salvage.sessions_among(copies, self._target, self._place.scratch)
+        if ahead := changes.newer_than_the_folder(self._folder, found):
+            raise ownership.refusal(
+                self._target.label,
+                f"has a damaged catalog, and a copy of {ahead[0]!r} that is newer than this folder",
+                " If you deleted that session, run one backup with --forget-missing.",
+            )
 
     def _take_leftovers(self, prefixes: Iterable[str]) -> set[str]:
         return set().union(*(self._leftovers.pop(prefix, ()) for prefix in prefixes))
@@ -178,6 +193,8 @@ class _Round:
         self._upload(names)
 
     def _upload(self, names: set[str]) -> None:
+        if names:
+            self._place.note_midway()
         self._target.upload(self._place.scratch, names)
         for name in names:
             # rclone passes over a file that has vanished, as these do if the data folder is lost.
@@ -195,9 +212,9 @@ class _Round:
         stamp, newest = changes.stamp_of_index(self._folder), self._catalog.newest
         if gone and newest and newest.index != stamp and not forget_missing:
             self._problems.append(
-                f"{len(gone)} sessions, such as {gone[0]!r}, are missing from an index that was"
-                " rebuilt, so their copies were kept. Restore them, or run one backup with"
-                " --forget-missing."
+                f"The folder's index was rebuilt, and lacks {len(gone)} of the backup's sessions,"
+                f" such as {gone[0]!r}. Their copies were kept, so you can restore them. To delete"
+                " those copies instead, run one backup with --forget-missing."
             )
             return newest.index
         self._changes |= dict.fromkeys(gone)
@@ -210,18 +227,17 @@ class _Round:
         else:
             follows = known.in_force[-1]
         self._check_is_alone()
-        ownership.count_a_page(self._folder, identity := self._identity)
+        name = ownership.name_a_page(self._folder, self._identity, known, self._target.label)
         page = Page(
             format=catalog.FORMAT,
             follows=follows,
-            writer=identity.id,
-            serial=identity.serial,
+            writer=self._identity.id,
             index=index,
             taken_at=self._began_at,
             sessions=sessions,
             problems=list(self._problems),
         )
-        path = self._place.scratch / (name := known.new_name())
+        path = self._place.scratch / name
         path.parent.mkdir()
         path.write_bytes(catalog.encode(page))
         self._upload({name})
@@ -235,6 +251,6 @@ class _Round:
             self._target.remove([or_take_back] if or_take_back else [])
             raise StorageError(
                 f"Something else wrote to {self._target.label} during this backup, which was"
-                " given up. Only one data folder may use an address.",
+                " given up. Only one data folder may use a target.",
                 cause="backup_target",
             )

@@ -4,10 +4,11 @@ import contextlib
 import gzip
 import shutil
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.incremental.catalog import Entry, database_name
+from cellkeep.store_sqlite.incremental.catalog import Catalog, Entry, database_name
 from cellkeep.store_sqlite.incremental.packing import decompress
 from cellkeep.store_sqlite.incremental.targets import Target
 from cellkeep.store_sqlite.maintenance.copies import reading
@@ -17,9 +18,20 @@ _BATCH = 100
 _UNREADABLE = (StorageError, FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error)
 
 
-def sessions_at(target: Target, scratch: Path) -> dict[str, Entry]:
+def has_lost_a_page(catalog: Catalog, copies: set[str]) -> bool:
+    """Only a round whose page has landed removes a copy that it has replaced."""
+    named = {database_name(id, entry.database) for id, entry in catalog.sessions.items()}
+    others = {name.partition(".")[0] for name in _databases(copies - named)}
+    return any(name.partition(".")[0] in others for name in named - copies)
+
+
+def _databases(copies: Iterable[str]) -> list[str]:
+    return [name for name in copies if name.endswith(".sqlite.gz")]
+
+
+def sessions_among(copies: Iterable[str], target: Target, scratch: Path) -> dict[str, Entry]:
     """The newest copy of each. This downloads every session's file."""
-    names = [name for name in target.names("copies") if name.endswith(".sqlite.gz")]
+    names = _databases(copies)
     found: dict[str, Entry] = {}
     for start in range(0, len(names), _BATCH):
         target.download(batch := names[start : start + _BATCH], scratch)

@@ -36,6 +36,7 @@ class Workplace:
         self._root, self._target = folder.backup_work, target
         self.scratch = self._root / "scratch"
         self._begun = self._root / f"begun-{_digest(target.label)}"
+        self._midway = self._root / f"midway-{_digest(target.label)}"
         self._last_good = self._root / f"last-good-{_digest(target.label)}"
 
     @contextlib.contextmanager
@@ -67,6 +68,17 @@ class Workplace:
     def note_begun(self) -> None:
         if not self.has_begun:
             durable.write_new_file(self._begun, b"")
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether a round has changed the target, and not yet cleared up after itself."""
+        return self._midway.exists()
+
+    def note_midway(self) -> None:
+        self._midway.touch(mode=0o600)
+
+    def note_cleared_up(self) -> None:
+        self._midway.unlink(missing_ok=True)
 
     def note_good(self, began_at: float) -> None:
         self._last_good.touch(mode=0o600)

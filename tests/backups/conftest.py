@@ -68,3 +68,8 @@ def place(place_in, tmp_path):
 def pytest_generate_tests(metafunc):
     if "place_in" in metafunc.fixturenames:
         metafunc.parametrize("place_in", ["folder", "S3"], indirect=True)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return tmp_path / "data"

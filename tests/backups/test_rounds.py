@@ -1,15 +1,12 @@
 """What an incremental backup copies, and what comes back from it."""
 
-import contextlib
-import gzip
-import itertools
 import json
 import os
 import shutil
 
 import pytest
 
-from cellkeep import StorageError, open_runtime_blocking, tool
+from cellkeep import open_runtime_blocking, tool
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.rounds import Backup
 from cellkeep.store_sqlite.incremental.targets import FolderTarget
@@ -18,11 +15,6 @@ from tests.backups.support import back_up, restored_states, states_in, try_to_ba
 from tests.cells import bank
 from tests.support.helpers import finish, scripted, session_files, transcript
 from tests.support.processes import cli, succeeds
-
-
-@pytest.fixture
-def data(tmp_path):
-    return tmp_path / "data"
 
 
 def test_only_changes_are_copied_and_deletions_follow(data, place, tmp_path):
@@ -117,31 +109,6 @@ def test_a_damaged_session_keeps_its_last_good_copy(data, tmp_path, harm):
     assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 2})
 
 
-def test_an_empty_folder_cannot_empty_the_backup_and_a_restored_one_takes_it_over(data, place):
-    write(data, a=1)
-    back_up(data, place.address)
-    shutil.rmtree(data / "sessions")
-    (data / "index.sqlite").unlink()
-    write(data)
-    assert "another data folder" in try_to_back_up(data, place.address).stderr
-    succeeds("restore", place.address, "--data", data)
-    write(data, b=1)
-    assert back_up(data, place.address) == (2, 2, 0)
-    assert len([name for name in place.names() if name.startswith("copies")]) == 2
-
-
-def test_of_a_folder_and_its_restored_copy_only_the_first_to_write_goes_on(data, tmp_path):
-    write(data, a=1)
-    back_up(data, copy := tmp_path / "copy")
-    succeeds("restore", copy, "--data", tmp_path / "drill")
-    write(data, a=2)
-    back_up(data, copy)
-    assert "another data folder" in try_to_back_up(tmp_path / "drill", copy).stderr
-    succeeds("restore", copy, "--data", tmp_path / "heir")
-    back_up(tmp_path / "heir", copy)
-    assert "another data folder" in try_to_back_up(data, copy).stderr
-
-
 def test_a_restore_names_what_is_damaged_and_brings_back_the_rest(data, tmp_path):
     write(data, a=1, b=1)
     with open_runtime_blocking(data) as runtime:
@@ -169,26 +136,26 @@ def test_a_damaged_catalog_is_worked_around_and_mended(data, tmp_path, page):
     assert (back_up(data, copy), restored_states(copy)) == ((3, 0, 0), states_in(data))
 
 
-def test_copies_with_no_catalog_are_not_cleared_away_and_a_newer_format_is_refused(data, tmp_path):
-    write(data, a=1)
-    back_up(data, copy := tmp_path / "copy")
-    (page,) = copy.glob("catalog/*")
-    page.write_bytes(gzip.compress(b'{"format": 2}'))
-    assert "newer cellkeep" in try_to_back_up(data, copy).stderr
-    page.unlink()
-    write(tmp_path / "empty")
-    assert "with no catalog" in try_to_back_up(tmp_path / "empty", copy).stderr
-    assert cli("restore", copy, "--data", tmp_path / "empty").returncode == 1
-    assert states_in(tmp_path / "empty") == {"a": 1}
+def test_a_restore_uses_the_copies_of_a_round_whose_page_was_lost(data, tmp_path):
+    for states in ({"a": 1, "b": 1}, {"a": 2, "c": 3}):
+        write(data, **states)
+        back_up(data, copy := tmp_path / "copy")
+    max(copy.glob("catalog/*")).unlink()
+    outcome = cli("restore", copy, "--data", tmp_path / "new")
+    assert "catalog is missing or damaged" in outcome.stdout
+    assert states_in(tmp_path / "new") == states_in(data)
 
 
-def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path):
-    write(data, a=1)
-    back_up(data, copy := tmp_path / "copy")
-    shutil.copytree(data, tmp_path / "last night")
-    write(data, a=2)
-    back_up(data, copy)
-    assert "an old copy" in try_to_back_up(tmp_path / "last night", copy).stderr
+def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path):
+    write(data, a=1, b=1)
+    backup = Backup(Folder(data), FolderTarget(copy := tmp_path / "copy"))
+    backup.run(lambda done, total: None)
+    Folder(data).session_path("a").unlink()
+    assert backup.run(lambda done, total: None).problems == [
+        "'a' is in the index, and its file is gone."
+    ]
+    cli("restore", copy, "--data", tmp_path / "new")
+    assert states_in(tmp_path / "new") == {"a": 1, "b": 1}
 
 
 def test_a_lost_file_is_not_taken_for_a_deletion(data, tmp_path):
@@ -203,14 +170,6 @@ def test_a_lost_file_is_not_taken_for_a_deletion(data, tmp_path):
     assert restored_states(copy) == {"b": 1}
 
 
-def test_a_restored_folder_s_deletions_are_believed(data, tmp_path):
-    write(data, a=1, b=1)
-    back_up(data, copy := tmp_path / "copy")
-    succeeds("restore", copy, "--data", heir := tmp_path / "heir")
-    write(heir, a=None)
-    assert back_up(heir, copy) == (1, 1, 1)
-
-
 def test_what_the_target_lost_or_the_folder_had_damaged_is_copied_again(data, tmp_path):
     with open_runtime_blocking(data) as runtime:
         runtime.session("a").add_artifact(b"bytes")
@@ -221,31 +180,6 @@ def test_what_the_target_lost_or_the_folder_had_damaged_is_copied_again(data, tm
     assert back_up(data, copy) == (1, 1, 0)
     shutil.rmtree(copy / "copies")
     assert (back_up(data, copy), restored_states(copy)) == ((1, 1, 0), {"a": {}})
-
-
-@pytest.mark.parametrize("moment", range(4))
-def test_of_two_folders_in_mid_round_one_gives_up(data, tmp_path, monkeypatch, moment):
-    write(data, a=1, b=1)
-    back_up(data, copy := tmp_path / "copy")
-    succeeds("restore", copy, "--data", heir := tmp_path / "heir")
-    write(data, a="old folder")
-    write(heir, a="heir")
-    upload, moments, outcomes = FolderTarget.upload, itertools.count(), []
-
-    def upload_with_a_rival(*arguments):
-        """The rival's round comes just before or after the copies, or the page."""
-        for is_before in (True, False):
-            if next(moments) == moment:
-                outcomes.append(try_to_back_up(heir, copy).returncode)
-            if is_before:
-                upload(*arguments)
-
-    monkeypatch.setattr(FolderTarget, "upload", upload_with_a_rival)
-    with contextlib.suppress(StorageError):
-        Backup(Folder(data), FolderTarget(copy)).run(lambda done, total: None)
-        outcomes.append(0)
-    assert outcomes.count(0) == 1
-    assert restored_states(copy) == {"a": "old folder" if moment == 3 else "heir", "b": 1}
 
 
 async def test_a_replaced_session_s_newer_children_are_named(data, tmp_path, autojump_clock):

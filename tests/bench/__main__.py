@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="only check that it all runs")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="functions of measures.py")
     parser.add_argument(
-        "--update-docs", action="store_true", help="rewrite the table and the chart"
+        "--update-docs", action="store_true", help="rewrite the rows of what was measured"
     )
     options = parser.parse_args()
 
@@ -35,10 +35,10 @@ def main():
     print(table := report.table(results))
     if options.update_docs:
         page = ROOT / "docs/reference/performance.md"
-        page.write_text(
-            re.sub(r"\| Measure \| Contender.*?(?=\n\n|\n?\Z)", table, page.read_text(), flags=re.S)
-        )
-        (ROOT / "docs/reference/performance.svg").write_text(report.chart(results))
+        (old,) = re.findall(r"\| Measure \| Contender.*?(?=\n\n)", text := page.read_text(), re.S)
+        table = report.merged(old, table) if options.only else table
+        page.write_text(text.replace(old, table))
+        (ROOT / "docs/reference/performance.svg").write_text(report.chart(table))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The results as a Markdown table, and as a chart."""
 
 import html
+import re
 import statistics
 
 CHARTED = "Turns a second"
@@ -34,11 +35,23 @@ def table(results):
     return "\n".join(lines)
 
 
-def chart(results):
+def _by_measure(table):
+    """The lines of each measure, and of the heading."""
+    return {block.split("|")[1].strip(): block for block in re.split(r"\n(?=\| \S)", table)}
+
+
+def merged(old, new):
+    """A measure's rows are replaced together, so each ratio still comes from one run."""
+    return "\n".join((_by_measure(old) | _by_measure(new)).values())
+
+
+def chart(table):
     shapes, y = [], 10
-    for measure, row in medians(results).items():
+    for measure, lines in _by_measure(table).items():
         if not measure.startswith(CHARTED):
             continue
+        cells = [line.split(" | ") for line in lines.splitlines()]
+        row = {who: float(median.replace(",", "")) for _, who, median, *_ in cells}
         shapes.append(f'<text x="10" y="{y + 16}" font-weight="bold">{html.escape(measure)}</text>')
         y += 26
         for who, value in row.items():

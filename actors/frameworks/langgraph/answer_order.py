@@ -9,11 +9,9 @@ until it has ended.
 import asyncio
 import concurrent.futures
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import attrs
-from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Interrupt, interrupt
 
@@ -116,29 +114,3 @@ def own_question(error: BaseException) -> Interrupt | None:
 def fingerprint(question: Interrupt) -> list[str]:
     """Tools that ask at the same time all get one id, and only one of their values is shown."""
     return [question.id, codec.digest(as_json(question.value, fallback=repr))]
-
-
-class ForToolsOnly(BaseCallbackHandler):
-    run_inline = raise_error = True
-    ignore_llm = ignore_chat_model = ignore_chain = True
-
-
-class WaitInThread(ForToolsOnly):
-    def __init__(self, leader_for: Callable[..., Leader | None]) -> None:
-        self._leader_for = leader_for
-
-    def on_tool_start(self, *arguments: Any, **named: Any) -> None:
-        is_in_a_thread = asyncio._get_running_loop() is None
-        if is_in_a_thread and (leader := self._leader_for(*arguments, **named)):
-            leader.follow()
-
-
-class WaitOnTheLoop(ForToolsOnly):
-    """LangChain drops an async callback's errors on a plain tool, so there are two handlers."""
-
-    def __init__(self, leader_for: Callable[..., Leader | None]) -> None:
-        self._leader_for = leader_for
-
-    async def on_tool_start(self, *arguments: Any, **named: Any) -> None:
-        if leader := self._leader_for(*arguments, **named):
-            await leader.follow_on_the_loop()

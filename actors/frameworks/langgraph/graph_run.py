@@ -18,10 +18,10 @@ from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.frameworks.framework_run import Finished, FrameworkRun
 from cellkeep.actors.frameworks.langgraph import (
     already_ran,
-    answer_order,
     checkpoints,
     interrupts,
     messages,
+    tool_start,
     tools,
 )
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, result_from
@@ -104,13 +104,8 @@ class GraphRun(FrameworkRun):
         self._book = CallBook(self.past)
         self._guard = tools.ToolGuard(self, self._book, settings.policy, serde)
         watching = self._watching = Watching(self, self._guard, self._book, settings.has_messages)
-        self._callbacks: list[BaseCallbackHandler] = [
-            watching,
-            answer_order.WaitInThread(self._guard.leader_for),
-            answer_order.WaitOnTheLoop(self._guard.leader_for),
-            self._guard,
-            tools.ToolGate(self.link),
-        ]
+        starts = tool_start.handlers_for(self._guard, self.link)
+        self._callbacks: list[BaseCallbackHandler] = [watching, self._guard, *starts]
         self._graph = copy.copy(settings.graph)
         self._graph.checkpointer = SessionSaver(
             self.link, self.shelf, watching, serde, self._read_ahead, settings.runs_code_next

@@ -8,12 +8,12 @@ recorded content, and the rest of the result is written into it before the graph
 
 import asyncio
 import concurrent.futures
-import logging
 import threading
 from typing import Any
 from uuid import UUID
 
 import attrs
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
@@ -23,27 +23,17 @@ from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
 from cellkeep.actors.frameworks.langgraph.already_ran import AlreadyCommanded, AlreadyRan
 from cellkeep.actors.frameworks.langgraph.answer_order import (
     AnswerOrder,
-    ForToolsOnly,
     Leader,
     fingerprint,
     own_question,
 )
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result
 from cellkeep.actors.frameworks.langgraph.tool_records import ToolRecords, path_of
-from cellkeep.actors.frameworks.link import Link
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import describe
 from cellkeep.store_sqlite.values.records import Outcome
 
 CAUSE = "tool_cut_off"
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """LangChain warns of each error that a callback raises, and ours are meant."""
-    return ToolGuard.__name__ not in (record.args or ())
-
-
-logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_news)
 
 
 def namespace_of(metadata: dict[str, Any] | None) -> str:
@@ -67,6 +57,11 @@ class _Running:
     call_id: str | None
     key: str | None
     attempt: UUID | None
+
+
+class ForToolsOnly(BaseCallbackHandler):
+    run_inline = raise_error = True
+    ignore_llm = ignore_chat_model = ignore_chain = True
 
 
 class ToolGuard(ForToolsOnly):
@@ -132,7 +127,7 @@ class ToolGuard(ForToolsOnly):
         if everything:
             self._book.forget_results()
 
-    def on_tool_start(
+    def start(
         self,
         serialized: dict[str, Any],
         input_str: str,
@@ -243,17 +238,3 @@ class ToolGuard(ForToolsOnly):
                 return None
             # A tool that the leader itself calls has no call of its own.
             return leader if tool_call_id or record else None
-
-
-class ToolGate(ForToolsOnly):
-    """It comes after the guard, and lets a tool start only once its note is on disk.
-
-    It is a handler of its own because LangChain drops the errors of an async callback on a plain
-    tool. A run that has lost its session is cancelled here, which LangChain does not drop.
-    """
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-
-    async def on_tool_start(self, *arguments: Any, **named: Any) -> None:
-        await self._link.call(self._link.commit)
