@@ -90,6 +90,11 @@ def _refuse_skip_in_ci(report):
     return report
 
 
+def pytest_xdist_auto_num_workers():
+    """Many tests wait on other processes, so it takes more workers than cores to keep those busy."""
+    return os.cpu_count() + 2
+
+
 def pytest_addoption(parser):
     parser.addoption("--real-model", metavar="NAME", help="also test NAME at OPENAI_BASE_URL")
 

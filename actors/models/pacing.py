@@ -18,12 +18,15 @@ def pace(connection: Any, pause: Callable[[], float]) -> None:
 
     httpx has no hook between its reads, and only there is it known that no delta is in hand.
     """
-    if connection is not None and not isinstance(connection.read, _PacedRead):
-        connection.read = _PacedRead(connection, pause)
+    if connection is None or isinstance(connection.read, _PacedRead):
+        return
+    tls, encrypted = connection.get_extra_info("ssl_object"), _buffer_of_encrypted_bytes(connection)
+    if tls is None or encrypted is not None:
+        connection.read = _PacedRead(connection, pause, tls, encrypted)
 
 
 def _buffer_of_encrypted_bytes(connection: Any) -> ssl.MemoryBIO | None:
-    """Neither httpx nor trio promises these names. Without them, TLS only takes the slower way."""
+    """Neither httpx nor trio promises these names. Without them, TLS is not paced."""
     stream = getattr(connection, "_stream", None)
     # Through an HTTPS proxy, what the socket gives is wrapped in a second TLS.
     is_direct = isinstance(getattr(stream, "transport_stream", None), trio.SocketStream)
@@ -31,11 +34,12 @@ def _buffer_of_encrypted_bytes(connection: Any) -> ssl.MemoryBIO | None:
 
 
 class _PacedRead:
-    def __init__(self, connection: Any, pause: Callable[[], float]) -> None:
+    def __init__(
+        self, connection: Any, pause: Callable[[], float], tls: ssl.SSLObject | None, encrypted: Any
+    ) -> None:
         self._read, self._pause = connection.read, pause
         self._socket = connection.get_extra_info("socket")
-        self._tls: ssl.SSLObject | None = connection.get_extra_info("ssl_object")
-        self._encrypted = _buffer_of_encrypted_bytes(connection)
+        self._tls, self._encrypted = tls, encrypted
         self._last_due = -math.inf
 
     async def __call__(self, max_bytes: int, timeout: float | None = None) -> bytes:
@@ -53,11 +57,11 @@ class _PacedRead:
     def _read_without_waiting(self, max_bytes: int) -> bytes:
         """httpx's read costs a round of the loop even if bytes are there. Faults are left to it."""
         with contextlib.suppress(OSError):
+            arrived = os.read(self._socket.fileno(), max_bytes)
             if self._tls is None:
-                return os.read(self._socket.fileno(), max_bytes)
-            if self._encrypted is not None:
-                self._encrypted.write(os.read(self._socket.fileno(), max_bytes))
-                return self._with_whole_records(self._tls.read(max_bytes), max_bytes)
+                return arrived
+            self._encrypted.write(arrived)
+            return self._with_whole_records(self._tls.read(max_bytes), max_bytes)
         return b""
 
     def _with_whole_records(self, data: bytes, max_bytes: int) -> bytes:

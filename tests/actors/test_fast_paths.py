@@ -90,7 +90,7 @@ async def test_a_paced_stream_takes_all_that_has_arrived(tmp_path, monkeypatch, 
             result = await finish(runtime.session("s"), "go")
         nursery.cancel_scope.cancel()
     assert (result.error, result.text.split()) == (None, list(map(str, range(301))))
-    assert 0 < len(pauses) < (320 if "proxy" in way else 100)
+    assert len(pauses) == 0 if "proxy" in way else 0 < len(pauses) < 100
 
 
 @pytest.mark.parametrize("around", [126, 2**16, 900_000])

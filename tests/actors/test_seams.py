@@ -48,8 +48,10 @@ async def test_a_driver_that_just_returns_fails_its_run(autojump_clock, monkeypa
 
 
 async def test_an_operation_that_claims_to_read_cannot_write(autojump_clock, monkeypatch):
-    monkeypatch.setattr(OPERATIONS["documents"], "function", lambda tx: state.store(tx, 1, None))
     async with open_test_runtime([]) as runtime:
+        await runtime.session("s").documents()  # So that the real function's hints are read.
+        row = OPERATIONS["documents"]
+        monkeypatch.setattr(row, "function", lambda tx: state.store(tx, 1, None))
         with pytest.raises(RuntimeError, match="wrote"):
             await runtime.session("s").documents()
         assert (await runtime.session("s").snapshot()).epoch is None
