@@ -21,6 +21,7 @@ from cellkeep.actors.workflows import asyncio_inspection as inspection
 from cellkeep.actors.workflows.asyncio_inspection import Task
 from cellkeep.actors.workflows.position import position
 from cellkeep.actors.workflows.tasks import Tasks
+from cellkeep.store_sqlite.values.errors import RunSupersededError
 
 T = TypeVar("T")
 
@@ -197,7 +198,13 @@ class AsyncioTasks(Tasks):
         return await contained(lambda: result) if inspect.isawaitable(result) else result
 
     async def on_trio(self, function: Callable[[], Awaitable[T]]) -> T:
-        return await _Crossing(self._token, self._nursery, self).run(function)
+        try:
+            return await _Crossing(self._token, self._nursery, self).run(function)
+        except RunSupersededError:
+            if self.port.is_live:
+                raise
+            # The fence can be quicker than the cancellation, which has to cross from trio.
+            raise asyncio.CancelledError from None
 
     def on_trio_soon(self, function: Callable[[], object]) -> None:
         Portal(self._token).call_soon(function)

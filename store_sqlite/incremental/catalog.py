@@ -94,9 +94,9 @@ class Catalog:
     def needs_a_full_page(self) -> bool:
         return not 0 < len(self.in_force) < _PAGES_BETWEEN_FULL_ONES
 
-    def new_name(self, after: list[str]) -> str:
+    def new_name(self) -> str:
         """It is partly random, so that two writers see each other and overwrite nothing."""
-        number = max(map(_number, [*after, *self.listed[-1:]]), default=0) + 1
+        number = _number(self.listed[-1]) + 1 if self.listed else 1
         return f"catalog/{number:010}-{secrets.token_hex(8)}.json.gz"
 
     def add(self, name: str, page: Page) -> None:

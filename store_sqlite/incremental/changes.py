@@ -35,13 +35,9 @@ def changed_sessions(folder: Folder, copied: Mapping[str, Entry]) -> list[str]:
 
 
 def newer_than_the_folder(folder: Folder, copied: Mapping[str, Entry]) -> list[str]:
-    """The sessions that the folder lacks, or has only from an earlier time."""
-
-    def is_newer(id: str, entry: Entry) -> bool:
-        written_at = _last_written_at(folder, id)
-        return written_at is None or written_at < (entry.updated_at or 0)
-
-    return sorted(id for id, entry in copied.items() if is_newer(id, entry))
+    """The sessions that the folder has only from an earlier time."""
+    times = ((id, _last_written_at(folder, id), entry.updated_at) for id, entry in copied.items())
+    return [id for id, own, copy in times if own is not None and copy is not None and own < copy]
 
 
 def wake_times(folder: Folder, ids: list[str]) -> dict[str, float | None]:

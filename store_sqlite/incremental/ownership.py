@@ -4,7 +4,6 @@ A backup follows its folder. Without this check, a server that came back with an
 with last week's copy of it, would take the backup there too.
 """
 
-import itertools
 import secrets
 
 import msgspec
@@ -14,14 +13,20 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.catalog import Catalog
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
+_MOST_SERIES = _MOST_PAGES = 100
+
 
 class Identity(msgspec.Struct):
     id: str
-    # For each target: its newest page, and the page that the folder then began to send.
-    pages: dict[str, list[str]] = {}
+    # The newest pages that the folder has begun to send, in one series for each catalog. Targets
+    # are not named, since one can be spelled in several ways, and two disks can share a path.
+    series: list[list[str]] = []
     # For a restored folder: the page that it came from, and the stamp of the index that it got.
     inherits: str | None = None
     first_index: int = 0
+
+    def series_with(self, page: str) -> list[str] | None:
+        return next((names for names in self.series if page in names), None)
 
 
 def claim(folder: Folder, catalog: Catalog, label: str) -> Identity:
@@ -29,40 +34,38 @@ def claim(folder: Folder, catalog: Catalog, label: str) -> Identity:
     identity, newest = _read(folder), catalog.newest
     if not catalog.listed:
         return identity or _write(folder, Identity(secrets.token_hex(16)))
-    # Under any label, since one target may be spelled in several ways.
-    if identity and catalog.listed[-1] in itertools.chain(
-        [identity.inherits], *identity.pages.values()
+    if identity and (
+        identity.inherits == (page := catalog.listed[-1]) or identity.series_with(page)
     ):
         return identity
     if identity and newest and identity.id == newest.writer:
-        if label in identity.pages and catalog.listed[-1] < identity.pages[label][0]:
-            return identity  # The target has lost its newest pages.
-        whose = "is newer than this data folder, which must be an old copy"
-    else:
-        whose = "holds the backup of another data folder"
-    raise refusal(label, whose)
+        raise refusal(label, "is newer than this data folder, which must be an old copy")
+    raise refusal(label, "holds the backup of another data folder")
 
 
-def refusal(label: str, reason: str, otherwise: str = "") -> InvalidRequestError:
+def refusal(label: str, reason: str) -> InvalidRequestError:
     return InvalidRequestError(
         f"{label} {reason}, and was left as it is. To go on from the backup, stop the server and"
         " restore it into an empty folder. To keep this folder, or if its restore reported"
-        f" problems, back up to a new target.{otherwise}",
+        " problems, back up to a new target.",
         cause="backup_of_another_folder",
     )
 
 
-def name_a_page(folder: Folder, identity: Identity, catalog: Catalog, label: str) -> str:
+def name_a_page(folder: Folder, identity: Identity, catalog: Catalog) -> str:
     """The name is noted before the page is sent, since it may land and seem to fail."""
-    name = catalog.new_name(after=identity.pages.get(label, []))
-    identity.pages[label] = [*catalog.listed[-1:], name]
+    name, before = catalog.new_name(), catalog.listed[-1:]
+    own = identity.series_with(before[0]) if before else None
+    others = [names for names in identity.series if names is not own]
+    older = [page for page in own or () if page not in before]
+    identity.series = [*others, [*older, *before, name][-_MOST_PAGES:]][-_MOST_SERIES:]
     _write(folder, identity)
     return name
 
 
 def inherit(restored: Folder, catalog: Catalog, index: int) -> None:
     """Let a restored folder take the backup over, unless the old folder writes to it first."""
-    _write(restored, Identity(secrets.token_hex(16), {}, catalog.listed[-1], index))
+    _write(restored, Identity(secrets.token_hex(16), [], catalog.listed[-1], index))
 
 
 def _read(folder: Folder) -> Identity | None:

@@ -15,12 +15,13 @@ from cellkeep.store_sqlite.incremental.catalog import Catalog, Entry, Page
 from cellkeep.store_sqlite.incremental.targets import Target, check_is_apart
 from cellkeep.store_sqlite.incremental.workplace import Workplace
 from cellkeep.store_sqlite.maintenance.copies import Progress
-from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
+from cellkeep.store_sqlite.values.errors import StorageError
 
 # Copies wait on the local disk until there are this many, or this many bytes.
 _BATCH_FILES = 500
 _BATCH_BYTES = 32 * 1024 * 1024
 _SECONDS_BETWEEN_AUDITS = 3600
+_NO_INDEX = -1
 
 
 @attrs.frozen
@@ -93,18 +94,13 @@ class _Round:
         self._batch: set[str] = set()
         self._batch_bytes = 0
         self._absent: list[str] = []
+        self._was_salvaged = False
 
     def run(self, changed: list[str] | None, forget_missing: bool, progress: Progress) -> BackedUp:
         """Without `changed`, it begins with an audit."""
         known = self._catalog
         self._place.clear_scratch()
-        if known.listed and not known.in_force:
-            copies = self._target.names("copies")
-            known.sessions = salvage.sessions_among(copies, self._target, self._place.scratch)
-        if known.listed[-1:] == [self._identity.inherits]:
-            # The old folder may be in mid-round. It must see this before anything is removed.
-            self._add_page(self._identity.first_index)
-        changed = self._audit(forget_missing) if changed is None else changed
+        changed = self._audit() if changed is None else changed
         for done, session_id in enumerate(changed, 1):
             self._stage(session_id)
             if len(self._batch) >= _BATCH_FILES or self._batch_bytes >= _BATCH_BYTES:
@@ -120,20 +116,23 @@ class _Round:
         if self._changes or not (is_same and known.in_force):
             self._add_page(index)
         self._target.remove(outdated | set(known.listed).difference(known.in_force))
-        self._place.note_cleared_up()
         known.listed = list(known.in_force)
         deleted = sum(entry is None for entry in self._changes.values())
         return BackedUp(len(known.sessions), len(self._changes) - deleted, deleted, self._problems)
 
-    def _audit(self, forget_missing: bool) -> list[str]:
+    def _audit(self) -> list[str]:
         """Find the copies that are lost or left over, and return the sessions to copy."""
         names, known = set(self._target.names("copies")), self._catalog
         if names and not (known.listed or self._place.has_begun):
-            raise InvalidRequestError(
-                f"{self._target.label} holds copies from another data folder, with no catalog."
-                " Restore from them, or back up to a new target."
+            raise ownership.refusal(
+                self._target.label, "holds copies from another data folder, with no catalog"
             )
         self._place.note_begun()
+        if self._is_catalog_damaged(names):
+            self._salvage(names)
+        if known.listed[-1:] == [self._identity.inherits]:
+            # The old folder may be in mid-round. It must see this before anything is removed.
+            self._add_page(self._identity.first_index)
         changed = set(changes.changed_sessions(self._folder, known.sessions))
         for session_id, entry in known.sessions.items():
             needed = set(catalog.names_in(session_id, entry))
@@ -145,23 +144,27 @@ class _Round:
             self._leftovers[found[1]].add(found[0])
         if self._leftovers:
             self._check_is_alone()
-            if not (self._place.is_midway or forget_missing):
-                self._check_leftovers_are_outdated()
             # The others may spare an upload, so that a long backup gets further each time.
             useless = self._leftovers.keys() - map(catalog.prefix_of, changed)
             self._target.remove(self._take_leftovers(useless))
         return sorted(changed)
 
-    def _check_leftovers_are_outdated(self) -> None:
-        """No round of ours left them, so the pages that named them may be lost."""
-        copies = set().union(*self._leftovers.values())
+    def _is_catalog_damaged(self, copies: set[str]) -> bool:
+        if not (known := self._catalog).listed:
+            return bool(copies) and self._place.has_had_a_catalog
+        return not known.in_force or salvage.has_lost_a_page(known, copies)
+
+    def _salvage(self, copies: set[str]) -> None:
+        """Keep the newest copy of each session. The lost pages may have been another folder's."""
+        known, label = self._catalog, self._target.label
+        self._check_is_alone()
+        if known.listed[-1:] == [self._identity.inherits]:
+            raise ownership.refusal(label, "has changed since this folder was restored from it")
         found = salvage.sessions_among(copies, self._target, self._place.scratch)
         if ahead := changes.newer_than_the_folder(self._folder, found):
-            raise ownership.refusal(
-                self._target.label,
-                f"has a damaged catalog, and a copy of {ahead[0]!r} that is newer than this folder",
-                " If you deleted that session, run one backup with --forget-missing.",
-            )
+            newer = f"a copy of {min(ahead)!r} that is newer than this folder's"
+            raise ownership.refusal(label, f"has a damaged catalog, and {newer}")
+        known.sessions, known.in_force, self._was_salvaged = found, [], True
 
     def _take_leftovers(self, prefixes: Iterable[str]) -> set[str]:
         return set().union(*(self._leftovers.pop(prefix, ()) for prefix in prefixes))
@@ -193,8 +196,6 @@ class _Round:
         self._upload(names)
 
     def _upload(self, names: set[str]) -> None:
-        if names:
-            self._place.note_midway()
         self._target.upload(self._place.scratch, names)
         for name in names:
             # rclone passes over a file that has vanished, as these do if the data folder is lost.
@@ -210,13 +211,15 @@ class _Round:
                 self._problems.append(f"{id!r} is in the index, and its file is gone.")
         gone = [id for id in self._absent if id not in listed and id in self._catalog.sessions]
         stamp, newest = changes.stamp_of_index(self._folder), self._catalog.newest
-        if gone and newest and newest.index != stamp and not forget_missing:
+        agreed = newest.index if newest and not self._was_salvaged else _NO_INDEX
+        if gone and agreed != stamp and not forget_missing:
             self._problems.append(
-                f"The folder's index was rebuilt, and lacks {len(gone)} of the backup's sessions,"
-                f" such as {gone[0]!r}. Their copies were kept, so you can restore them. To delete"
-                " those copies instead, run one backup with --forget-missing."
+                f"The folder lacks {len(gone)} of the backup's sessions, such as {gone[0]!r}. Its"
+                " index or the backup's catalog was rebuilt, so they may be lost rather than"
+                " deleted. Restore them, or delete their copies: run one backup with"
+                " --forget-missing."
             )
-            return newest.index
+            return agreed
         self._changes |= dict.fromkeys(gone)
         return stamp
 
@@ -227,7 +230,7 @@ class _Round:
         else:
             follows = known.in_force[-1]
         self._check_is_alone()
-        name = ownership.name_a_page(self._folder, self._identity, known, self._target.label)
+        name = ownership.name_a_page(self._folder, self._identity, known)
         page = Page(
             format=catalog.FORMAT,
             follows=follows,
@@ -244,6 +247,7 @@ class _Round:
         known.listed.append(name)
         self._check_is_alone(or_take_back=name)
         known.add(name, page)
+        self._place.note_catalog()
 
     def _check_is_alone(self, or_take_back: str | None = None) -> None:
         """Of two writers that each add a page and then look, at least one sees the other."""

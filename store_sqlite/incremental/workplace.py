@@ -36,7 +36,7 @@ class Workplace:
         self._root, self._target = folder.backup_work, target
         self.scratch = self._root / "scratch"
         self._begun = self._root / f"begun-{_digest(target.label)}"
-        self._midway = self._root / f"midway-{_digest(target.label)}"
+        self._catalogued = self._root / f"catalogued-{_digest(target.label)}"
         self._last_good = self._root / f"last-good-{_digest(target.label)}"
 
     @contextlib.contextmanager
@@ -70,15 +70,11 @@ class Workplace:
             durable.write_new_file(self._begun, b"")
 
     @property
-    def is_midway(self) -> bool:
-        """Whether a round has changed the target, and not yet cleared up after itself."""
-        return self._midway.exists()
+    def has_had_a_catalog(self) -> bool:
+        return self._catalogued.exists()
 
-    def note_midway(self) -> None:
-        self._midway.touch(mode=0o600)
-
-    def note_cleared_up(self) -> None:
-        self._midway.unlink(missing_ok=True)
+    def note_catalog(self) -> None:
+        self._catalogued.touch(mode=0o600)
 
     def note_good(self, began_at: float) -> None:
         self._last_good.touch(mode=0o600)

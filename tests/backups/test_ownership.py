@@ -55,7 +55,15 @@ def test_copies_with_no_catalog_are_not_cleared_away_and_a_newer_format_is_refus
 
 @pytest.mark.parametrize(
     "mishap",
-    ["none", "its own backups", "a damaged page", "a lost page", "no catalog", "a wiped target"],
+    [
+        "none",
+        "its own backups",
+        "a damaged page",
+        "a lost page",
+        "no catalog",
+        "a wiped target",
+        "unmounted",
+    ],
 )
 def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path, mishap):
     copy, old = tmp_path / "copy", tmp_path / "last night"
@@ -71,6 +79,13 @@ def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path, m
     for number in range(3 * (mishap == "its own backups")):
         write(old, b=number)
         back_up(old, tmp_path / "another")
+    if mishap == "unmounted":
+        copy.rename(tmp_path / "away")
+        for number in range(6):
+            write(old, b=number)
+            back_up(old, copy)
+        shutil.rmtree(copy)
+        (tmp_path / "away").rename(copy)
     if mishap == "a damaged page":
         newest.write_bytes(b"rot")
     for page in {"a lost page": [newest], "no catalog": pages}.get(mishap, ()):
@@ -82,16 +97,37 @@ def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path, m
     assert restored_states(copy) == states_in(data)
 
 
-def test_a_folder_goes_on_with_a_target_that_lost_several_pages(data, tmp_path):
-    for number in range(4):
-        write(data, **{f"s{number}": number})
+@pytest.mark.parametrize("pages_left", [0, 1])
+def test_after_lost_pages_no_copy_goes_until_it_is_replaced(
+    data, tmp_path, monkeypatch, pages_left
+):
+    for number in range(3):
+        write(data, a=number, b=number)
         back_up(data, copy := tmp_path / "copy")
-    for page in sorted(copy.glob("catalog/*"))[1:]:
+    for page in sorted(copy.glob("catalog/*"))[pages_left:]:
         page.unlink()
-    write(data, s3=None)
-    assert "--forget-missing" in try_to_back_up(data, copy).stderr
+    write(data, a="new", b=None)
+
+    def fail(*_):
+        raise StorageError("The target is full.")
+
+    monkeypatch.setattr(FolderTarget, "upload", fail)
+    with pytest.raises(StorageError):
+        Backup(Folder(data), FolderTarget(copy)).run(lambda done, total: None)
+    cli("restore", copy, "--data", tmp_path / "new")
+    assert states_in(tmp_path / "new") == {"a": 2, "b": 2}
+    for _ in range(2):
+        assert "--forget-missing" in try_to_back_up(data, copy).stdout
     succeeds("backup", "--incremental", "--forget-missing", copy, "--data", data)
-    assert restored_states(copy) == states_in(data)
+    assert restored_states(copy) == {"a": "new"}
+
+
+def test_two_disks_can_take_turns_at_one_path(data, tmp_path):
+    for number, disk in enumerate([tmp_path / "one", tmp_path / "two"] * 3):
+        write(data, a=number)
+        disk.mkdir(exist_ok=True)
+        back_up(data, mounted := disk.rename(tmp_path / "mounted"))
+        assert restored_states(mounted.rename(disk)) == {"a": number}
 
 
 def test_a_restored_folder_s_deletions_are_believed(data, tmp_path):
@@ -125,3 +161,4 @@ def test_of_two_folders_in_mid_round_one_gives_up(data, tmp_path, monkeypatch, m
         outcomes.append(0)
     assert outcomes.count(0) == 1
     assert restored_states(copy) == {"a": "old folder" if moment == 3 else "heir", "b": 1}
+    back_up(data if moment == 3 else heir, copy)

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextvars
+import threading
 
 import pytest
 
-from cellkeep import Agent, aio
+from cellkeep import Agent, aio, open_runtime
 from cellkeep.testing import crash_everywhere, open_test_runtime
-from tests.support.helpers import finish
+from tests.support.helpers import eventually, finish
 
 
 async def in_a_group(*waits):
@@ -94,6 +95,28 @@ async def test_a_suspension_or_a_crash_is_no_exception_of_the_function_s(autojum
     caught = []
     await crash_everywhere(scenario, [Agent("flow", run=flow, asyncio=True)])
     assert caught == []
+
+
+async def test_a_stop_is_a_cancellation_even_if_the_fence_tells_of_it_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("cellkeep.actors.runtime.run_task.RunTask.cancel", lambda _: None)
+    began, was_stopped, caught = threading.Event(), threading.Event(), []
+
+    async def flow(ctx, input):
+        began.set()
+        await asyncio.to_thread(was_stopped.wait, 30)
+        try:
+            await ctx.step("a", int)
+        except BaseException as error:
+            caught.append(type(error))
+            raise
+
+    async with open_runtime(tmp_path, [Agent("flow", run=flow, asyncio=True)]) as runtime:
+        await (session := runtime.session("s")).execute("go")
+        await eventually(began.is_set)
+        await session.abort()
+        was_stopped.set()
+        await eventually(lambda: caught)
+    assert caught == [asyncio.CancelledError]
 
 
 async def test_a_step_that_nobody_awaits_is_named_in_the_log(autojump_clock, caplog):
