@@ -93,8 +93,8 @@ def _refuse_skip_in_ci(report):
 
 
 def pytest_xdist_auto_num_workers():
-    """Many tests wait on other processes, so it takes more workers than cores to keep those busy."""
-    return os.cpu_count() + 2
+    """Many tests wait on other processes, so one more worker than cores keeps the cores busy."""
+    return os.cpu_count() + 1
 
 
 def pytest_addoption(parser):

@@ -116,6 +116,8 @@ def test_a_cell_s_forms_tables_queries_and_connections(desk, tabs, expect, brows
         page.get_by_label("Query", exact=True).fill(sql)
         press(page, "Run")
         expect(page.locator(".query")).to_contain_text(said)
+    session.snapshot(0)  # On a slow machine, the client has closed its idle socket by now.
+    page.reload()
     expect(page.locator("[data-anchor=Connections] tbody tr")).to_have_count(1)
 
 
