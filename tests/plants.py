@@ -141,7 +141,7 @@ PLANTS = [
           "actors/frameworks/pydantic_ai/units.py", "was_cut_off=record == _STARTED", "was_cut_off=False", False),
     Plant("backup", "awake sessions", "backups/test_rounds is_awake",
           f"{BACKUPS}/changes.py", "is not None and wake_at == AT_ONCE:", "is not None and False:"),
-    Plant("backup", "owner of a backup", "backups/test_rounds first_to_write",
+    Plant("backup", "owner of a backup", "backups/test_ownership first_to_write",
           f"{BACKUPS}/ownership.py", "if not catalog.listed:", "if True:", False),
     Plant("backup", "rotten file", "backups/test_rounds keeps_its_last and page",
           f"{BACKUPS}/packing.py", 'tx.value("PRAGMA quick_check(1)") != "ok" or ', "", False),
