@@ -25,6 +25,10 @@ class Identity(msgspec.Struct):
     inherits: str | None = None
     first_index: int = 0
 
+    def is_taking_over(self, catalog: Catalog) -> bool:
+        """Whether the newest page is still the one that the folder was restored from."""
+        return catalog.listed[-1:] == [self.inherits]
+
     def series_with(self, page: str) -> list[str] | None:
         return next((names for names in self.series if page in names), None)
 
@@ -34,9 +38,7 @@ def claim(folder: Folder, catalog: Catalog, label: str) -> Identity:
     identity, newest = _read(folder), catalog.newest
     if not catalog.listed:
         return identity or _write(folder, Identity(secrets.token_hex(16)))
-    if identity and (
-        identity.inherits == (page := catalog.listed[-1]) or identity.series_with(page)
-    ):
+    if identity and (identity.is_taking_over(catalog) or identity.series_with(catalog.listed[-1])):
         return identity
     if identity and newest and identity.id == newest.writer:
         raise refusal(label, "is newer than this data folder, which must be an old copy")

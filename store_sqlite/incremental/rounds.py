@@ -130,7 +130,7 @@ class _Round:
         self._place.note_begun()
         if self._is_catalog_damaged(names):
             self._salvage(names)
-        if known.listed[-1:] == [self._identity.inherits]:
+        if self._identity.is_taking_over(known):
             # The old folder may be in mid-round. It must see this before anything is removed.
             self._add_page(self._identity.first_index)
         changed = set(changes.changed_sessions(self._folder, known.sessions))
@@ -158,7 +158,7 @@ class _Round:
         """Keep the newest copy of each session. The lost pages may have been another folder's."""
         known, label = self._catalog, self._target.label
         self._check_is_alone()
-        if known.listed[-1:] == [self._identity.inherits]:
+        if self._identity.is_taking_over(known):
             raise ownership.refusal(label, "has changed since this folder was restored from it")
         found = salvage.sessions_among(copies, self._target, self._place.scratch)
         if ahead := changes.newer_than_the_folder(self._folder, found):

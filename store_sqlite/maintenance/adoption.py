@@ -17,13 +17,12 @@ from cellkeep.store_sqlite.maintenance.copies import (
     reading,
     renew,
 )
+from cellkeep.store_sqlite.rules import deletion
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError, StorageError
 from cellkeep.store_sqlite.values.session_ids import check_session_id
 
 # Put those of the sessions that it has into the folder, and say what went wrong.
 Fetch = Callable[[list[str], Folder], list[str]]
-
-_CHILDREN = "SELECT id FROM _ck_children"
 
 
 @contextlib.contextmanager
@@ -55,7 +54,7 @@ def fetch_family(
         ids += found
         for id in found:
             with reading(into.session_path(id), frozen=True) as tx:
-                wanted += [child for child in tx.values(_CHILDREN) if child not in ids]
+                wanted += [child for child in deletion.children(tx) if child not in ids]
     if not ids and problems:
         raise StorageError(problems[0], cause="damaged")
     if not ids:
@@ -97,7 +96,7 @@ def adopt(
 
 def _children_of(folder: Folder, id: str) -> list[str]:
     with contextlib.suppress(StorageError), reading(folder.session_path(id)) as tx:
-        return tx.values(_CHILDREN)
+        return deletion.children(tx)
     return []
 
 

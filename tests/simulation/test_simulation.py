@@ -19,11 +19,11 @@ def test_a_quick_batch_holds_every_promise_and_brings_every_two_features_togethe
     logging.disable()
     try:
         for seed in range(5000):
-            if seed < 80 or draws_most_of(unmet, seed):
+            if seed < 100 or draws_most_of(unmet, seed):
                 fingerprint, _, pairs = simulate(seed)
                 fingerprints.append(fingerprint)
                 unmet -= pairs
-            if not unmet or len(fingerprints) == 400:
+            if len(fingerprints) >= (400 if unmet else 100):
                 break
     finally:
         logging.disable(logging.NOTSET)

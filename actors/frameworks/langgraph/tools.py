@@ -155,9 +155,7 @@ class ToolGuard(ForToolsOnly):
                 self._substitutes[path] = AlreadyRan(name, task, result.outcome, real)
                 raise self._substitutes[path]
             self._running[run_id], self._written_here[path] = running, parent_run_id
-            if (
-                leader := self._order.leading(running.task, running.path)
-            ) and not leader.started.done():
+            if (leader := self._order.leading(task, path)) and not leader.started.done():
                 leader.started.set_result(None)
             if key is not None:
                 self._run.link.post_write(self._run.mirror.start_call, key)
