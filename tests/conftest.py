@@ -94,7 +94,7 @@ def _refuse_skip_in_ci(report):
 
 def pytest_xdist_auto_num_workers():
     """Many tests wait on other processes, so one more worker than cores keeps the cores busy."""
-    return os.cpu_count() + 1
+    return int(os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS") or os.cpu_count() + 1)
 
 
 def pytest_addoption(parser):

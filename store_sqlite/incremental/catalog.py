@@ -61,6 +61,10 @@ def prefix_of(session_id: str) -> str:
     return f"copies/{path.parent.name}/{path.stem}"
 
 
+def prefix_in(name: str) -> str:
+    return name.partition(".")[0]
+
+
 def database_name(session_id: str, hash: str) -> str:
     return f"{prefix_of(session_id)}.{hash}.sqlite.gz"
 

@@ -190,9 +190,8 @@ class _Round:
 
     def _upload_batch(self) -> None:
         names, self._batch, self._batch_bytes = self._batch, set(), 0
-        prefixes = {name.partition(".")[0] for name in names}
         # These go first, since they may be what fills the target.
-        self._target.remove(self._take_leftovers(prefixes) - names)
+        self._target.remove(self._take_leftovers(map(catalog.prefix_in, names)) - names)
         self._upload(names)
 
     def _upload(self, names: set[str]) -> None:

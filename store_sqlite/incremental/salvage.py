@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.incremental.catalog import Catalog, Entry, database_name
+from cellkeep.store_sqlite.incremental.catalog import Catalog, Entry, database_name, prefix_in
 from cellkeep.store_sqlite.incremental.packing import decompress
 from cellkeep.store_sqlite.incremental.targets import Target
 from cellkeep.store_sqlite.maintenance.copies import reading
@@ -21,8 +21,8 @@ _UNREADABLE = (StorageError, FileNotFoundError, gzip.BadGzipFile, EOFError, zlib
 def has_lost_a_page(catalog: Catalog, copies: set[str]) -> bool:
     """Only a round whose page has landed removes a copy that it has replaced."""
     named = {database_name(id, entry.database) for id, entry in catalog.sessions.items()}
-    others = {name.partition(".")[0] for name in _databases(copies - named)}
-    return any(name.partition(".")[0] in others for name in named - copies)
+    others = {prefix_in(name) for name in _databases(copies - named)}
+    return any(prefix_in(name) in others for name in named - copies)
 
 
 def _databases(copies: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cellkeep.store_sqlite.rules import calls, queue, runs, transcript
+from cellkeep.store_sqlite.rules import calls, deletion, queue, runs, transcript
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Count
@@ -33,7 +33,7 @@ def margins(tx: Transaction, messages: Count = 0) -> dict[str, Any]:
 
 def _children(tx: Transaction, first: int, shown: list[Message]) -> dict[str, str]:
     """Retention may keep a message and drop the event, so a model's calls are also worked out."""
-    if not (known := set(tx.values("SELECT id FROM _ck_children"))):
+    if not (known := set(deletion.children(tx))):
         return {}
     derived = {
         call.id: child_id(tx.head.id, codec.digest(tx.head.id, message.id, call.id))
