@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from cellkeep import Agent, StorageError, Tool, open_runtime, tool
+from cellkeep.actors.agents.agent import OwnDriver
 from cellkeep.actors.api.operations import OPERATIONS
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.rules import state
@@ -15,14 +16,8 @@ from cellkeep.testing import open_test_runtime
 from tests.support.helpers import ROOT, finish, scripted, session_files
 
 
-def use_driver(monkeypatch, drive):
-    monkeypatch.setattr("cellkeep.actors.agents.drivers._work_of", lambda agent: drive)
-
-
 @pytest.mark.parametrize("commit", range(1, 8))
-async def test_the_contributing_page_s_driver_waits_and_survives_a_crash(
-    autojump_clock, monkeypatch, commit
-):
+async def test_the_contributing_page_s_driver_waits_and_survives_a_crash(autojump_clock, commit):
     ran, names = [], {"Tool": Tool, "Port": Port}
 
     @tool(approval=True, on_crash="rerun")
@@ -32,8 +27,8 @@ async def test_the_contributing_page_s_driver_waits_and_survives_a_crash(
 
     page = (ROOT / "docs/contributing.md").read_text()
     exec(re.search(r"```python\n(from cellkeep.actors.models.*?)```", page, re.S)[1], names)
-    use_driver(monkeypatch, functools.partial(names["relay"], {"echo": echo}))
-    async with open_test_runtime([Agent("relay", "demo")]) as runtime:
+    agent = Agent("relay", run=OwnDriver(functools.partial(names["relay"], {"echo": echo})))
+    async with open_test_runtime([agent]) as runtime:
         session = runtime.session("s")
         runtime.crash_at(commit)
         turn = await session.execute("hi")
@@ -41,9 +36,9 @@ async def test_the_contributing_page_s_driver_waits_and_survives_a_crash(
         assert ((await turn.result()).text, ran, runtime.crashes) == ("HI", ["hi"], 1)
 
 
-async def test_a_driver_that_just_returns_fails_its_run(autojump_clock, monkeypatch):
-    use_driver(monkeypatch, lambda port: trio.sleep(1))
-    async with open_test_runtime([Agent("idle", "demo")]) as runtime:
+async def test_a_driver_that_just_returns_fails_its_run(autojump_clock):
+    agent = Agent("idle", run=OwnDriver(lambda port: trio.sleep(1)))
+    async with open_test_runtime([agent]) as runtime:
         assert "without ending" in (await finish(runtime.session("s"))).error.message
 
 
