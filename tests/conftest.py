@@ -32,7 +32,7 @@ def server_process(tmp_path):
     started = []
 
     def start(app, *options, **settings):
-        started.append(server := ServerProcess(app, tmp_path, *options, **settings))
+        started.append(server := ServerProcess(app, tmp_path, *options, quick=True, **settings))
         server.start()
         return server
 

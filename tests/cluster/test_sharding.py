@@ -33,7 +33,9 @@ def two_nodes(folder, app):
     nodes, port = {}, free_port()
     with contextlib.ExitStack() as stack:
         for name, node_port in write_map(folder, a="0-127", b="128-255").items():
-            nodes[name] = node = ServerProcess(app, folder, "--log-level", "warning", data=name)
+            nodes[name] = node = ServerProcess(
+                app, folder, "--log-level", "warning", data=name, quick=True
+            )
             node.port = node_port
             node.start()
             stack.callback(node.kill)

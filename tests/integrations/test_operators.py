@@ -89,7 +89,7 @@ def test_reload_survives_a_broken_edit_and_keeps_the_port_and_the_data(server_pr
     (server.folder / "app.py").write_text("def broken(:")
     wait_for(lambda: "SyntaxError" in server.log)
     (server.folder / "app.py").write_text(APP.replace("version 1", "version 2"))
-    assert server.url in server.process.stdout.readline()
+    assert server.url in server.stdout.readline()
     assert (ask(server).text, ask(server).seq) == ("version 2 ", 12)
     assert server.stop() == 0
 

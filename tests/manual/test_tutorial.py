@@ -28,7 +28,7 @@ class Reader:
         self.stop()
         self.options, self.is_stale = [each for each in options if each != "--reload"], False
         self.server = ServerProcess(
-            Path("app.py"), self.folder, *self.options, data="cellkeep-data"
+            Path("app.py"), self.folder, *self.options, data="cellkeep-data", quick=True
         )
         self.server.port = self.port
         self.server.start()

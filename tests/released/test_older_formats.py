@@ -22,7 +22,7 @@ from tests.cluster.services import cluster
 from tests.faults.forgetful_disk import ForgetfulDisk
 from tests.released import app
 from tests.support.helpers import ROOT, session_files
-from tests.support.processes import cli
+from tests.support.processes import succeeds
 
 
 def read(path):
@@ -30,12 +30,6 @@ def read(path):
     with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         return db.execute("PRAGMA user_version").fetchone()[0], list(db.iterdump())
-
-
-def succeed(*arguments):
-    outcome = cli(*arguments)
-    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    return outcome.stdout
 
 
 def transcripts(data):
@@ -50,20 +44,20 @@ def test_readers_leave_a_sleeping_file_as_it_is_and_copy_it_whole(folder, tmp_pa
     before, expected = [read(path) for path in session_files(folder)], transcripts(folder)
     assert len(expected) == len(before) == 9
     assert [message.role for message in expected["approval"]] == ["user", "assistant"]
-    succeed("verify", "--data", folder)
-    succeed("backup", tmp_path / "backup", "--data", folder)
-    succeed("export", "parent", tmp_path / "parent.zip", "--data", folder)
-    assert len(succeed("export", "approval", "--data", folder).splitlines()) == 2
+    succeeds("verify", "--data", folder)
+    succeeds("backup", tmp_path / "backup", "--data", folder)
+    succeeds("export", "parent", tmp_path / "parent.zip", "--data", folder)
+    assert len(succeeds("export", "approval", "--data", folder).splitlines()) == 2
     assert [read(path) for path in session_files(folder)] == before
 
-    succeed("verify", "--rebuild-index", "--data", folder)
-    succeed("restore", tmp_path / "backup", "--data", tmp_path / "restored")
-    succeed("import", tmp_path / "parent.zip", "--data", tmp_path / "imported")
+    succeeds("verify", "--rebuild-index", "--data", folder)
+    succeeds("restore", tmp_path / "backup", "--data", tmp_path / "restored")
+    succeeds("import", tmp_path / "parent.zip", "--data", tmp_path / "imported")
     assert transcripts(folder) == transcripts(tmp_path / "restored") == expected
     family = {id: each for id, each in expected.items() if id.startswith("parent")}
     assert transcripts(tmp_path / "imported") == family
     for copy in ("restored", "imported"):
-        succeed("verify", "--data", tmp_path / copy)
+        succeeds("verify", "--data", tmp_path / copy)
 
 
 async def test_sessions_move_to_another_node_and_their_turns_finish(

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import trio
 
-from tests.support.forked import cli
+from tests.support.forked import Forked, cli
 
 CELLKEEP = [sys.executable, "-m", "cellkeep"]
+_READ_AT_START = {"LD_PRELOAD", "PYTHONPATH"}
 
 
 def succeeds(*arguments):
@@ -24,9 +25,12 @@ def succeeds(*arguments):
 
 
 class ServerProcess:
-    """A real `cellkeep serve`. `app` is a path, or source text. It keeps its port on restart."""
+    """A real `cellkeep serve`. `app` is a path, or source text. It keeps its port on restart.
 
-    def __init__(self, app, folder, *options, env=None, preexec_fn=None, data="data"):
+    With `quick` it is forked, unless it must be set up before Python starts.
+    """
+
+    def __init__(self, app, folder, *options, env=None, preexec_fn=None, data="data", quick=False):
         if isinstance(app, str):
             (folder / "app.py").write_text(textwrap.dedent(app))
             app = folder / "app.py"
@@ -35,26 +39,34 @@ class ServerProcess:
         self.port = 0
         self.process = None
         self.preexec_fn = preexec_fn
+        self._is_forked = quick and not (preexec_fn or _READ_AT_START.intersection(env or ()))
         self.env = {**os.environ, **(env or {})}
         verb = ["demo"] if app is None else ["serve", str(app)]
-        self._command = [*CELLKEEP, *verb, "--data", str(self.data), *map(str, options)]
+        self._arguments = [*verb, "--data", str(self.data), *map(str, options)]
 
     def start(self):
-        with open(self.folder / "server.log", "a") as log:
-            self.process = subprocess.Popen(
-                [*self._command, "--port", str(self.port)],
-                cwd=self.folder,
-                env=self.env,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                preexec_fn=self.preexec_fn,
-                start_new_session=True,
-            )
-        self.announcement = self.process.stdout.readline()
+        reading, writing = os.pipe()
+        self.stdout = os.fdopen(reading)
+        with open(self.folder / "server.log", "a") as log, os.fdopen(writing, "w") as stdout:
+            self.process = self._spawn([*self._arguments, "--port", str(self.port)], stdout, log)
+        self.announcement = self.stdout.readline()
         found = re.search(r"https?://\S+:(\d+)", self.announcement)
         assert found, self.log
         self.url, self.port = found[0], int(found[1])
+
+    def _spawn(self, arguments, stdout, stderr):
+        if self._is_forked:
+            with open(os.devnull) as stdin:
+                return Forked(arguments, self.folder, self.env, (stdin, stdout, stderr))
+        return subprocess.Popen(
+            [*CELLKEEP, *arguments],
+            cwd=self.folder,
+            env=self.env,
+            stdout=stdout,
+            stderr=stderr,
+            preexec_fn=self.preexec_fn,
+            start_new_session=True,
+        )
 
     @property
     def log(self):
@@ -64,12 +76,12 @@ class ServerProcess:
         if self.process.poll() is None:
             os.killpg(self.process.pid, 9)
         self.process.wait()
-        self.process.stdout.close()
+        self.stdout.close()
 
     def stop(self, signal=15):
         self.process.send_signal(signal)
         code = self.process.wait(30)
-        self.process.stdout.close()
+        self.stdout.close()
         return code
 
     async def crash_and_restart(self):
