@@ -14,6 +14,7 @@ from cellkeep.store_sqlite.incremental.targets import target_at
 from cellkeep.store_sqlite.values.errors import CellkeepError
 
 _MOST_PROBLEMS_LOGGED = 10
+_LEAST_PAUSE_SECONDS = 1
 
 
 def schedule(
@@ -42,7 +43,8 @@ async def _back_up_every(seconds: float, backup: Backup, metrics: Metrics) -> No
                 log.info(summary, backup.target.label, done.copied, done.deleted)
         finally:
             backup.target.interrupt()
-        await trio.sleep_until(due)
+        # Even after a long round it pauses, so that a waiting `cellkeep backup` gets a turn.
+        await trio.sleep(max(due - trio.current_time(), min(seconds, _LEAST_PAUSE_SECONDS)))
 
 
 def _go_on(done: int, total: int) -> None:

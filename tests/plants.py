@@ -143,6 +143,10 @@ PLANTS = [
           f"{BACKUPS}/changes.py", "is not None and wake_at == AT_ONCE:", "is not None and False:"),
     Plant("backup", "owner of a backup", "backups/test_ownership first_to_write",
           f"{BACKUPS}/ownership.py", "if not catalog.listed:", "if True:", False),
-    Plant("backup", "rotten file", "backups/test_rounds keeps_its_last and page",
+    Plant("backup", "rotten file", "backups/test_losses keeps_its_last and page",
           f"{BACKUPS}/packing.py", 'tx.value("PRAGMA quick_check(1)") != "ok" or ', "", False),
+    Plant("backup", "failed restore", "backups/test_losses restore_that_fails",
+          "store_sqlite/maintenance/adoption.py", "if not index.wake_if_listed(id):", "if True:", False),
+    Plant("backup", "rebuilt index", "backups/test_losses moved_aside",
+          f"{BACKUPS}/rounds.py", "self._does_index_vouch_for(kept)", "True", False),
 ]  # fmt: skip

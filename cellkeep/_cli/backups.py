@@ -8,16 +8,22 @@ import click
 from cellkeep._cli.maintenance import conclude, on_folder, show_progress
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental import restoring
-from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.catalog import in_utc
+from cellkeep.store_sqlite.incremental.rounds import BackedUp, Backup
 from cellkeep.store_sqlite.incremental.targets import FolderTarget, looks_remote, target_at
 from cellkeep.store_sqlite.maintenance import backups
-from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.maintenance.copies import Progress
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
+
+_PATIENCE_SECONDS = 300
 
 
 @click.command()
 @click.argument("to")
 @click.option("--incremental", is_flag=True, help="Bring the backup at TO up to date.")
-@click.option("--forget-missing", is_flag=True, help="Drop the copies of sessions that were lost.")
+@click.option(
+    "--forget-missing", is_flag=True, help="Drop the copies of sessions that a rebuilt index lacks."
+)
 @on_folder
 def backup(to: str, incremental: bool, forget_missing: bool, folder: Folder, as_json: bool) -> int:
     """Copy the data folder into the new folder TO. Its server may keep running.
@@ -27,7 +33,7 @@ def backup(to: str, incremental: bool, forget_missing: bool, folder: Folder, as_
     """
     progress = show_progress("Copied")
     if incremental:
-        done = Backup(folder, target := target_at(to)).run(progress, forget_missing=forget_missing)
+        done = _wait_and_run(Backup(folder, target := target_at(to)), progress, forget_missing)
         changes = f"Copied {done.copied} sessions and deleted {done.deleted}"
         return conclude(done, as_json, f"{changes}; {target.label} holds {done.sessions}.")
     if forget_missing:
@@ -35,6 +41,21 @@ def backup(to: str, incremental: bool, forget_missing: bool, folder: Folder, as_
     _warn_if_mistakable(to, "Only --incremental reaches a remote.")
     copied = backups.back_up(folder, copy := Folder.at(to), progress)
     return conclude(copied, as_json, f"Backed up {copied.sessions} sessions to {copy.root}.")
+
+
+def _wait_and_run(backup: Backup, progress: Progress, forget_missing: bool) -> BackedUp:
+    """A folder does one round at a time. The wait is bounded, so that cron jobs do not pile up."""
+    give_up_at, has_waited = time.monotonic() + _PATIENCE_SECONDS, False
+    while True:
+        try:
+            return backup.run(progress, forget_missing=forget_missing)
+        except StorageError as error:
+            if error.cause != "backup_under_way" or time.monotonic() > give_up_at:
+                raise
+        if not has_waited:
+            click.echo("Waiting for the backup that is under way.", err=True)
+        has_waited = True
+        time.sleep(0.1)
 
 
 @click.command()
@@ -60,7 +81,7 @@ def restore(backup: str, session: str | None, replace: bool, folder: Folder, as_
         ) from None
     summary = f"Restored {done.sessions} sessions to {folder.root}"
     if isinstance(done, restoring.Restored):
-        summary += time.strftime(", as of %Y-%m-%d %H:%M:%S UTC", time.gmtime(done.taken_at))
+        summary += f", as of {in_utc(done.taken_at)}"
     return conclude(done, as_json, f"{summary}.")
 
 

@@ -35,6 +35,7 @@ from cellkeep.store_sqlite.values.errors import StorageError
 _log = logging.getLogger("cellkeep")
 
 _VERSION = 2
+_LONG_OVERDUE = 1.0
 _SCHEMA = """
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, status TEXT NOT NULL DEFAULT 'new', agent TEXT, parent TEXT,
@@ -143,6 +144,12 @@ class Index:
                 self._commit_waiting()
         if write.error is not None:
             raise write.error
+
+    def wake_if_listed(self, session_id: str) -> bool:
+        """Have it woken at the next start. Unlike a mark, this keeps its row if it has no file."""
+        query = "UPDATE sessions SET wake_at = min(coalesce(wake_at, ?1), ?1) WHERE id = ?2"
+        with self._lock, durable.storage_errors("the index"):
+            return self._db.execute(query, (_LONG_OVERDUE, session_id)).rowcount > 0
 
     def _commit_waiting(self) -> None:
         writes = self._waiting[:]

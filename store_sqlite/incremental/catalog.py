@@ -8,6 +8,7 @@ import gzip
 import re
 import secrets
 import shutil
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -113,6 +114,10 @@ class Catalog:
                 self.sessions.pop(session_id, None)
             else:
                 self.sessions[session_id] = entry
+
+
+def in_utc(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
 
 
 def encode(page: Page) -> bytes:

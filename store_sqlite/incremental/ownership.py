@@ -4,13 +4,14 @@ A backup follows its folder. Without this check, a server that came back with an
 with last week's copy of it, would take the backup there too.
 """
 
+import contextlib
 import secrets
 
 import msgspec
 
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.incremental.catalog import Catalog
+from cellkeep.store_sqlite.incremental.catalog import Catalog, in_utc
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 _MOST_SERIES = _MOST_PAGES = 100
@@ -41,15 +42,19 @@ def claim(folder: Folder, catalog: Catalog, label: str) -> Identity:
     if identity and (identity.is_taking_over(catalog) or identity.series_with(catalog.listed[-1])):
         return identity
     if identity and newest and identity.id == newest.writer:
-        raise refusal(label, "is newer than this data folder, which must be an old copy")
+        raise refusal(
+            label,
+            f"was last written at {in_utc(newest.taken_at)}, either by another copy of this data"
+            f" folder or over {_MOST_PAGES} rounds ago",
+        )
     raise refusal(label, "holds the backup of another data folder")
 
 
 def refusal(label: str, reason: str) -> InvalidRequestError:
     return InvalidRequestError(
-        f"{label} {reason}, and was left as it is. To go on from the backup, stop the server and"
-        " restore it into an empty folder. To keep this folder, or if its restore reported"
-        " problems, back up to a new target.",
+        f"{label} {reason}, and was left as it is. If the backup has the data that you want, stop"
+        " the server and restore it into an empty folder. To keep this folder, or if its restore"
+        " reported problems, back up to a new target.",
         cause="backup_of_another_folder",
     )
 
@@ -71,10 +76,12 @@ def inherit(restored: Folder, catalog: Catalog, index: int) -> None:
 
 
 def _read(folder: Folder) -> Identity | None:
-    try:
+    with (
+        durable.storage_errors(folder.backup_identity),
+        contextlib.suppress(FileNotFoundError, msgspec.DecodeError),
+    ):
         return msgspec.json.decode(folder.backup_identity.read_bytes(), type=Identity)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
+    return None
 
 
 def _write(folder: Folder, identity: Identity) -> Identity:

@@ -107,7 +107,7 @@ class _Round:
                 self._upload_batch()
             progress(done, len(changed))
         self._upload_batch()
-        index = self._account_for_the_absent(forget_missing)
+        index = self._account_for_the_absent(changed, forget_missing)
         outdated = set().union(*self._leftovers.values())
         for session_id, entry in self._changes.items():
             old = catalog.names_in(session_id, known.sessions.get(session_id))
@@ -201,13 +201,16 @@ class _Round:
             (self._place.scratch / name).stat()
         self._place.clear_scratch()
 
-    def _account_for_the_absent(self, forget_missing: bool) -> int:
+    def _account_for_the_absent(self, changed: list[str], forget_missing: bool) -> int:
         """A session with no file was deleted only if the index saw it go. Return the stamp."""
         listed = changes.wake_times(self._folder, self._absent)
         for id, wake_at in listed.items():
             # A marked session is being made or deleted just now.
             if wake_at != AT_ONCE and not self._folder.session_path(id).exists():
-                self._problems.append(f"{id!r} is in the index, and its file is gone.")
+                self._problems.append(
+                    f"{id!r} is in the index, and its file is gone. Restore it, or give it up"
+                    " with `cellkeep verify --rebuild-index`."
+                )
         gone = [id for id in self._absent if id not in listed and id in self._catalog.sessions]
         stamp, newest = changes.stamp_of_index(self._folder), self._catalog.newest
         agreed = newest.index if newest and not self._was_salvaged else _NO_INDEX
@@ -220,7 +223,13 @@ class _Round:
             )
             return agreed
         self._changes |= dict.fromkeys(gone)
-        return stamp
+        kept = set(changed).intersection(self._catalog.sessions).difference(gone)
+        return stamp if agreed == stamp or self._does_index_vouch_for(kept) else agreed
+
+    def _does_index_vouch_for(self, ids: set[str]) -> bool:
+        """A rebuilt index lacks a damaged session, whose file may go at any later time."""
+        is_listed = ids <= changes.wake_times(self._folder, list(ids)).keys()
+        return is_listed and ids.isdisjoint(self._absent)
 
     def _add_page(self, index: int) -> None:
         known, sessions, follows = self._catalog, self._changes, None

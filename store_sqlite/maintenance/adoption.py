@@ -81,10 +81,14 @@ def adopt(
     with contextlib.closing(Index(folder)) as index:
         index.open()
         for done, id in enumerate(reversed(ids), 1):
-            index.store(id, View(renew(staged.session_path(id))), AT_ONCE)
+            view = View(renew(staged.session_path(id)))
+            # If the copy fails, a marked session with no file is taken for a deleted one.
+            if not index.wake_if_listed(id):
+                index.store(id, view, AT_ONCE)
             if folder.replicated_mark.exists():
                 copy_artifacts_in(staged.session_path(id))
             copy_session(staged.session_path(id), folder.session_path(id))
+            index.store(id, view, AT_ONCE)
             progress(done, len(ids))
     return [
         f"The sub-agent's session {id!r} is newer than the copy, and now has no parent."

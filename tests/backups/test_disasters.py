@@ -134,12 +134,23 @@ def test_a_target_that_hangs_holds_up_neither_sessions_nor_a_shutdown(server_pro
     bucket.process.send_signal(signal.SIGSTOP)
     server = server_process(chats.APP, "--backup-to", bucket.address)
     wait_for(lambda: backup_age(server))
-    assert "under way" in try_to_back_up(server.data, server.folder / "copy").stderr
     with connect_blocking(server.url) as client:
         assert client.session("a").execute("hi", agent="talker").result().text == "hi"
-    assert server.stop() == 0
+    command = [*CELLKEEP, "backup", "--incremental", server.folder / "copy", "--data", server.data]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
+        assert "under way" in waiting.stderr.readline()
+        assert server.stop() == 0
+        bucket.process.send_signal(signal.SIGCONT)
+        assert waiting.wait() == 0
+
+
+def test_a_target_that_hangs_leaves_turns_for_another(server_process, bucket):
+    bucket.process.send_signal(signal.SIGSTOP)
+    options = "--backup-to", bucket.address, "--backup-every", "1s"
+    server = server_process(chats.APP, *options, env={"RCLONE_TIMEOUT": "500ms"})
+    wait_for(lambda: backup_age(server))
+    assert back_up(server.data, server.folder / "copy") == (0, 0, 0)
     bucket.process.send_signal(signal.SIGCONT)
-    wait_for(lambda: try_to_back_up(server.data, server.folder / "copy").returncode == 0)
 
 
 def test_the_age_is_reported_only_once_a_backup_has_been_tried(server_process, tmp_path):

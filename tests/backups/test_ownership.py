@@ -162,3 +162,13 @@ def test_of_two_folders_in_mid_round_one_gives_up(data, tmp_path, monkeypatch, m
     assert outcomes.count(0) == 1
     assert restored_states(copy) == {"a": "old folder" if moment == 3 else "heir", "b": 1}
     back_up(data if moment == 3 else heir, copy)
+
+
+def test_a_target_that_is_far_behind_is_not_said_to_be_newer(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("cellkeep.store_sqlite.incremental.ownership._MOST_PAGES", 2)
+    for number in range(4):
+        write(data, a=number)
+        Backup(Folder(data), FolderTarget(copy := tmp_path / "copy")).run(lambda *_: None)
+        if number == 0:
+            shutil.copytree(copy, tmp_path / "moved")
+    assert "or over 100 rounds ago" in try_to_back_up(data, tmp_path / "moved").stderr

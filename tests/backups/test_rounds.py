@@ -1,15 +1,10 @@
 """What an incremental backup copies, and what comes back from it."""
 
-import json
 import os
-import shutil
 
 import pytest
 
 from cellkeep import open_runtime_blocking, tool
-from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.incremental.rounds import Backup
-from cellkeep.store_sqlite.incremental.targets import FolderTarget
 from cellkeep.testing import call, open_test_runtime
 from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
 from tests.cells import bank
@@ -89,97 +84,6 @@ async def test_one_session_comes_back_with_its_children(data, tmp_path, autojump
         assert (await transcript(runtime.session("s")))[-1] == ("assistant", "done")
         assert (await runtime.session("other").snapshot()).state == "new"
     succeeds("verify", "--data", data)
-
-
-@pytest.mark.parametrize("harm", ["a page", "the header", "the file"])
-def test_a_damaged_session_keeps_its_last_good_copy(data, tmp_path, harm):
-    write(data, a=1, b=1)
-    back_up(data, copy := tmp_path / "copy")
-    write(data, a="x" * 9000, b=2)
-    content = (path := Folder(data).session_path("a")).read_bytes()
-    path.write_bytes(content[:-4096] + bytes(4096) if harm == "a page" else bytes(len(content)))
-    if harm == "the file":
-        path.unlink()
-    outcome = try_to_back_up(data, copy)
-    (problem,) = json.loads(outcome.stdout)["problems"]
-    assert (outcome.returncode, problem.startswith("'a' ")) == (1, True)
-    assert problem in cli("restore", copy, "--data", tmp_path / "new").stdout
-    assert states_in(tmp_path / "new") == {"a": 1, "b": 2}
-    succeeds("restore", copy, "--session", "a", "--replace", "--data", data)
-    assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 2})
-
-
-def test_a_restore_names_what_is_damaged_and_brings_back_the_rest(data, tmp_path):
-    write(data, a=1, b=1)
-    with open_runtime_blocking(data) as runtime:
-        artifact = runtime.session("b").add_artifact(b"bytes")
-    back_up(data, copy := tmp_path / "copy")
-    next(copy.glob("copies/*/a-*")).write_bytes(b"rot")
-    next(copy.glob(f"copies/*/*{artifact.hash}")).write_bytes(b"rot")
-    outcome = cli("restore", copy, "--data", tmp_path / "new")
-    assert (outcome.returncode, outcome.stdout.count("missing or damaged")) == (1, 2)
-    assert states_in(tmp_path / "new") == {"b": 1}
-    # Or it would delete the session that it lacks.
-    assert "another data folder" in try_to_back_up(tmp_path / "new", copy).stderr
-
-
-@pytest.mark.parametrize("page", [0, 1, 2])
-def test_a_damaged_catalog_is_worked_around_and_mended(data, tmp_path, page):
-    for states in ({"a": 1, "b": 1}, {"a": 2}, {"c": 3}):
-        write(data, **states)
-        back_up(data, copy := tmp_path / "copy")
-    sorted(copy.glob("catalog/*"))[page].write_bytes(b"rot")
-    assert (
-        "catalog is missing or damaged" in cli("restore", copy, "--data", tmp_path / "new").stdout
-    )
-    assert states_in(tmp_path / "new") == states_in(data)
-    assert (back_up(data, copy), restored_states(copy)) == ((3, 0, 0), states_in(data))
-
-
-def test_a_restore_uses_the_copies_of_a_round_whose_page_was_lost(data, tmp_path):
-    for states in ({"a": 1, "b": 1}, {"a": 2, "c": 3}):
-        write(data, **states)
-        back_up(data, copy := tmp_path / "copy")
-    max(copy.glob("catalog/*")).unlink()
-    outcome = cli("restore", copy, "--data", tmp_path / "new")
-    assert "catalog is missing or damaged" in outcome.stdout
-    assert states_in(tmp_path / "new") == states_in(data)
-
-
-def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path):
-    write(data, a=1, b=1)
-    backup = Backup(Folder(data), FolderTarget(copy := tmp_path / "copy"))
-    backup.run(lambda done, total: None)
-    Folder(data).session_path("a").unlink()
-    assert backup.run(lambda done, total: None).problems == [
-        "'a' is in the index, and its file is gone."
-    ]
-    cli("restore", copy, "--data", tmp_path / "new")
-    assert states_in(tmp_path / "new") == {"a": 1, "b": 1}
-
-
-def test_a_lost_file_is_not_taken_for_a_deletion(data, tmp_path):
-    write(data, a=1, b=1)
-    back_up(data, copy := tmp_path / "copy")
-    Folder(data).session_path("a").unlink()
-    succeeds("verify", "--rebuild-index", "--data", data)
-    for _ in range(2):
-        assert "--forget-missing" in try_to_back_up(data, copy).stdout
-    succeeds("restore", copy, "--session", "a", "--data", tmp_path / "new")
-    succeeds("backup", "--incremental", "--forget-missing", copy, "--data", data)
-    assert restored_states(copy) == {"b": 1}
-
-
-def test_what_the_target_lost_or_the_folder_had_damaged_is_copied_again(data, tmp_path):
-    with open_runtime_blocking(data) as runtime:
-        runtime.session("a").add_artifact(b"bytes")
-    (blob := next(data.glob("sessions/*/*.artifacts/*"))).write_bytes(b"rot")
-    copy = tmp_path / "copy"
-    assert "damaged artifact" in try_to_back_up(data, copy).stdout
-    blob.write_bytes(b"bytes")
-    assert back_up(data, copy) == (1, 1, 0)
-    shutil.rmtree(copy / "copies")
-    assert (back_up(data, copy), restored_states(copy)) == ((1, 1, 0), {"a": {}})
 
 
 async def test_a_replaced_session_s_newer_children_are_named(data, tmp_path, autojump_clock):
