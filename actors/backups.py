@@ -1,6 +1,7 @@
 """A server's backups, on a schedule."""
 
 import functools
+import logging
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -32,7 +33,8 @@ async def _back_up_every(seconds: float, backup: Backup, metrics: Metrics) -> No
         try:
             done = await trio.to_thread.run_sync(backup.run, _go_on, abandon_on_cancel=True)
         except CellkeepError as error:
-            log.error("The backup failed, and will be tried again. %s", error.message)
+            level = logging.WARNING if error.cause == "backup_under_way" else logging.ERROR
+            log.log(level, "The backup failed, and will be tried again. %s", error.message)
         except Exception:
             log.exception("The backup failed, and will be tried again.")
         else:

@@ -227,8 +227,9 @@ class Actor:
 
     def _commit(self, batch: Batch) -> Batch:
         if batch.wrote:
-            self._around.wake_index.mark(batch.view)
+            self._around.wake_index.mark(batch.view, is_new=not self._file.exists)
             self._platform.commit(self._file, batch)
+            self._around.wake_index.note_committed(self.session_id)
         return batch
 
     def _publish(self, batch: Batch) -> None:
@@ -286,8 +287,8 @@ class Actor:
             request.give(Deleted(True))
 
     def _remove_files(self) -> None:
-        self._file.remove()
-        self._around.wake_index.forget(self.session_id)
+        with self._around.wake_index.removing(self.session_id):
+            self._file.remove()
 
     async def _reset(self, error: Exception) -> None:
         """Forget what is in memory, as a crash would. The next request opens the file again."""

@@ -5,13 +5,13 @@ be woken at once, before its first write, and the mark is cleared when it sleeps
 """
 
 import contextlib
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.index import Index
+from cellkeep.store_sqlite.disk.index import Index, is_mark
 from cellkeep.store_sqlite.disk.index_entries import scan
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
-from cellkeep.store_sqlite.values.errors import CellkeepError
+from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 
 
 class WakeIndex:
@@ -21,13 +21,16 @@ class WakeIndex:
         self._folder = folder
         self._index = index
         self._marked: set[str] = set()
+        # The marked sessions that are being made or deleted. Any other that lacks a file lost it.
+        self._may_lack_file: set[str] = set()
         # The sessions whose files may be ahead of the index, with their views once those are read.
         self._ahead: dict[str, View | None] = {}
 
     def open(self) -> list[tuple[str, float]]:
         """Each session that has work, and when to wake it."""
         waking = self._index.open()
-        self._marked = {session_id for session_id, due in waking if due == AT_ONCE}
+        self._marked = {session_id for session_id, due in waking if is_mark(due)}
+        self._may_lack_file = {session_id for session_id, due in waking if due == AT_ONCE}
         self._ahead = dict.fromkeys(self._marked)
         return waking
 
@@ -45,22 +48,44 @@ class WakeIndex:
     def is_marked(self, session_id: str) -> bool:
         return session_id in self._marked
 
-    def mark(self, view: View) -> None:
-        if not self.is_marked(view.head.id):
-            self._store(view.head.id, view, AT_ONCE)
-        self._ahead[view.head.id] = None
+    def mark(self, view: View, *, is_new: bool) -> None:
+        if not self.is_marked(session_id := view.head.id):
+            if is_new:
+                self._may_lack_file.add(session_id)
+            self._store(session_id, view, AT_ONCE, is_new=is_new)
+        self._ahead[session_id] = None
+
+    def note_committed(self, session_id: str) -> None:
+        self._may_lack_file.discard(session_id)
 
     def note_asleep(self, view: View) -> None:
         """Replace the mark with the time at which the session really needs waking."""
-        exists = view.head.epoch is not None
-        self._store(view.head.id, view if exists else None, view.wake_at)
+        session_id, exists = view.head.id, view.head.epoch is not None
+        if exists or session_id in self._may_lack_file:
+            self._may_lack_file.discard(session_id)
+            self._store(session_id, view if exists else None, view.wake_at)
+        else:
+            # Its file was lost. Without its row, a backup would delete its copy too.
+            self._marked.discard(session_id)
+            self._index.set_wake_at(session_id, None)
+            self._ahead.pop(session_id, None)
 
-    def forget(self, session_id: str) -> None:
+    @contextlib.contextmanager
+    def removing(self, session_id: str) -> Iterator[None]:
+        """Forget a session whose file the block removes, also if a crash comes between."""
+        self._may_lack_file.add(session_id)
+        with contextlib.suppress(StorageError):  # On a full disk, the removal makes room.
+            self._index.set_wake_at(session_id, AT_ONCE)
+            self._marked.add(session_id)
+        yield
         self._store(session_id, None, None)
+        self._may_lack_file.discard(session_id)
 
-    def _store(self, session_id: str, view: View | None, wake_at: float | None) -> None:
+    def _store(
+        self, session_id: str, view: View | None, wake_at: float | None, *, is_new: bool = False
+    ) -> None:
         self._marked.discard(session_id)
-        self._index.store(session_id, view, wake_at)
+        self._index.store(session_id, view, wake_at, is_new=is_new)
         self._ahead.pop(session_id, None)
         if view is not None and wake_at == AT_ONCE:
             self._marked.add(session_id)

@@ -2,6 +2,9 @@
 
 The index cannot commit together with a session, so it errs towards waking: a session is marked
 before its first write of each wake, and the mark is cleared when it sleeps.
+
+A mark is a `wake_at` of `AT_ONCE` while the session is being made or deleted, and so may lack a
+file. Otherwise it is `_MARK_WITH_FILE`, and a missing file was lost. A backup relies on this.
 """
 
 import contextlib
@@ -28,14 +31,14 @@ from cellkeep.store_sqlite.disk.index_entries import (
     pending_in,
     scan,
 )
-from cellkeep.store_sqlite.disk.session_file import View
+from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
 
 _log = logging.getLogger("cellkeep")
 
 _VERSION = 2
-_LONG_OVERDUE = 1.0
+_MARK_WITH_FILE = -1.0
 _SCHEMA = """
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, status TEXT NOT NULL DEFAULT 'new', agent TEXT, parent TEXT,
@@ -52,6 +55,10 @@ CREATE INDEX pending_in_order ON pending (asked_at, id, seq);
 """
 
 
+def is_mark(wake_at: float | None) -> bool:
+    return wake_at in (AT_ONCE, _MARK_WITH_FILE)
+
+
 def page_query(before: tuple[float, str], filters: Filters, limit: int) -> tuple[str, list[Any]]:
     """The sessions that pass the filters, the most recently written first."""
     passes, values = filters.as_sql()
@@ -65,6 +72,8 @@ class _Write:
     session_id: str
     view: View | None
     wake_at: float | None
+    is_new: bool = False
+    keeps_row: bool = False
     done: bool = False
     error: StorageError | None = None
 
@@ -135,21 +144,23 @@ class Index:
         self._db.execute("COMMIT")
         durable.sync_path(self._folder.root)
 
-    def store(self, session_id: str, view: View | None, wake_at: float | None) -> None:
+    def store(
+        self, session_id: str, view: View | None, wake_at: float | None, *, is_new: bool = False
+    ) -> None:
         """Durably replace what is known of a session. With no `view`, forget the session."""
-        write = _Write(session_id, view, wake_at)
+        self._submit(_Write(session_id, view, wake_at, is_new=is_new))
+
+    def set_wake_at(self, session_id: str, wake_at: float | None) -> None:
+        """Change only that, if the session is listed. `AT_ONCE` here lets it lack a file."""
+        self._submit(_Write(session_id, None, wake_at, keeps_row=True))
+
+    def _submit(self, write: _Write) -> None:
         self._waiting.append(write)
         with self._lock:
             if not write.done:
                 self._commit_waiting()
         if write.error is not None:
             raise write.error
-
-    def wake_if_listed(self, session_id: str) -> bool:
-        """Have it woken at the next start. Unlike a mark, this keeps its row if it has no file."""
-        query = "UPDATE sessions SET wake_at = min(coalesce(wake_at, ?1), ?1) WHERE id = ?2"
-        with self._lock, durable.storage_errors("the index"):
-            return self._db.execute(query, (_LONG_OVERDUE, session_id)).rowcount > 0
 
     def _commit_waiting(self) -> None:
         writes = self._waiting[:]
@@ -170,12 +181,16 @@ class Index:
 
     def _write(self, write: _Write) -> None:
         db, id = self._db, write.session_id
+        if write.keeps_row:
+            db.execute("UPDATE sessions SET wake_at = ? WHERE id = ?", (write.wake_at, id))
+            return
         db.execute("DELETE FROM labels WHERE id = ?", (id,))
         db.execute("DELETE FROM pending WHERE id = ?", (id,))
         if write.view is None:
             db.execute("DELETE FROM sessions WHERE id = ?", (id,))
             return
-        entry = IndexEntry.of(write.view, write.wake_at)
+        is_mark_with_file = write.wake_at == AT_ONCE and not write.is_new
+        entry = IndexEntry.of(write.view, _MARK_WITH_FILE if is_mark_with_file else write.wake_at)
         row = *attrs.astuple(entry, recurse=False)[:-1], write.view.head.labels
         db.execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
         for label in entry.labels.items():
@@ -195,6 +210,10 @@ class Index:
             f"The index is damaged ({error}). Restart the server to have it rebuilt.",
             cause="damaged_index",
         )
+
+    def expects_a_file(self, session_id: str) -> bool:
+        query = "SELECT 1 FROM sessions WHERE id = ? AND wake_at IS NOT ?"
+        return bool(self._read(query, [session_id, AT_ONCE]))
 
     def page(self, before: tuple[float, str], filters: Filters, limit: int) -> list[IndexEntry]:
         return [entry_from(row) for row in self._read(*page_query(before, filters, limit))]

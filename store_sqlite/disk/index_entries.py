@@ -10,7 +10,7 @@ import attrs
 
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.connections import begin_reading, connect
-from cellkeep.store_sqlite.disk.session_file import OUTLOOK, View, read_inbox
+from cellkeep.store_sqlite.disk.session_file import AT_ONCE, OUTLOOK, View, read_inbox
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import PendingCall, SessionStatus
 
@@ -45,8 +45,8 @@ class IndexEntry:
 
 
 def entry_from(row: Any) -> IndexEntry:
-    """The first release's index has no column for labels."""
-    fields: list[Any] = [*row[:7], *map(codec.decode, row[7:])]
+    """The first release's index has no column for labels. Both kinds of mark read as `AT_ONCE`."""
+    fields: list[Any] = [*row[:6], row[6] and max(row[6], AT_ONCE), *map(codec.decode, row[7:])]
     return IndexEntry(*fields)
 
 

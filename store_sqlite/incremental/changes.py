@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.connections import connect
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.session_file import AT_ONCE
+from cellkeep.store_sqlite.disk.index import is_mark
 from cellkeep.store_sqlite.incremental.catalog import Entry
 from cellkeep.store_sqlite.maintenance.copies import reading
 from cellkeep.store_sqlite.values.errors import StorageError
@@ -22,7 +22,7 @@ def changed_sessions(folder: Folder, copied: Mapping[str, Entry]) -> list[str]:
         ):
             unlisted.discard(id)
             listed += 1
-            if (entry := copied.get(id)) is not None and wake_at == AT_ONCE:
+            if (entry := copied.get(id)) is not None and is_mark(wake_at):
                 marked[id] = entry.updated_at  # Its file may be ahead of the index.
             elif entry is None or entry.updated_at != updated_at:
                 changed.append(id)

@@ -205,7 +205,7 @@ class _Round:
         """A session with no file was deleted only if the index saw it go. Return the stamp."""
         listed = changes.wake_times(self._folder, self._absent)
         for id, wake_at in listed.items():
-            # A marked session is being made or deleted just now.
+            # With that mark, it is being made or deleted just now.
             if wake_at != AT_ONCE and not self._folder.session_path(id).exists():
                 self._problems.append(
                     f"{id!r} is in the index, and its file is gone. Restore it, or give it up"

@@ -82,13 +82,11 @@ def adopt(
         index.open()
         for done, id in enumerate(reversed(ids), 1):
             view = View(renew(staged.session_path(id)))
-            # If the copy fails, a marked session with no file is taken for a deleted one.
-            if not index.wake_if_listed(id):
-                index.store(id, view, AT_ONCE)
+            index.store(id, view, AT_ONCE, is_new=not index.expects_a_file(id))
             if folder.replicated_mark.exists():
                 copy_artifacts_in(staged.session_path(id))
             copy_session(staged.session_path(id), folder.session_path(id))
-            index.store(id, view, AT_ONCE)
+            index.store(id, view, AT_ONCE)  # From now on, a missing file is a lost one.
             progress(done, len(ids))
     return [
         f"The sub-agent's session {id!r} is newer than the copy, and now has no parent."

@@ -5,13 +5,19 @@ import json
 import shutil
 
 import pytest
+import trio
 
-from cellkeep import StorageError, open_runtime_blocking
+from cellkeep import Limits, StorageError, open_runtime_blocking, tool
+from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.session_file import SessionFile
 from cellkeep.store_sqlite.incremental.restoring import restore_one
 from cellkeep.store_sqlite.incremental.rounds import Backup
 from cellkeep.store_sqlite.incremental.targets import FolderTarget
+from cellkeep.store_sqlite.maintenance.copies import copy_session
+from cellkeep.testing import call, open_test_runtime
 from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
+from tests.support.helpers import scripted
 from tests.support.processes import cli, succeeds
 
 
@@ -130,6 +136,76 @@ def test_a_restore_that_fails_leaves_the_copy_for_the_next(
     assert try_to_back_up(data, copy).returncode == 1
     succeeds("restore", copy, "--session", "a", "--data", data)
     assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 1})
+
+
+@pytest.mark.parametrize("why", ["a crash", "a stop in mid-turn", "a restore", "being new"])
+async def test_a_file_that_is_lost_while_marked_keeps_its_copy(data, tmp_path, autojump_clock, why):
+    @tool
+    async def slow() -> None:
+        await trio.sleep_forever()
+
+    agents, copy = [scripted(call("slow"), tools=[slow])], tmp_path / "copy"
+    if why in ("a crash", "a restore"):
+        write(data, a=0)
+    with open_runtime_blocking(data, agents, limits=Limits(shutdown_grace_seconds=0)) as runtime:
+        (session := runtime.session("a")).set_labels({"is": "awake"})
+        if why == "a stop in mid-turn":
+            session.execute("go")
+        back_up(data, copy)
+        if why == "a crash":
+            shutil.copytree(data, data := tmp_path / "as a crash leaves it")
+        if why == "being new":
+            Folder(data).session_path("a").unlink()
+            with pytest.raises(StorageError):
+                session.snapshot()
+            session.snapshot()
+    if why == "a restore":
+        succeeds("restore", copy, "--session", "a", "--replace", "--data", data)
+    durable.remove_database(Folder(data).session_path("a"))
+    for _ in range(2):
+        assert "its file is gone" in cli("verify", "--data", data).stdout
+        assert "its file is gone" in try_to_back_up(data, copy).stdout
+        async with open_test_runtime(agents, path=data):
+            await trio.sleep(3600)
+    succeeds("restore", copy, "--session", "a", "--data", data)
+
+
+@pytest.mark.parametrize("has_slept", [False, True])
+async def test_a_crash_just_after_a_deletion_s_file_went_is_no_loss(
+    data, tmp_path, autojump_clock, monkeypatch, has_slept
+):
+    remove, crashed = SessionFile.remove, tmp_path / "as a crash leaves it"
+    monkeypatch.setattr(
+        SessionFile, "remove", lambda file: (remove(file), shutil.copytree(data, crashed))
+    )
+    async with open_test_runtime(path=data) as runtime:
+        await runtime.session("a").save_state(1, 0)
+        back_up(data, copy := tmp_path / "copy")
+        await trio.sleep(3600 * has_slept)
+        await runtime.session("a").delete()
+    succeeds("verify", "--data", crashed)
+    async with open_test_runtime(path=crashed):
+        await trio.sleep(3600)
+    assert back_up(crashed, copy) == (0, 0, 1)
+
+
+def test_a_restore_that_is_cut_off_once_its_file_is_in_place_is_listed(data, tmp_path, monkeypatch):
+    def label(version):
+        with open_runtime_blocking(data) as runtime:
+            runtime.session("a").set_labels({"version": version})
+
+    def copy_and_stop(*paths):
+        copy_session(*paths)
+        raise StorageError("Killed.")
+
+    label("old")
+    back_up(data, copy := tmp_path / "copy")
+    label("new")
+    monkeypatch.setattr("cellkeep.store_sqlite.maintenance.adoption.copy_session", copy_and_stop)
+    with pytest.raises(StorageError):
+        restore_one(FolderTarget(copy), Folder(data), "a", lambda *_: None, replace=True)
+    with open_runtime_blocking(data) as runtime:
+        assert [each.labels for each in runtime.sessions().sessions] == [{"version": "old"}]
 
 
 def test_a_damaged_file_that_is_moved_aside_after_a_rebuild_keeps_its_copy(data, tmp_path):
