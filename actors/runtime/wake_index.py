@@ -74,9 +74,11 @@ class WakeIndex:
     def removing(self, session_id: str) -> Iterator[None]:
         """Forget a session whose file the block removes, also if a crash comes between."""
         self._may_lack_file.add(session_id)
-        with contextlib.suppress(StorageError):  # On a full disk, the removal makes room.
+        try:
             self._index.set_wake_at(session_id, AT_ONCE)
-            self._marked.add(session_id)
+        except StorageError as error:
+            if error.cause != "disk_full":  # Then the removal is what makes room.
+                raise
         yield
         self._store(session_id, None, None)
         self._may_lack_file.discard(session_id)

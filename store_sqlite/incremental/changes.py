@@ -29,7 +29,8 @@ def changed_sessions(folder: Folder, copied: Mapping[str, Entry]) -> list[str]:
     changed += [
         id for id, time in marked.items() if not time or _last_written_at(folder, id) != time
     ]
-    if folder.count_sessions() < listed:
+    # In a replicated folder a deletion leaves an emptied file, which spoils the count.
+    if folder.replicated_mark.exists() or folder.count_sessions() < listed:
         changed += [id for id in copied if not folder.session_path(id).exists()]
     return sorted({*changed, *unlisted})
 

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import sqlite3
 
 import pytest
 import trio
@@ -10,6 +11,7 @@ import trio
 from cellkeep import Limits, StorageError, open_runtime_blocking, tool
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from cellkeep.store_sqlite.incremental.restoring import restore_one
 from cellkeep.store_sqlite.incremental.rounds import Backup
@@ -76,8 +78,13 @@ def test_a_restore_uses_the_copies_of_a_round_whose_page_was_lost(data, tmp_path
     assert states_in(tmp_path / "new") == states_in(data)
 
 
-def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path):
-    write(data, a=1, b=1)
+@pytest.mark.parametrize("is_replicated", [False, True])
+def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path, is_replicated):
+    write(data)
+    if is_replicated:
+        Folder(data).replicated_mark.touch()
+    write(data, a=1, b=1, deleted=1)
+    write(data, deleted=None)
     backup = Backup(Folder(data), FolderTarget(copy := tmp_path / "copy"))
     backup.run(lambda done, total: None)
     Folder(data).session_path("a").unlink()
@@ -187,6 +194,24 @@ async def test_a_crash_just_after_a_deletion_s_file_went_is_no_loss(
     async with open_test_runtime(path=crashed):
         await trio.sleep(3600)
     assert back_up(crashed, copy) == (0, 0, 1)
+
+
+async def test_a_deletion_that_the_index_could_not_note_is_finished_later(
+    data, autojump_clock, monkeypatch
+):
+    def fail(*_):
+        raise sqlite3.OperationalError("database is locked")
+
+    write(data, a=1)
+    async with open_test_runtime(path=data) as runtime:
+        await runtime.session("a").set_labels({"is": "awake"})
+        with monkeypatch.context() as patch:
+            patch.setattr(Index, "_write", fail)
+            with pytest.raises(StorageError):
+                await runtime.session("a").delete()
+        await trio.sleep(3600)
+        assert not (await runtime.sessions()).sessions
+    succeeds("verify", "--data", data)
 
 
 def test_a_restore_that_is_cut_off_once_its_file_is_in_place_is_listed(data, tmp_path, monkeypatch):
