@@ -5,6 +5,9 @@ import os
 import pytest
 
 from cellkeep import open_runtime_blocking, tool
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.targets import FolderTarget
 from cellkeep.testing import call, open_test_runtime
 from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
 from tests.cells import bank
@@ -52,11 +55,12 @@ def test_a_backup_leaves_nothing_beside_sleeping_sessions(data, tmp_path):
 
 
 def test_the_catalog_stays_short(data, tmp_path):
+    backup = Backup(Folder(data), FolderTarget(tmp_path / "copy"))
     with open_runtime_blocking(data) as runtime:
         runtime.session("quiet").save_state("still here", 0)
         for version in range(102):
             runtime.session("busy").save_state(version, version)
-            back_up(data, tmp_path / "copy")
+            assert backup.run(lambda *_: None).copied
     assert len(list(tmp_path.glob("copy/*/**/*.gz"))) == 2 + 2
     assert restored_states(tmp_path / "copy") == {"quiet": "still here", "busy": 101}
 

@@ -22,14 +22,16 @@ APP = Path(__file__).with_name("mixed_app.py")
 OPTIONS = "--log-level warning --limit idle_seconds=0.1 --limit recoveries=1000 --backup-every 2s"
 
 
-async def kill_under_load(folder, kills, *, power_cuts=False, sync=True, frameworks=False):
+async def kill_under_load(
+    folder, kills, *, power_cuts=False, sync=True, frameworks=False, quick=False
+):
     """Return what was counted, and the acknowledged writes that were lost."""
     dice, newcomers, numbers = random.Random(0), Newcomers(), itertools.count()
     disk = ForgetfulDisk(folder, dice) if power_cuts else None
     env = (disk.env if disk else {}) | ({"WITH_FRAMEWORKS": "1"} if frameworks else {})
     options = *OPTIONS.split(), "--backup-to", "disk/backup", "--sync" if sync else "--no-sync"
     server, tally = (
-        ServerProcess(APP, folder, *options, env=env, data="disk/data"),
+        ServerProcess(APP, folder, *options, env=env, data="disk/data", quick=quick),
         collections.Counter(),
     )
 

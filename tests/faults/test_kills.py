@@ -12,7 +12,7 @@ LOADS = {"turns", "transfers", "state", "artifact", "fork", "alarm", "deleted"}
 
 
 async def test_p7_p12_kills_under_load_lose_and_double_nothing(tmp_path):
-    counts, lost = await kill_under_load(tmp_path, 8)
+    counts, lost = await kill_under_load(tmp_path, 8, quick=True)
     assert (lost, LOADS - counts.keys(), counts["recoveries"] > 0) == ([], set(), True)
 
 

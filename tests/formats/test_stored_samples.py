@@ -18,7 +18,7 @@ from tests.support.processes import cli
 async def test_the_sample_opens_and_its_turns_finish(tmp_path, autojump_clock, version):
     shutil.unpack_archive(Path(__file__).with_name(f"format-{version}.zip"), tmp_path)
     assert cli("verify", "--data", tmp_path).returncode == 0
-    async with open_test_runtime(AGENTS, path=tmp_path) as runtime:
+    async with open_test_runtime(AGENTS, cells=[jar], path=tmp_path) as runtime:
         session = runtime.session("Zoë")
         snapshot = await session.snapshot()
         assert (snapshot.status, snapshot.state) == ("paused", {"plan": "basic"})
