@@ -20,7 +20,9 @@ def test_a_quick_batch_holds_every_promise_and_brings_every_two_features_togethe
     try:
         for seed in range(5000):
             if seed < 100 or draws_most_of(unmet, seed):
-                fingerprint, _, pairs = simulate(seed)
+                # Rare pairs meet sooner by themselves, unless they need a third feature.
+                others = set(FEATURES).difference(*unmet) if seed >= 100 and seed % 2 else ()
+                fingerprint, _, pairs = simulate(seed, others)
                 fingerprints.append(fingerprint)
                 unmet -= pairs
             if len(fingerprints) >= (400 if unmet else 100):
