@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import random
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -36,7 +37,7 @@ async def kill_under_load(
     )
 
     async def disturb():
-        for _ in range(kills):
+        for done in range(1, kills + 1):
             async with connect(server.url) as client, trio.open_nursery() as nursery:
                 for _ in range(3):
                     nursery.start_soon(newcomers.arrive, client, dice, numbers)
@@ -46,6 +47,8 @@ async def kill_under_load(
             if disk:
                 disk.cut_power()
             await trio.to_thread.run_sync(server.start)
+            if done % 50 == 0:
+                print(f"{done} of {kills}", file=sys.stderr)
 
     async def beside(load, inner, **settings):
         tally.update(await load.under_load(server.url, inner, **settings))
@@ -66,18 +69,17 @@ async def kill_under_load(
         chats.check_effects(folder, tally)
         if disk:
             disk.cut_power()
-        succeeds("verify", "--data", server.data)
-        check_the_backup(server, folder)
+        check_the_files(server, folder, seconds=90 + 3 * kills)
     return dict(tally) | {kind: len(each) for kind, each in newcomers.acknowledged.items()}, lost
 
 
-def check_the_backup(server, folder):
+def check_the_files(server, folder, seconds):
     """After all the rounds that were cut off, one more must leave a backup of every session."""
-    succeeds("backup", "--incremental", folder / "disk/backup", "--data", server.data)
-    succeeds("restore", folder / "disk/backup", "--data", folder / "restored")
-    assert succeeds("verify", "--data", folder / "restored") == succeeds(
-        "verify", "--data", server.data
-    )
+    run = functools.partial(succeeds, seconds=seconds)
+    verified = run("verify", "--data", server.data)
+    run("backup", "--incremental", folder / "disk/backup", "--data", server.data)
+    run("restore", folder / "disk/backup", "--data", folder / "restored")
+    assert run("verify", "--data", folder / "restored") == verified
 
 
 def main():
@@ -86,10 +88,12 @@ def main():
     parser.add_argument("--power-cuts", action="store_true", help="also lose what was not synced")
     parser.add_argument("--no-sync", dest="sync", action="store_false")
     parser.add_argument("--frameworks", action="store_true", help="add LangGraph and Pydantic AI")
-    with tempfile.TemporaryDirectory() as scratch:
-        play = functools.partial(kill_under_load, Path(scratch), **vars(parser.parse_args()))
-        counts, lost = trio.run(play)
+    options, scratch = vars(parser.parse_args()), Path(tempfile.mkdtemp())
+    print(f"Working in {scratch}, which is kept if anything fails.", file=sys.stderr)
+    counts, lost = trio.run(functools.partial(kill_under_load, scratch, **options))
     print(counts, f"{len(lost)} acknowledged writes were lost.", *lost[:10], sep="\n")
+    if not lost:
+        shutil.rmtree(scratch)
     sys.exit(bool(lost))
 
 

@@ -77,10 +77,10 @@ class Forked:
             os.kill(self.pid, number)
 
 
-def cli(*arguments, cwd=None, input="", env=None):
+def cli(*arguments, cwd=None, input="", env=None, seconds=90):
     arguments, env = list(map(str, arguments)), {**os.environ, **(env or {})}
     with _holding(input) as stdin, _holding("") as stdout, _holding("") as stderr:
-        code = Forked(arguments, cwd or os.getcwd(), env, (stdin, stdout, stderr)).wait(90)
+        code = Forked(arguments, cwd or os.getcwd(), env, (stdin, stdout, stderr)).wait(seconds)
         printed = (Path(stream.name).read_text() for stream in (stdout, stderr))
         return subprocess.CompletedProcess(arguments, code, *printed)
 

@@ -18,8 +18,8 @@ CELLKEEP = [sys.executable, "-m", "cellkeep"]
 _READ_AT_START = {"LD_PRELOAD", "PYTHONPATH"}
 
 
-def succeeds(*arguments):
-    outcome = cli(*arguments)
+def succeeds(*arguments, **settings):
+    outcome = cli(*arguments, **settings)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     return outcome.stdout
 
