@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import trio
 
@@ -60,7 +61,9 @@ async def kill_under_load(
         everything = functools.partial(beside, load, everything, **settings)
     server.start()
     try:
-        await everything()
+        # The server lives for about a second, which a client's usual pause would mostly miss.
+        with mock.patch("cellkeep.transport.client.link._LONGEST_BACKOFF", 0.25):
+            await everything()
         async with connect(server.url) as client:
             lost = await newcomers.losses(client)
     finally:
