@@ -58,7 +58,7 @@ class Forked:
         self._process = _CONTEXT.Process(target=_be_the_command, args=given, daemon=True)
         with _EXIT_CODES:
             self._process.start()
-        self.pid = self._process.pid
+        self.pid, self._arguments = self._process.pid, arguments
 
     def poll(self):
         with _EXIT_CODES:
@@ -69,7 +69,7 @@ class Forked:
             multiprocessing.connection.wait([self._process.sentinel], timeout)
         if (code := self.poll()) is None:
             self._process.kill()
-            raise TimeoutError("The command did not end.")
+            raise TimeoutError(f"cellkeep {self._arguments} did not end.")
         return code
 
     def send_signal(self, number):
