@@ -1,7 +1,8 @@
 """Operations that take more than one transaction."""
 
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import attrs
 from msgspec.structs import replace
@@ -13,8 +14,11 @@ from cellkeep.store_sqlite.disk import blobs
 from cellkeep.store_sqlite.rules import forks
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.board_records import Artifact
-from cellkeep.store_sqlite.values.errors import TooLargeError
+from cellkeep.store_sqlite.values.errors import StorageError, TooLargeError
 from cellkeep.store_sqlite.values.session_ids import check_session_id
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 async def fork(call: Call, to: str, *, checkpoint_id: Count | None = None) -> forks.Forked:
@@ -25,8 +29,10 @@ async def fork(call: Call, to: str, *, checkpoint_id: Count | None = None) -> fo
     `NotFoundError` if this session does not.
     """
     target = replace(call, session_id=check_session_id(to))
-    copy = await call.write(lambda tx: forks.read_copy(tx, checkpoint_id))
-    return await target.write(lambda tx: forks.write_copy(tx, copy, _blobs_of(call)))
+    return await _find_then_use_bytes(
+        lambda: call.write(lambda tx: forks.read_copy(tx, checkpoint_id)),
+        lambda copy: target.write(lambda tx: forks.write_copy(tx, copy, _blobs_of(call))),
+    )
 
 
 @attrs.frozen
@@ -53,15 +59,35 @@ async def read_artifact(
 
 async def open_artifact(call: Call, artifact_id: str) -> tuple[Artifact, BinaryIO]:
     kernel = call.kernel
-    artifact = await kernel.ask(
-        call.session_id, lambda tx: artifacts.find(tx, artifact_id), Lane.REQUEST
+
+    async def open_checked(artifact: Artifact) -> tuple[Artifact, BinaryIO]:
+        # Hashing a large file takes a while, and many at once would use up the storage threads.
+        async with kernel.services.limiter("hashing", 8):
+            return artifact, await kernel.platform.in_storage_thread(
+                blobs.open_checked, _blobs_of(call), artifact
+            )
+
+    return await _find_then_use_bytes(
+        lambda: kernel.ask(
+            call.session_id, lambda tx: artifacts.find(tx, artifact_id), Lane.REQUEST
+        ),
+        open_checked,
     )
-    # Hashing a large file takes a while, and many at once would use up the storage threads.
-    async with kernel.services.limiter("hashing", 8):
-        file = await kernel.platform.in_storage_thread(
-            blobs.open_checked, _blobs_of(call), artifact
-        )
-    return artifact, file
+
+
+async def _find_then_use_bytes(
+    find: Callable[[], Awaitable[T]], use: Callable[[T], Awaitable[R]]
+) -> R:
+    """Artifacts may be removed in between, so only the same damage twice in a row is real."""
+    damage = None
+    while True:
+        found = await find()
+        try:
+            return await use(found)
+        except StorageError as error:
+            if error.cause != "damaged" or error.message == damage:
+                raise
+            damage = error.message
 
 
 def _blobs_of(call: Call) -> Path:
