@@ -1,10 +1,13 @@
 """Operations that take more than one transaction."""
 
+import secrets
+import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import attrs
+import trio
 from msgspec.structs import replace
 
 from cellkeep.actors.api.call import Call
@@ -29,10 +32,26 @@ async def fork(call: Call, to: str, *, checkpoint_id: Count | None = None) -> fo
     `NotFoundError` if this session does not.
     """
     target = replace(call, session_id=check_session_id(to))
-    return await _find_then_use_bytes(
-        lambda: call.write(lambda tx: forks.read_copy(tx, checkpoint_id)),
-        lambda copy: target.write(lambda tx: forks.write_copy(tx, copy, _blobs_of(call))),
-    )
+    in_thread = call.kernel.platform.in_storage_thread
+    held = call.kernel.folder.staging / secrets.token_hex(16)
+
+    async def hold_bytes(copy: forks.SessionCopy) -> forks.SessionCopy:
+        if copy.artifacts:
+            await in_thread(blobs.hold, _blobs_of(call), copy.artifacts, held)
+        return copy
+
+    try:
+        copy = await _find_then_use_bytes(
+            lambda: call.write(lambda tx: forks.read_copy(tx, checkpoint_id)), hold_bytes
+        )
+        # The held files must stay until the actor is done with them.
+        with trio.CancelScope(shield=bool(copy.artifacts)):
+            forked = await target.write(lambda tx: forks.write_copy(tx, copy, held))
+        return forked
+    finally:
+        if held.exists():
+            with trio.CancelScope(shield=True):
+                await in_thread(lambda: shutil.rmtree(held, ignore_errors=True))
 
 
 @attrs.frozen
@@ -78,16 +97,15 @@ async def open_artifact(call: Call, artifact_id: str) -> tuple[Artifact, BinaryI
 async def _find_then_use_bytes(
     find: Callable[[], Awaitable[T]], use: Callable[[T], Awaitable[R]]
 ) -> R:
-    """Artifacts may be removed in between, so only the same damage twice in a row is real."""
-    damage = None
-    while True:
+    """Look again if the bytes are gone, since their artifact may have been removed meanwhile."""
+    for _ in range(blobs.LOOKS - 1):
         found = await find()
         try:
             return await use(found)
         except StorageError as error:
-            if error.cause != "damaged" or error.message == damage:
+            if error.cause != "damaged":
                 raise
-            damage = error.message
+    return await use(await find())
 
 
 def _blobs_of(call: Call) -> Path:

@@ -1,9 +1,7 @@
 """References to large things. The commit that adds a reference first makes its bytes durable."""
 
-import contextlib
 import hashlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +11,7 @@ from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Name
 from cellkeep.store_sqlite.values.board_records import Artifact
-from cellkeep.store_sqlite.values.errors import (
-    InvalidRequestError,
-    NotFoundError,
-    StorageError,
-    TooLargeError,
-)
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError, TooLargeError
 from cellkeep.store_sqlite.values.events import ArtifactChanged
 
 READ_TOOL = "read_artifact"
@@ -132,22 +125,8 @@ def attach(tx: Transaction, artifact: Artifact, content: bytes | Path) -> Artifa
 def keep_copy(tx: Transaction, hash: str, content: bytes | Path) -> None:
     """A replicator of SQLite files then carries the bytes, in the same commit as the reference."""
     if not tx.value("SELECT 1 FROM _ck_artifact_copies WHERE hash = ?", hash):
-        if isinstance(content, Path):
-            with taking_bytes(hash):
-                content = content.read_bytes()
-        tx.write("INSERT INTO _ck_artifact_copies VALUES (?, ?)", hash, content)
-
-
-@contextlib.contextmanager
-def taking_bytes(hash: str) -> Iterator[None]:
-    """Say that the artifact is damaged, and not the disk, if the block finds no file."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise StorageError(
-            f"The bytes of the artifact with the hash {hash} are missing. Add them again.",
-            cause="damaged",
-        ) from error
+        data = content if isinstance(content, bytes) else content.read_bytes()
+        tx.write("INSERT INTO _ck_artifact_copies VALUES (?, ?)", hash, data)
 
 
 def read_copy(tx: Transaction, hash: str) -> bytes:

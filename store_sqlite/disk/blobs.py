@@ -9,12 +9,17 @@ import hashlib
 import os
 import secrets
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import StorageError
+
+# A live session can drop an artifact after its reference was read, and add it again later.
+# So bytes count as lost only if they are missing after this many looks at the references.
+LOOKS = 8
 
 
 def folder_for(session_path: Path) -> Path:
@@ -29,14 +34,30 @@ def place(folder: Path, hash: str, content: bytes | Path) -> None:
     durable.make_directory(folder)
     staged = folder / f"{hash}.tmp"
     staged.unlink(missing_ok=True)
+    _link(content, staged)
+    staged.rename(folder / hash)
+    durable.sync_path(folder)
+
+
+def hold(folder: Path, artifacts: Iterable[Artifact], into: Path) -> None:
+    """Give the bytes a second name, which lasts if their session drops them."""
+    with durable.storage_errors(into):
+        durable.make_directory(into)
+        for artifact in artifacts:
+            try:
+                if not (into / artifact.hash).exists():
+                    _link(folder / artifact.hash, into / artifact.hash)
+            except FileNotFoundError:
+                raise _damaged(artifact) from None
+
+
+def _link(source: Path, target: Path) -> None:
     try:
-        os.link(content, staged)
+        os.link(source, target)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP):
             raise
-        copy(content, staged)
-    staged.rename(folder / hash)
-    durable.sync_path(folder)
+        copy(source, target)
 
 
 def copy(source: Path, target: Path, *, named: bool = True) -> None:
@@ -61,20 +82,23 @@ def sweep(folder: Path, referenced: set[str]) -> None:
 
 def open_checked(folder: Path, artifact: Artifact) -> BinaryIO:
     """Open an artifact's file, once its bytes have been seen to match their hash."""
-    damaged = StorageError(
-        f"The bytes of artifact {artifact.id} are missing or damaged. Add them again.",
-        cause="damaged",
-    )
     with durable.storage_errors(f"artifact {artifact.id}"), contextlib.ExitStack() as on_failure:
         try:
             file = on_failure.enter_context(open(folder / artifact.hash, "rb"))
         except FileNotFoundError:
-            raise damaged from None
+            raise _damaged(artifact) from None
         if hashlib.file_digest(file, "sha256").hexdigest() != artifact.hash:
-            raise damaged
+            raise _damaged(artifact)
         file.seek(0)
         on_failure.pop_all()
     return file
+
+
+def _damaged(artifact: Artifact) -> StorageError:
+    return StorageError(
+        f"The bytes of artifact {artifact.id} are missing or damaged. Add them again.",
+        cause="damaged",
+    )
 
 
 class Upload:

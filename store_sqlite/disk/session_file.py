@@ -271,8 +271,9 @@ class SessionFile:
         """Make the batch durable. After a failure here only `close` may follow."""
         assert self._db is not None
         assert self._db.in_transaction
-        if batch.blobs:
-            self._place_blobs(batch)
+        for hash, content in batch.blobs:
+            with durable.storage_errors(f"the artifacts of {self._name}"):
+                blobs.place(blobs.folder_for(self._path), hash, content)
         try:
             # `execute` would give up the GIL, and fight to get it back, four more times.
             self._db.commit()
@@ -296,18 +297,6 @@ class SessionFile:
                 self.close()
         if self._is_exclusive:
             self.close()  # There is room again, so the next connection can be an ordinary one.
-
-    def _place_blobs(self, batch: Batch) -> None:
-        folder = blobs.folder_for(self._path)
-        with durable.storage_errors(f"the artifacts of {self._name}"):
-            try:
-                for hash, content in batch.blobs:
-                    with artifacts.taking_bytes(hash):
-                        blobs.place(folder, hash, content)
-            except StorageError:
-                if not self.exists:  # No sleep would come to clear a fork that was never made.
-                    blobs.sweep(folder, set())
-                raise
 
     def _write_first_image(self, memory: sqlite3.Connection) -> None:
         image = bytearray(memory.serialize())

@@ -9,15 +9,21 @@ from pathlib import Path
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.incremental.catalog import Entry, artifact_name, database_name
-from cellkeep.store_sqlite.maintenance.copies import copy_database, reading
+from cellkeep.store_sqlite.incremental.catalog import Entry, artifact_name, database_name, prefix_of
+from cellkeep.store_sqlite.maintenance.copies import copy_with_artifacts, reading
 from cellkeep.store_sqlite.values.errors import StorageError
 
 
 def pack(folder: Folder, id: str, held: set[str], into: Path) -> tuple[Entry, list[str]]:
     """Put in `into` the copies that are not `held`. Also name the artifacts that are damaged."""
     source, plain, packed = folder.session_path(id), into / "plain.sqlite", into / "packed"
-    copy_database(source, plain)
+
+    def take(file: Path) -> None:
+        if (name := artifact_name(id, file.name)) not in held:
+            shutil.copyfile(file, into / name)
+
+    (into / prefix_of(id)).parent.mkdir(parents=True, exist_ok=True)
+    copy_with_artifacts(source, plain, take)
     with reading(plain, frozen=True) as tx:
         # A file that has rotted must not take the place of its last good copy.
         if tx.value("PRAGMA quick_check(1)") != "ok" or tx.head.id != id:
@@ -30,16 +36,9 @@ def pack(folder: Folder, id: str, held: set[str], into: Path) -> tuple[Entry, li
     ):
         shutil.copyfileobj(reader, writer)
     plain.unlink()
-    digest, missing = _hash_of(packed), []
-    name = into / database_name(id, digest)
-    name.parent.mkdir(parents=True, exist_ok=True)
-    packed.rename(name)
-    for hash in hashes:
-        if artifact_name(id, hash) not in held:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(blobs.folder_for(source) / hash, into / artifact_name(id, hash))
-            if not _is_intact(into / artifact_name(id, hash), hash):
-                missing.append(hash)
+    packed.rename(into / database_name(id, digest := _hash_of(packed)))
+    new = [hash for hash in hashes if artifact_name(id, hash) not in held]
+    missing = [hash for hash in new if not _is_intact(into / artifact_name(id, hash), hash)]
     present = tuple(hash for hash in hashes if hash not in missing)
     return Entry(None if missing else updated_at, digest, present), missing
 

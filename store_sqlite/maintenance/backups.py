@@ -8,7 +8,7 @@ from pathlib import Path
 
 import attrs
 
-from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.maintenance import adoption
@@ -102,5 +102,6 @@ def _copy_all(
                     raise
                 problems.append(f"Left out: {error.message}")
             durable.remove_database(copy)
+            blobs.sweep(blobs.folder_for(copy), set())
         progress(done, len(paths))
     return Copied(count, problems)

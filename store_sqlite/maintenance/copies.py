@@ -63,24 +63,43 @@ def _copy_pages(source: Path, target: Path, *, frozen: bool) -> None:
             tx.db.backup(copy)
 
 
+def copy_with_artifacts(source: Path, target: Path, take: Callable[[Path], object]) -> set[str]:
+    """`copy_database`, and `take` each artifact's file. Give the hashes that were taken.
+
+    If a file is gone, the session may have dropped it, so the database is copied again.
+    """
+    taken: set[str] = set()
+    for _ in range(blobs.LOOKS):
+        copy_database(source, target)
+        with reading(target, frozen=True) as tx:
+            hashes = artifacts.hashes(tx)
+        for hash in sorted(hashes - taken):
+            with contextlib.suppress(FileNotFoundError):
+                take(blobs.folder_for(source) / hash)
+                taken.add(hash)
+        if hashes <= taken:
+            break
+    return taken
+
+
 def copy_session(source: Path, target: Path) -> list[str]:
     """Copy a session as of one commit, and say which of its artifacts had no bytes to copy."""
-    staged, problems = target.with_suffix(".tmp"), []
-    with durable.storage_errors(source):
+    staged, folder = target.with_suffix(".tmp"), blobs.folder_for(target)
+    with durable.storage_errors(source), contextlib.ExitStack() as cleanup:
         durable.make_directory(target.parent)
-        copy_database(source, staged)
+        cleanup.callback(durable.remove_database, staged)
+        taken = copy_with_artifacts(
+            source, staged, lambda file: blobs.copy(file, folder / file.name)
+        )
         with reading(staged, frozen=True) as tx:
             session_id, hashes = tx.head.id, artifacts.hashes(tx)
-        for hash in hashes:
-            try:
-                blobs.copy(blobs.folder_for(source) / hash, blobs.folder_for(target) / hash)
-            except FileNotFoundError:
-                problems.append(f"{session_id!r} was copied without its missing artifact {hash}.")
+        for hash in taken - hashes:
+            (folder / hash).unlink()
         durable.sync_path(staged)
         durable.remove_database(target)
         staged.rename(target)
         durable.sync_path(target.parent)
-    return problems
+    return [f"{session_id!r} was copied without its missing artifact {h}." for h in hashes - taken]
 
 
 def copy_artifacts_in(path: Path) -> None:
@@ -88,7 +107,8 @@ def copy_artifacts_in(path: Path) -> None:
 
     def keep_copies(tx: Transaction) -> None:
         for hash in artifacts.hashes(tx):
-            artifacts.keep_copy(tx, hash, blobs.folder_for(path) / hash)
+            with durable.storage_errors(f"the artifact {hash} of {tx.head.id!r}"):
+                artifacts.keep_copy(tx, hash, blobs.folder_for(path) / hash)
 
     if blobs.folder_for(path).exists():
         rewrite(path, keep_copies)

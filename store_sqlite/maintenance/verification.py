@@ -16,6 +16,7 @@ from cellkeep.store_sqlite.maintenance.copies import Progress, reading
 from cellkeep.store_sqlite.rules import calls, transcript
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import events
+from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.store_sqlite.values.stored import StoredRun
 
@@ -118,10 +119,21 @@ def _check_transcript(tx: Transaction) -> Iterator[str]:
 
 def _check_artifacts(tx: Transaction, path: Path) -> Iterator[str]:
     for artifact in artifacts.list_artifacts(tx).artifacts:
+        if problem := _check_artifact(artifact, path):
+            yield problem
+
+
+def _check_artifact(artifact: Artifact, path: Path) -> str | None:
+    for _ in range(blobs.LOOKS):
         try:
             blobs.open_checked(blobs.folder_for(path), artifact).close()
+            return None
         except StorageError as error:
-            yield error.message
+            problem = error.message
+        with reading(path) as now:
+            if artifact.hash not in artifacts.hashes(now):
+                return None
+    return problem
 
 
 def _check_index(folder: Folder, paths: list[Path]) -> list[str]:

@@ -21,7 +21,7 @@ def data(request, tmp_path):
 
 
 def files_in(data):
-    return list(data.glob("sessions/*/*.artifacts/*"))
+    return [*data.glob("sessions/*/*.artifacts/*"), *data.glob(".cellkeep-staging/*")]
 
 
 async def contents(session):
@@ -55,6 +55,7 @@ async def outcomes_of(use, disturb, data):
                         outcomes.add(await use(runtime, session, artifact))
                     except NotFoundError:
                         outcomes.add("not found")
+    assert not list(data.glob(".cellkeep-staging/*"))
     return outcomes
 
 
@@ -98,10 +99,27 @@ async def test_a_fork_names_bytes_that_are_really_lost_and_leaves_nothing_behind
         await session.add_artifact(b"kept")
         lost = await session.add_artifact(b"lost")
         next(each for each in files_in(data) if each.name == lost.hash).unlink()
-        with pytest.raises(StorageError, match=lost.hash) as raised:
+        with pytest.raises(StorageError, match=lost.id) as raised:
             await session.fork("t")
         assert (raised.value.cause, raised.value.retryable) == ("damaged", False)
         assert len(files_in(data)) == 1
+        assert [each.id for each in (await runtime.sessions()).sessions] == ["s"]
         await session.add_artifact(b"lost")
         await session.fork("t")
         assert await contents(runtime.session("t")) == (b"kept", b"lost")
+
+
+async def test_a_cancelled_fork_is_whole_or_absent(autojump_clock, data, caplog):
+    async with open_test_runtime(path=data) as runtime:
+        session, outcomes = runtime.session("s"), set()
+        await session.add_artifact(b"kept")
+        for rounds in range(40):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(session.fork, to := f"fork {rounds}")
+                for _ in range(rounds):
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+            outcomes.add(await contents(runtime.session(to)))
+    assert outcomes == {(), (b"kept",)}
+    assert not list(data.glob(".cellkeep-staging/*"))
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
