@@ -47,11 +47,11 @@ async def fork(call: Call, to: str, *, checkpoint_id: Count | None = None) -> fo
         # The held files must stay until the actor is done with them.
         with trio.CancelScope(shield=bool(copy.artifacts)):
             forked = await target.write(lambda tx: forks.write_copy(tx, copy, held))
-        return forked
     finally:
         if held.exists():
             with trio.CancelScope(shield=True):
                 await in_thread(lambda: shutil.rmtree(held, ignore_errors=True))
+    return forked
 
 
 @attrs.frozen

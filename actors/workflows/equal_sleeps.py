@@ -2,32 +2,48 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from typing import Any
 
 from cellkeep.store_sqlite.rules.journal import Record
 
 
 class EqualSleeps:
-    """A `base` is a path without its number. An `origin` is what `Tasks.origin` gives."""
+    """A `base` is a path without its number. An `origin` is what `Tasks.origin` gives.
+
+    A sleep that has no recorded equal goes to the first task that comes, since tasks may now start
+    in another order. But its equals may only have been cut off by a crash. So their records say
+    who *took over* that sleep, and each task finds the same one from then on.
+    """
 
     def __init__(self, records: Mapping[str, Record]) -> None:
         self._last_numbers = defaultdict[str, int](int)
         self._left = defaultdict[tuple[str, str], deque[str]](deque)
         # The origin of the only recorded sleep with a base, or `None` if there are several.
         self._sole: dict[str, str | None] = {}
-        for base, number, origin in sorted(
-            (base, int(number), record.note["origin"])
+        # For each base, the path that was taken over, with its new origin.
+        self._taken_over = defaultdict[str, dict[str, str]](dict)
+        sleeps = sorted(
+            (base, int(number), path)
             for path, record in records.items()
             if "origin" in record.note
             for base, _, number in [path.rpartition("#")]
-        ):
+        )
+        for base, _, path in sleeps:
+            self._taken_over[base] |= records[path].note.get("taken_over", {})
+        for base, number, path in sleeps:
+            origin = self._taken_over[base].get(path, records[path].note["origin"])
             self._sole[base] = None if base in self._sole else origin
             self._last_numbers[base] = number
-            self._left[base, origin].append(f"{base}#{number}")
+            self._left[base, origin].append(path)
 
-    def path_for(self, base: str, origin: str) -> str:
-        # A sleep that has no equal is found even if tasks now start in another order.
-        sole = self._sole.get(base)
+    def find(self, base: str, origin: str) -> tuple[str, dict[str, Any]]:
+        """The sleep's path, and what to note in its record."""
+        sole, taken_over = self._sole.get(base), self._taken_over[base]
         if left := self._left.get((base, origin if sole is None else sole)):
-            return left.popleft()
-        self._last_numbers[base] += 1
-        return f"{base}#{self._last_numbers[base]}"
+            path = left.popleft()
+            if sole not in (None, origin):
+                taken_over[path] = origin
+        else:
+            self._last_numbers[base] += 1
+            path = f"{base}#{self._last_numbers[base]}"
+        return path, {"origin": origin} | ({"taken_over": dict(taken_over)} if taken_over else {})

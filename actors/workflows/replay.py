@@ -214,8 +214,8 @@ class Replay:
         """Also say whether an earlier attempt began the step."""
         base = f"{step.stem}@{fingerprints.of_all_values(step.function, step.arguments)}"
         if step.is_interchangeable:
-            note = {"plain": plain, "origin": self._tasks.origin()}
-            return self._at(self._equal_sleeps.path_for(base, note["origin"]), note), False
+            path, note = self._equal_sleeps.find(base, self._tasks.origin())
+            return self._at(path, {"plain": plain, **note}), False
         was_begun = self._marks[f"begun {base}"] > 0
         is_known = was_begun or base in self._recorded_bases
         place = self._among_equals(step, base, {"plain": plain}, is_known)

@@ -1,6 +1,7 @@
 """P13 for unchanged code: a replay takes the way that the run first took."""
 
 import asyncio
+import collections
 import functools
 
 import pytest
@@ -40,23 +41,29 @@ async def test_p13_a_task_acts_on_its_result_before_the_next_has_its_own(on, aut
         assert ((await turn.result()).status, flushed) == ("completed", [0, 1, 2])
 
 
-@pytest.mark.parametrize("first", ["ann", "bob"])
-async def test_p13_of_equal_deadlines_the_one_that_is_left_keeps_its_time(autojump_clock, first):
+@pytest.mark.parametrize(("first", "stagger"), [("ann", 0), ("bob", 0.01)])
+async def test_p13_of_equal_deadlines_the_one_that_is_left_keeps_its_time(
+    autojump_clock, first, stagger
+):
+    """With a `stagger`, the sleeps begin one by one, and in another order in each attempt."""
+
     async def flow(ctx, input):
-        async def approver(name):
+        async def approver(name, delay):
             async def enter(wait, argument):
                 await wait(argument)
                 endings[name] = await ctx.step("note", lambda *given: given[1], name, argument)
                 race.cancel_scope.cancel()
 
+            await trio.sleep(delay * stagger)
             async with trio.open_nursery() as race:
                 race.start_soon(enter, ctx.wait_for, name)
                 race.start_soon(enter, ctx.sleep, 1000)
 
         endings = {}
+        delays.rotate()
         async with trio.open_nursery() as nursery:
-            for name in ("ann", "bob", "cy"):
-                nursery.start_soon(approver, name)
+            for name, delay in zip(("ann", "bob", "cy"), delays, strict=True):
+                nursery.start_soon(approver, name, delay)
         await ctx.sleep(100)
         return endings
 
@@ -68,6 +75,7 @@ async def test_p13_of_equal_deadlines_the_one_that_is_left_keeps_its_time(autoju
         assert (await turn.result()).output == {"ann": 1000, "bob": 1000, "cy": 1000, first: first}
         assert 1100 <= runtime.now() - start < 1120
 
+    delays = collections.deque(range(3))
     await crash_everywhere(scenario, [Agent("flow", run=flow)])
 
 
