@@ -103,7 +103,7 @@ async def _find_then_use_bytes(
         try:
             return await use(found)
         except StorageError as error:
-            if error.cause != "damaged":
+            if not blobs.is_missing(error):
                 raise
     return await use(await find())
 

@@ -10,9 +10,9 @@ from cellkeep.store_sqlite.rules.journal import Record
 class EqualSleeps:
     """A `base` is a path without its number. An `origin` is what `Tasks.origin` gives.
 
-    A sleep that has no recorded equal goes to the first task that comes, since tasks may now start
-    in another order. But its equals may only have been cut off by a crash. So their records say
-    who *took over* that sleep, and each task finds the same one from then on.
+    A task may *take over* a sleep that has no recorded equal, since tasks may now start in another
+    order. But a crash may only have cut off its equals, and its own task may just be late. So
+    their records say who took it over, and each task finds the same sleep from then on.
     """
 
     def __init__(self, records: Mapping[str, Record]) -> None:
@@ -22,6 +22,7 @@ class EqualSleeps:
         self._sole: dict[str, str | None] = {}
         # For each base, the path that was taken over, with its new origin.
         self._taken_over = defaultdict[str, dict[str, str]](dict)
+        self._has_order_changed = False
         sleeps = sorted(
             (base, int(number), path)
             for path, record in records.items()
@@ -36,13 +37,20 @@ class EqualSleeps:
             self._last_numbers[base] = number
             self._left[base, origin].append(path)
 
+    def may_belong_to_another(self, base: str, origin: str) -> bool:
+        """Whether `find` would take over a sleep whose own task may yet come for it."""
+        sole = self._sole.get(base)
+        if sole is None or sole == origin or self._has_order_changed:
+            return False
+        return bool(self._left[base, sole])
+
     def find(self, base: str, origin: str) -> tuple[str, dict[str, Any]]:
         """The sleep's path, and what to note in its record."""
         sole, taken_over = self._sole.get(base), self._taken_over[base]
         if left := self._left.get((base, origin if sole is None else sole)):
             path = left.popleft()
             if sole not in (None, origin):
-                taken_over[path] = origin
+                taken_over[path], self._has_order_changed = origin, True
         else:
             self._last_numbers[base] += 1
             path = f"{base}#{self._last_numbers[base]}"

@@ -169,6 +169,8 @@ class Replay:
             place, is_known = self._by_key(step), False
         elif not step.is_beside:
             place, is_known = self._in_line(step, plain), False
+        elif step.is_interchangeable:
+            place, is_known = await self._among_equal_sleeps(step, plain), False
         else:
             place, is_known = self._side_by_side(step, plain)
         if place.record is None and not is_known:
@@ -210,12 +212,18 @@ class Replay:
         base = f"{step.stem}={codec.to_text(codec.repair(str(step.key)))}"
         return self._among_equals(step, base, {}, was_begun=base in self._recorded_bases)
 
+    async def _among_equal_sleeps(self, step: Step, plain: str) -> Place:
+        base, origin = _base_by_data(step), self._tasks.origin()
+        if self._equal_sleeps.may_belong_to_another(base, origin):
+            # Not so long that the tasks which wait for this one lose their patience.
+            with self._tasks.shield():
+                await self._tasks.sleep(PATIENCE_SECONDS / 2)
+        path, note = self._equal_sleeps.find(base, origin)
+        return self._at(path, {"plain": plain, **note})
+
     def _side_by_side(self, step: Step, plain: str) -> tuple[Place, bool]:
         """Also say whether an earlier attempt began the step."""
-        base = f"{step.stem}@{fingerprints.of_all_values(step.function, step.arguments)}"
-        if step.is_interchangeable:
-            path, note = self._equal_sleeps.find(base, self._tasks.origin())
-            return self._at(path, {"plain": plain, **note}), False
+        base = _base_by_data(step)
         was_begun = self._marks[f"begun {base}"] > 0
         is_known = was_begun or base in self._recorded_bases
         place = self._among_equals(step, base, {"plain": plain}, is_known)
@@ -317,3 +325,7 @@ class Replay:
             cause="replay_diverged",
         )
         raise self.divergence
+
+
+def _base_by_data(step: Step) -> str:
+    return f"{step.stem}@{fingerprints.of_all_values(step.function, step.arguments)}"

@@ -47,8 +47,8 @@ def hold(folder: Path, artifacts: Iterable[Artifact], into: Path) -> None:
             try:
                 if not (into / artifact.hash).exists():
                     _link(folder / artifact.hash, into / artifact.hash)
-            except FileNotFoundError:
-                raise _damaged(artifact) from None
+            except FileNotFoundError as error:
+                raise _damaged(artifact) from error
 
 
 def _link(source: Path, target: Path) -> None:
@@ -85,13 +85,18 @@ def open_checked(folder: Path, artifact: Artifact) -> BinaryIO:
     with durable.storage_errors(f"artifact {artifact.id}"), contextlib.ExitStack() as on_failure:
         try:
             file = on_failure.enter_context(open(folder / artifact.hash, "rb"))
-        except FileNotFoundError:
-            raise _damaged(artifact) from None
+        except FileNotFoundError as error:
+            raise _damaged(artifact) from error
         if hashlib.file_digest(file, "sha256").hexdigest() != artifact.hash:
             raise _damaged(artifact)
         file.seek(0)
         on_failure.pop_all()
     return file
+
+
+def is_missing(error: StorageError) -> bool:
+    """Whether it is about a file that is gone, and so worth another of the `LOOKS`."""
+    return isinstance(error.__cause__, FileNotFoundError)
 
 
 def _damaged(artifact: Artifact) -> StorageError:

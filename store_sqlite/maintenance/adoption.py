@@ -37,8 +37,15 @@ def staging(folder: Folder) -> Iterator[Folder]:
 
 
 def fetch_from(source: Folder, ids: list[str], into: Folder) -> list[str]:
-    paths = [(source.session_path(id), into.session_path(id)) for id in ids]
-    return [problem for pair in paths if pair[0].exists() for problem in copy_session(*pair)]
+    problems = []
+    for id in ids:
+        try:
+            problems += copy_session(source.session_path(id), into.session_path(id))
+        except StorageError:
+            # Asked only now, because a server may delete it during the copy.
+            if source.session_path(id).exists():
+                raise
+    return problems
 
 
 def fetch_family(

@@ -130,6 +130,8 @@ def _check_artifact(artifact: Artifact, path: Path) -> str | None:
             return None
         except StorageError as error:
             problem = error.message
+            if not blobs.is_missing(error):
+                break
         with reading(path) as now:
             if artifact.hash not in artifacts.hashes(now):
                 return None

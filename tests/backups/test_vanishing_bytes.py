@@ -2,7 +2,7 @@
 
 import pytest
 
-from cellkeep import open_runtime_blocking
+from cellkeep import NotFoundError, open_runtime_blocking
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.rounds import Backup
@@ -71,6 +71,12 @@ def test_an_export_holds_the_session_as_it_is_afterwards(data, tmp_path, monkeyp
     export_session(Folder(data), "s", tmp_path / "s.zip", quietly)
     succeeds("import", tmp_path / "s.zip", "--data", tmp_path / "new")
     assert bytes_in(tmp_path / "new") == [b"kept"]
+
+
+def test_an_export_says_so_if_its_session_is_deleted(data, tmp_path, monkeypatch):
+    change_after_the_first_look(data, monkeypatch, delete)
+    with pytest.raises(NotFoundError):
+        export_session(Folder(data), "s", tmp_path / "s.zip", quietly)
 
 
 @pytest.mark.parametrize("change", [remove, delete])

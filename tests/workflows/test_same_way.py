@@ -41,7 +41,7 @@ async def test_p13_a_task_acts_on_its_result_before_the_next_has_its_own(on, aut
         assert ((await turn.result()).status, flushed) == ("completed", [0, 1, 2])
 
 
-@pytest.mark.parametrize(("first", "stagger"), [("ann", 0), ("bob", 0.01)])
+@pytest.mark.parametrize(("first", "stagger"), [("ann", 0), ("bob", 0.6)])
 async def test_p13_of_equal_deadlines_the_one_that_is_left_keeps_its_time(
     autojump_clock, first, stagger
 ):
@@ -77,6 +77,28 @@ async def test_p13_of_equal_deadlines_the_one_that_is_left_keeps_its_time(
 
     delays = collections.deque(range(3))
     await crash_everywhere(scenario, [Agent("flow", run=flow)])
+
+
+async def test_p13_a_task_that_now_comes_first_leaves_an_equal_sleep_to_its_own_task(
+    autojump_clock,
+):
+    async def flow(ctx, input):
+        async def nap(name, delay):
+            await trio.sleep(delay)
+            await ctx.sleep(1000)
+            woke[name] = await ctx.step("woke", runtime.now, key=name)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(nap, "ann", 0.1 if runtime.crashes else 0)
+            nursery.start_soon(nap, "bob", 0 if runtime.crashes else 0.1)
+
+    woke = {}
+    async with open_test_runtime([Agent("flow", run=flow)]) as runtime:
+        turn, start = await runtime.session("s").execute("go"), runtime.now()
+        await runtime.skip(0.05)
+        await runtime.crash(down_for=500)
+        assert (await turn.result()).status == "completed"
+    assert woke == pytest.approx({"ann": start + 1000, "bob": start + 1500}, abs=5)
 
 
 async def test_p13_the_same_step_in_tasks_that_follow_each_other_is_no_twin(autojump_clock):
