@@ -133,7 +133,7 @@ def _check_artifact(artifact: Artifact, path: Path) -> str | None:
             if not blobs.is_missing(error):
                 break
         with reading(path) as now:
-            if artifact.hash not in artifacts.hashes(now):
+            if artifact not in artifacts.list_artifacts(now).artifacts:
                 return None
     return problem
 
