@@ -93,6 +93,7 @@ def test_fork_and_try_again_leaves_the_failure_as_it_is(desk, tabs, expect):
 def test_a_cell_s_forms_tables_queries_and_connections(desk, tabs, expect, browser):
     session = desk.client.session(f"shop-{browser.browser_type.name}")
     session.invoke("shop.fill", {"items": ["tea"], "times": 60})
+    session.save_state("an event to follow", 0)
     page = tabs(address(desk, session.id, "cell"), expecting=["400", "422"])
     page.get_by_text("shop.sell", exact=True).click()
     form = page.get_by_role("group", name="shop.sell")
@@ -116,9 +117,10 @@ def test_a_cell_s_forms_tables_queries_and_connections(desk, tabs, expect, brows
         page.get_by_label("Query", exact=True).fill(sql)
         press(page, "Run")
         expect(page.locator(".query")).to_contain_text(said)
-    session.snapshot(0)  # On a slow machine, the client has closed its idle socket by now.
-    page.reload()
-    expect(page.locator("[data-anchor=Connections] tbody tr")).to_have_count(1)
+    for _ in session.events():  # The client closes a socket that nobody uses.
+        page.reload()
+        expect(page.locator("[data-anchor=Connections] tbody tr")).to_have_count(1)
+        break
 
 
 @in_both_browsers
