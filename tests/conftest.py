@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -20,7 +21,11 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(autouse=True)
-def _own_environment(monkeypatch):
+def _own_environment(monkeypatch, pytestconfig):
+    if not pytestconfig.getoption("--real-model"):
+        # Each HTTP client would parse the machine's bundle, and the tests call only loopback.
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+        monkeypatch.delenv("SSL_CERT_DIR", raising=False)
     for name in list(os.environ):
         if name.startswith("CELLKEEP_") and not name.startswith("CELLKEEP_TEST_"):
             monkeypatch.delenv(name)
@@ -95,6 +100,10 @@ def _refuse_skip_in_ci(report):
 def pytest_xdist_auto_num_workers():
     """Many tests wait on other processes, so one more worker than cores keeps the cores busy."""
     return int(os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS") or os.cpu_count() + 1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that the tests imported.
 
 
 def pytest_addoption(parser):

@@ -37,7 +37,7 @@ def first_failure(plant, command):
         outcome = subprocess.run(
             [sys.executable, "-m", *command],
             cwd=copy,
-            env={**os.environ, "PYTHONPATH": copy, "COLUMNS": "300"},
+            env={**os.environ, "PYTHONPATH": copy, "COLUMNS": "300", "CELLKEEP_TEST_THOROUGH": "1"},
             capture_output=True,
             text=True,
             timeout=900,

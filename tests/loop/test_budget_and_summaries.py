@@ -18,7 +18,7 @@ from cellkeep import (
 from cellkeep.testing import ScriptedModel, call, crash_everywhere, open_test_runtime
 from tests.fakes.common import Say
 from tests.fakes.server import fake_provider, status
-from tests.support.helpers import finish, preview_of, scripted, transcript, until
+from tests.support.helpers import THOROUGH, finish, preview_of, scripted, transcript, until
 
 
 async def costs_10(request, reply):
@@ -146,7 +146,7 @@ async def test_a_summary_that_is_stopped_halfway_parts_no_result_from_its_call(a
 
 @pytest.mark.parametrize("dialect", ["openai-chat", "openai-responses", "anthropic"])
 async def test_a_long_chat_stays_in_the_window(dialect):
-    turns = 1000 if dialect == "openai-chat" else 60
+    turns = 1000 if THOROUGH and dialect == "openai-chat" else 60
     async with fake_provider(dialect=dialect, otherwise="word " * 30, context=3000) as provider:
         middleware = [Summarize(provider.model(), after_chars=2000)]
         async with open_test_runtime(

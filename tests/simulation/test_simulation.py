@@ -6,6 +6,7 @@ import pytest
 
 from tests.simulation.mix import FEATURES, draw_features
 from tests.simulation.world import simulate
+from tests.support.helpers import THOROUGH
 
 
 def draws_most_of(pairs, seed):
@@ -14,8 +15,9 @@ def draws_most_of(pairs, seed):
 
 
 @pytest.mark.timeout(400)
-def test_a_quick_batch_holds_every_promise_and_brings_every_two_features_together():
-    unmet, fingerprints = set(itertools.combinations(FEATURES, 2)), []
+def test_a_quick_batch_holds_every_promise_and_if_thorough_brings_every_two_features_together():
+    unmet = set(itertools.combinations(FEATURES, 2) if THOROUGH else ())
+    fewest, fingerprints = 100 if THOROUGH else 20, []
     logging.disable()
     try:
         for seed in range(5000):
@@ -25,7 +27,7 @@ def test_a_quick_batch_holds_every_promise_and_brings_every_two_features_togethe
                 fingerprint, _, pairs = simulate(seed, others)
                 fingerprints.append(fingerprint)
                 unmet -= pairs
-            if len(fingerprints) >= (400 if unmet else 100):
+            if len(fingerprints) >= (400 if unmet else fewest):
                 break
     finally:
         logging.disable(logging.NOTSET)

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import os
 import sqlite3
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from cellkeep.actors.testing.runtime import open_on
 from cellkeep.testing import ScriptedModel
 
 ROOT = Path(__file__).parents[2]
+THOROUGH = bool(os.environ.get("CELLKEEP_TEST_THOROUGH"))
 
 
 def scripted(*steps, name="bot", delay=0.0, each_turn=False, **options):
