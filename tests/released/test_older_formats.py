@@ -21,7 +21,7 @@ from tests.cells.bank import account, balance, deposit
 from tests.cluster.services import cluster
 from tests.faults.forgetful_disk import ForgetfulDisk
 from tests.released import app
-from tests.support.helpers import ROOT, session_files
+from tests.support.helpers import ROOT, THOROUGH, session_files
 from tests.support.processes import succeeds
 
 
@@ -117,7 +117,8 @@ def test_a_kill_or_a_power_cut_leaves_a_migration_whole_or_not_begun(folder, tmp
     assert (old[0], new[0]) == (1, FORMAT_VERSION)
 
     # Renaming the tables takes nearly all the steps, so the kills crowd towards the end.
-    for number, last_step in enumerate([*(steps - steps // 2**n for n in range(8)), steps - 1]):
+    halvings = range(8) if THOROUGH else (1, 7)
+    for number, last_step in enumerate([*(steps - steps // 2**n for n in halvings), steps - 1]):
         start_again()
         assert migrate(last_step).returncode == 9
         if number % 2:
@@ -127,7 +128,7 @@ def test_a_kill_or_a_power_cut_leaves_a_migration_whole_or_not_begun(folder, tmp
     assert read(path) == new
 
     # With no sync, the power goes as if between the commit's writes and its sync, and tears them.
-    for _ in range(6):
+    for _ in range(6 if THOROUGH else 2):
         start_again()
         migrate(sync=False)
         disk.cut_power()
