@@ -80,7 +80,17 @@ class Row(sqlite3.Row):
             raise IndexError(f"There is no column {key!r} among {self.keys()}.") from None
 
     def __repr__(self) -> str:
-        return f"Row({', '.join(f'{key}={self[key]!r}' for key in self.keys())})"
+        columns = zip(self.keys(), self, strict=True)
+        return f"Row({', '.join(f'{key}={value!r}' for key, value in columns)})"
+
+
+class _RowWithRepeatedNames(Row):
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and [name.lower() for name in self.keys()].count(key.lower()) > 1:
+            raise MethodError(
+                f"The query has several columns named {key}. Name each with AS.", cause="bad_result"
+            )
+        return super().__getitem__(key)
 
 
 class Sandbox:
@@ -253,7 +263,10 @@ class Sandbox:
         cursor = self._db.cursor()
         cursor.row_factory = Row
         try:
-            return contextlib.closing(cursor.execute(_USERS_MARK + query, parameters))
+            columns = cursor.execute(_USERS_MARK + query, parameters).description or ()
+            if len({column[0].lower() for column in columns}) < len(columns):
+                cursor.row_factory = _RowWithRepeatedNames
+            return contextlib.closing(cursor)
         except BaseException:
             cursor.close()  # The traceback keeps it, and it would keep a closed file locked.
             raise

@@ -1,8 +1,9 @@
 """What a rule works on: the open transaction, and the session's head in memory."""
 
+import functools
 import operator
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,13 +11,20 @@ import attrs
 import msgspec
 
 from cellkeep.store_sqlite.sandbox import Sandbox
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import codec, states
 from cellkeep.store_sqlite.values.activities import Activity, Tracing
 from cellkeep.store_sqlite.values.cell_code import CellCode, Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError
-from cellkeep.store_sqlite.values.events import Broadcast, NumberedEvent, event_from_wire
+from cellkeep.store_sqlite.values.events import (
+    Broadcast,
+    NumberedEvent,
+    StateChanged,
+    event_from_wire,
+    with_lazy_state,
+)
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.records import Message, TurnResult
+from cellkeep.store_sqlite.values.states import StoredState
 from cellkeep.store_sqlite.values.stored import Draft, Head, NewInput, StoredRun
 
 T = TypeVar("T")
@@ -57,6 +65,8 @@ class Caller:
     run_id: str | None = None
     run_session: str | None = None
     run_agent: str | None = None
+    # Set if the run may make this write again, and it must land once.
+    write_id: str | None = None
     cell: str | None = None
     # What the back end signed into the token.
     claims: dict[str, Any] | None = None
@@ -94,6 +104,8 @@ class Transaction(msgspec.Struct):
     head: Head
     run: StoredRun | None
     draft: Draft | None = None
+    # The state that was last read or written. It is the current one if its `seq` says so.
+    state: StoredState | None = None
     caller: Caller = ANYONE
     # Set by a request that can be asked again, so that the session need not wait for middleware.
     screen: Screen | None = None
@@ -130,11 +142,12 @@ class Transaction(msgspec.Struct):
     def live_run(self) -> StoredRun | None:
         return self.run if self.run is not None and self.run.live else None
 
-    def emit(self, event: NumberedEvent) -> int:
+    def emit(self, event: NumberedEvent, **only_stored: Any) -> int:
         """Number a new event and store it."""
         self.head.seq += 1
         event = attrs.evolve(event, seq=self.head.seq, time=round(self.now, 3))
-        self.db.execute("INSERT INTO _ck_events VALUES (?, ?)", (event.seq, codec.pack(event)))
+        body = codec.pack(event, only_stored)
+        self.db.execute("INSERT INTO _ck_events VALUES (?, ?)", (event.seq, body))
         self.events.append(event)
         return event.seq
 
@@ -145,9 +158,6 @@ class Transaction(msgspec.Struct):
         if (self.changes, self.head.version) != before:
             raise RuntimeError('An operation with the scope "read" wrote. Give it another scope.')
         return answer
-
-    def event(self, seq: int) -> Any:
-        return load_event(self.value("SELECT body FROM _ck_events WHERE seq = ?", seq))
 
     def value(self, sql: str, *parameters: Any) -> Any:
         row = self.db.execute(sql, parameters).fetchone()
@@ -209,4 +219,27 @@ class _Savepoint:
 
 
 def load_event(body: str) -> Any:
+    """A state that is stored as a patch is `None` here. `EventReader` fills it in."""
     return event_from_wire(codec.decode(body))
+
+
+class EventReader:
+    """Loads events in their order, each `state_changed` with its whole state."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._last: StoredState | None = None
+
+    def needs(self, body: str) -> int | None:
+        """The event whose `states.CHAIN` must be given to `load`, if any."""
+        base = states.base_of(body)
+        return None if self._last is not None and self._last.seq == base else base
+
+    def load(self, body: str, chain: Iterable[str] = ()) -> Any:
+        self.size += len(body)
+        if not isinstance(event := load_event(body), StateChanged):
+            return event
+        self._last = functools.reduce(states.followed_by, [*chain, body], self._last)
+        assert self._last is not None
+        self.size += self._last.state.most_bytes * bool(self._last.debt)
+        return with_lazy_state(event, self._last.state)

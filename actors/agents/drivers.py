@@ -43,7 +43,8 @@ def _work_of(agent: Agent) -> Callable[[Port], Awaitable[None]]:
         return agent.run.drive
     if agent.run is not None:
         tools = functools.partial(gather_tools, agent)
-        return CustomRun(agent.run, agent.output, agent._history_bounds, tools, agent.asyncio).drive
+        own, bounds = {each.name: each for each in agent._own_tools}, agent._history_bounds
+        return CustomRun(agent.run, agent.output, bounds, own, tools, agent.asyncio).drive
     assert agent.model is not None
     return functools.partial(run_loop, agent, resolve_model(agent.model))
 

@@ -10,7 +10,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, over
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.policy import Policy
 from cellkeep.actors.api.signatures import Arguments, arguments_of, without_bounds
+from cellkeep.store_sqlite.cells import receipts
 from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import user_values
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 P = ParamSpec("P")
@@ -70,6 +72,8 @@ class BaseOperation:
         if self._is_procedure:
             return await self.function(call, **arguments)
         rule = functools.partial(self.function, **arguments)
+        if call.caller.write_id is not None:
+            rule = functools.partial(receipts.once, call.caller.write_id, rule, self.result_type)
         lane = self.policy.lane_for(arguments) or self.policy.lane
         if self.policy.takes_input:
             write = functools.partial(call.write, lane=lane)
@@ -104,7 +108,13 @@ class BaseOperation:
         given = dict(zip(self._positional, positional, strict=False))
         if len(positional) > len(given) or given.keys() & named.keys():
             raise InvalidRequestError(f"{self.name} takes {', '.join(self.arguments.names)}.")
-        return given | named
+        given |= named
+        if (stored := self.policy.stores) in given:
+            user_values.check_is_json(given[stored], f"The {stored} of {self.name}")
+        if self.scope == "invoke" and "arguments" in given:
+            what = f"The arguments of {self.name}"
+            given["arguments"] = user_values.as_json(given["arguments"], what)
+        return given
 
 
 class Operation(BaseOperation, Generic[P, R]):

@@ -35,24 +35,27 @@ class BoardOperations:
     )
 
     signal = Operation(
-        signals.signal, Policy("state", repeatable=True, id_argument="signal_id", is_small=True)
+        signals.signal,
+        Policy("state", repeatable=True, id_argument="signal_id", stores="data", is_small=True),
     )
 
-    add_fact = Operation(facts.add_fact, Policy("state"))
+    add_fact = Operation(facts.add_fact, Policy("state", stores="value"))
     fact_log = Operation(facts.fact_log, Policy("read"))
     facts = Operation(facts.facts, Policy("read"))
 
-    add_work = Operation(claims.add_work, Policy("state", repeatable=True))
+    add_work = Operation(claims.add_work, Policy("state", repeatable=True, stores="payload"))
     claim = Operation(claims.claim, Policy("state"))
     renew_claim = Operation(claims.renew_claim, Policy("state", repeatable=True))
     release_claim = Operation(claims.release_claim, Policy("state"))
-    complete_claim = Operation(claims.complete_claim, Policy("state", repeatable=True))
+    complete_claim = Operation(
+        claims.complete_claim, Policy("state", repeatable=True, stores="result")
+    )
     revive_work = Operation(claims.revive_work, Policy("state"))
     work = Operation(claims.work, Policy("read"))
 
     read_document = Operation(documents.read_document, Policy("read"))
-    write_document = Operation(documents.write_document, Policy("state"))
-    escalate = Operation(documents.escalate, Policy("state"))
+    write_document = Operation(documents.write_document, Policy("state", stores="value"))
+    escalate = Operation(documents.escalate, Policy("state", stores="value"))
     documents = Operation(documents.documents, Policy("read"))
 
     acquire_lock = Operation(locks.acquire_lock, Policy("state"))
@@ -95,7 +98,7 @@ class Operations(BoardOperations):
     read_turn = Operation(reads.read_turn, Policy("read", Lane.UNBOUNDED, is_small=True))
     read_events = Operation(reads.read_events, Policy("read", Lane.UNBOUNDED))
 
-    save_state = Operation(state.save_state, Policy("state", is_small=True))
+    save_state = Operation(state.save_state, Policy("state", stores="state", is_small=True))
     compare_and_set_status = Operation(state.compare_and_set_status, Policy("admin"))
     set_alarm = Operation(alarms.set_alarm, Policy("state", takes_input=True))
     cancel_alarm = Operation(alarms.cancel_alarm, Policy("state"))

@@ -33,6 +33,8 @@ class Policy:
     only_reads: bool = attrs.field(default=False, kw_only=True)
     # It stores input for an agent, whose middleware must see that first.
     takes_input: bool = attrs.field(default=False, kw_only=True)
+    # The argument that is a user's JSON value, which must come back as it went in.
+    stores: str | None = attrs.field(default=None, kw_only=True)
     # It touches only a few rows, so with small arguments it needs no thread.
     is_small: bool = attrs.field(default=False, kw_only=True)
     # It need not wait while the `authorize` hook considers the socket's earlier writes.

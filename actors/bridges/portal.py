@@ -22,6 +22,15 @@ class Portal:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function)
 
+    def start_soon(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Start work that raises nothing, unless the loop is closing."""
+
+        def start() -> None:
+            with contextlib.suppress(RuntimeError):
+                self.spawn(work)
+
+        self.call_soon(start)
+
     async def run(self, function: Callable[[], Awaitable[T]]) -> T:
         future, scope = concurrent.futures.Future[T](), trio.CancelScope()
         closed = self.closed_error()

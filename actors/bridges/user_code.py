@@ -7,8 +7,7 @@ import inspect
 import re
 import time
 import traceback
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import trio
@@ -119,27 +118,44 @@ class _ThreadSlot:
         self._limiter.release_on_behalf_of(borrower)
 
 
-@types.coroutine
-def watched(coroutine: Any, session_id: str, name: str) -> Generator[Any, Any, Any]:
-    """Await a coroutine, and name it in the log if it keeps the loop to itself."""
-    resume: Callable[[Any], Any] = coroutine.send
-    value: Any = None
-    while True:
+class _Watched:
+    """Awaits a coroutine, and names it in the log if it keeps the loop to itself."""
+
+    def __init__(self, coroutine: Any, session_id: str, name: str) -> None:
+        self._coroutine, self._session_id, self._name = coroutine, session_id, name
+        self.close = coroutine.close
+
+    def __getattr__(self, name: str) -> Any:
+        """So that whoever asks what a task awaits sees through this."""
+        return getattr(self._coroutine, name)
+
+    def __await__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: Any) -> Any:
+        box, value = [value], None  # An exception's traceback would hold this frame, and so itself.
+        return self._resume(self._coroutine.send, box)
+
+    def throw(self, error: Any, *_: object) -> Any:
+        box, error = [error], None
+        return self._resume(self._coroutine.throw, box)
+
+    def _resume(self, resume: Callable[[Any], Any], value: list[Any]) -> Any:
         began = time.perf_counter()
         try:
-            trap = resume(value)
-        except StopIteration as stop:
-            return stop.value
+            return resume(value.pop())
         finally:
-            value = None  # If it is an exception, its traceback holds this frame.
             if (held := time.perf_counter() - began) > _BLOCKING_SECONDS:
-                logs.about(session_id).warning(
+                logs.about(self._session_id).warning(
                     "%s blocked every session for %.1f s. Make it a plain function, which runs"
                     " in a thread.",
-                    name,
+                    self._name,
                     held,
                 )
-        try:
-            resume, value = coroutine.send, (yield trap)
-        except BaseException as error:
-            resume, value = coroutine.throw, error
+
+
+def watched(coroutine: Any, session_id: str, name: str) -> Awaitable[Any]:
+    return _Watched(coroutine, session_id, name)

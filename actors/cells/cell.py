@@ -145,6 +145,8 @@ class _Binding:
             is_public=method._is_public,
             check=method._check,
             run=functools.partial(self._call, method._run),
+            to_json=method._to_json,
+            returns=method._parameters.returns,
             about=inspect.getdoc(method._function) or "",
             schema=method._parameters.schema(),
         )

@@ -15,7 +15,7 @@ from cellkeep.store_sqlite.cells.frames import Frame
 from cellkeep.store_sqlite.rules import alarms, entries, schedules, sends, signals, state
 from cellkeep.store_sqlite.sandbox import Row
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import codec, user_values
 from cellkeep.store_sqlite.values.arguments import Input
 from cellkeep.store_sqlite.values.cell_code import Connection
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, MethodError
@@ -68,7 +68,7 @@ class CellContext:
     def state(self) -> Any:
         """A copy of the session's state, with this method's changes."""
         self._frame.check()
-        return state.current(self._frame.tx)
+        return state.current(self._frame.tx).value()
 
     def update_state(self, change: Callable[[Any], Any]) -> None:
         """Apply `change` to the state now. It may change its argument, or return a new state."""
@@ -76,7 +76,7 @@ class CellContext:
             raise InvalidRequestError("update_state takes a plain function of the state.")
         run_id = self._frame.origin.run_id
         try:
-            self._frame.apply(lambda tx: state.apply_changes(tx, [change], run_id))
+            self._frame.apply(lambda tx: state.update(tx, change, run_id))
         except InvalidRequestError as error:
             if isinstance(error.__cause__, MethodError):
                 raise error.__cause__ from None
@@ -116,7 +116,7 @@ class CellContext:
 
         The schedule is given as for `Session.set_alarm`.
         """
-        method, arguments = self._call_of(method, arguments or {})
+        method, arguments = self._call_of(method, arguments or {}, with_secrets=False)
         if method.partition(".")[0] != self._frame.cell:
             raise InvalidRequestError(f"An alarm calls its own cell. Use send to call {method}.")
         when = schedules.in_plain_terms(
@@ -145,8 +145,9 @@ class CellContext:
         It is applied exactly once, and after this session's earlier sends to that one. If it is
         refused there, this session gets a `send_refused` event.
         """
-        call = (check_session_id(session_id), *self._call_of(method, arguments))
-        self._frame.apply(lambda tx: sends.post(tx, *call))
+        call = (check_session_id(session_id), *self._call_of(method, arguments, with_secrets=True))
+        masked = self._checked(arguments, "") if user_values.find_secret(arguments) else None
+        self._frame.apply(lambda tx: sends.post(tx, *call, masked))
 
     def execute(
         self, input: Input, *, agent: _Named | str | None = None, context: Any = None
@@ -159,18 +160,21 @@ class CellContext:
 
     def signal(self, name: str, data: Any = None) -> None:
         """Store a signal for this session's workflow, as `Session.signal` does."""
+        user_values.check_is_json(data, "The signal's data")
         given = self._checked({"name": name, "data": data}, "The signal")
         checked = _SIGNAL_ARGUMENTS.check(given, "The signal")
         self._frame.apply(lambda tx: signals.store(tx, checked["name"], checked["data"]))
 
-    def _call_of(self, method: _Named | str, arguments: Any) -> tuple[str, dict[str, Any]]:
+    def _call_of(
+        self, method: _Named | str, arguments: Any, *, with_secrets: bool
+    ) -> tuple[str, dict[str, Any]]:
         """Check a later call now, while its author can still be told."""
         name = getattr(method, "name", method)
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             raise InvalidRequestError("Give a cell's method or its name, and arguments by name.")
         code = methods.find(self._frame.tx, name if "." in name else f"{self._frame.cell}.{name}")
-        plain = self._checked(arguments, f"The arguments of {code.name}")
-        code.check(plain)
+        plain = code.to_json(arguments, with_secrets)
+        code.check(plain := self._checked(plain, f"The arguments of {code.name}"))
         return code.name, plain
 
     def _event(self, name: str, data: Any) -> tuple[str, Any]:

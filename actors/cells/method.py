@@ -1,6 +1,5 @@
 """A cell's method: a typed call from anywhere, and a tool."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,10 +12,10 @@ from cellkeep.actors.api.operations import BoardOperations
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.cells.context import CellContext
 from cellkeep.actors.tools.context import ToolContext
-from cellkeep.actors.tools.parameters import Parameters, return_type_of
+from cellkeep.actors.tools.parameters import Parameters
 from cellkeep.actors.tools.tool import Approval, Tool, tool
 from cellkeep.actors.workflows.context import RunContext
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import codec, user_values
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 P = ParamSpec("P")
@@ -79,7 +78,6 @@ class Method(Generic[P, R]):
             self._parameters.schema()
         except (TypeError, NameError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"{self.name} cannot be a method: {error}.") from None
-        self._result_type = return_type_of(function)
         functools.update_wrapper(self, function, updated=())
 
     def __repr__(self) -> str:
@@ -104,6 +102,7 @@ class Method(Generic[P, R]):
         if isinstance(target, CellContext):
             return self._call_directly(target, args, kwargs)
         arguments = self._by_name(args, kwargs)
+        plain = self._to_json(arguments, True)
         if isinstance(target, RunContext) and target._is_between_steps:
             return self._when_done(target.step(self.name, self._invoke, target, arguments))
         if isinstance(target, ToolContext):
@@ -113,8 +112,8 @@ class Method(Generic[P, R]):
                 f"The first argument of {self.name} is a session or a ctx, not {target!r:.80}."
             )
         if isinstance(target, Blocking):
-            return self._typed(target.invoke(self.name, arguments).result)
-        return self._when_done(self._invoke(target, arguments))
+            return self._typed(target.invoke(self.name, plain, typed=True).result)
+        return self._when_done(self._result_of(target, plain))
 
     def as_tool(self, *, approval: Approval = False) -> Tool:
         """The method as a tool, in the run's own session. Its effect commits with its result.
@@ -138,18 +137,24 @@ class Method(Generic[P, R]):
             raise InvalidRequestError(f"The arguments of {self.name}: {error}.") from None
         return dict(zip(self._signature.parameters, args, strict=False)) | kwargs
 
-    async def _invoke(self, target: Any, arguments: dict[str, Any]) -> Any:
-        board = target.board() if isinstance(target, ToolContext) else target
-        return (await board.invoke(self.name, arguments)).result
+    async def _invoke(self, ctx: RunContext, arguments: dict[str, Any]) -> Any:
+        return await self._result_of(ctx.board(), self._to_json(arguments, True))
+
+    async def _result_of(self, board: Any, plain: dict[str, Any]) -> Any:
+        return (await board.invoke(self.name, plain, typed=True)).result
 
     async def _when_done(self, result: Awaitable[Any]) -> Any:
         return self._typed(await result)
 
     def _typed(self, result: Any) -> Any:
-        """The method has committed, so a result that does not fit its hint is still given."""
-        with contextlib.suppress(Exception):
-            return codec.convert(result, self._result_type)
-        return result
+        hint = self._parameters.returns
+        if isinstance(result, dict) and user_values.EXACT in result:
+            what = f"The result of {self.name}"
+            return user_values.load(result[user_values.EXACT], what, lambda: [hint])
+        return user_values.by_hint(result, hint)
+
+    def _to_json(self, given: dict[str, Any], with_secrets: bool) -> dict[str, Any]:
+        return self._parameters.to_json(given, f"The arguments of {self.name}", with_secrets)
 
     def _check(self, given: dict[str, Any]) -> dict[str, Any]:
         # A copy, since the method may change its arguments, and may have to run again.

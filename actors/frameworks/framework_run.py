@@ -64,7 +64,7 @@ class FrameworkRun(abc.ABC):
 
     def __init__(self, port: Port) -> None:
         self.port = port
-        self._state_json, self._way_back = port.view.state_json, WayBack()
+        self._first_state, self._way_back = port.view.state, WayBack()
 
     @abc.abstractmethod
     def read(self, tx: Transaction, unfinished: mirroring.Unfinished) -> int:
@@ -91,7 +91,7 @@ class FrameworkRun(abc.ABC):
         """The user's `deps` or `context`: a value, or a function that makes one."""
         if not (inspect.isroutine(given) or isinstance(given, functools.partial)):
             return given
-        return await resolved(given(TurnContext(self.port, self._state_json, self._way_back)))
+        return await resolved(given(TurnContext(self.port, self._first_state, self._way_back)))
 
     def _take_up(self, tx: Transaction, run_id: str) -> None:
         unfinished = mirroring.take_up(tx, run_id)

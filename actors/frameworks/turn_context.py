@@ -8,6 +8,7 @@ from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.bridges.way_back import WayBack, as_blocking
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.states import State
 
 
 class TurnContext:
@@ -18,14 +19,14 @@ class TurnContext:
     state: a copy of the session's state, as the run began.
     """
 
-    def __init__(self, port: Port, state_json: bytes, way_back: WayBack) -> None:
+    def __init__(self, port: Port, state: State, way_back: WayBack) -> None:
         self._port, self._way_back = port, way_back
         self.session_id: str = port.session_id
         self.turn_id: str = port.run.turn_id
         self.caller: str | None = port.run.caller
         self.claims: dict[str, Any] = codec.copy(port.run.claims or {})
         self.context: Any = codec.copy(port.run.context)
-        self.state: Any = codec.decode(state_json)
+        self.state: Any = state.value()
         self.deps: Any = port.kernel.services.deps
 
     def board(self, id: str | None = None) -> Board:

@@ -89,7 +89,7 @@ class MiddlewareContext(_Context):
     @property
     def state(self) -> Any:
         """A copy of the session's state."""
-        return codec.decode(self._port.view.state_json)
+        return self._port.view.state.value()
 
     async def usage(self, per: Literal["turn", "session"] = "turn") -> Usage:
         """The tokens spent so far, with those of sub-agents that have finished."""

@@ -85,7 +85,7 @@ class ModelStep:
         window = await read_window(port, call.bounds)
         text: Any = call.instructions
         if callable(text):
-            text = await resolved(text(codec.decode(port.view.state_json)))
+            text = await resolved(text(port.view.state.value()))
         return cls(port, call, window, "" if text is None else str(text))
 
     def written(self, message: Message) -> Written:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from cellkeep.store_sqlite.values import codec, hints
+from cellkeep.store_sqlite.values import codec, hints, user_values
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
 from cellkeep.store_sqlite.values.json_schemas import json_schema
 
@@ -78,12 +78,25 @@ def _is_meant(candidate: str, schema: dict[str, Any]) -> bool:
 
 
 def validate(value: Any, kind: Any) -> Any:
+    """The JSON to store, from which `output_as` builds what `kind` makes of the JSON `value`."""
+    built = _build(value, kind)
+    with contextlib.suppress(TypeError, ValueError, RunFailedError):
+        filled_in = codec.copy(built)  # With the type's defaults.
+        user_values.check_comes_back(built, _build(filled_in, kind), kind, "")
+        return filled_in
+    return value
+
+
+def of_returned(returned: Any, kind: Any) -> Any:
+    """`validate`, for the value that a workflow returned."""
+    plain = user_values.as_json(returned, "The run's result")
+    user_values.check_comes_back(returned, _build(plain, kind), kind, "The run's result")
+    return validate(plain, kind)
+
+
+def _build(value: Any, kind: Any) -> Any:
     try:
-        built = codec.convert(value, hints.adapt(kind))
+        return codec.convert(value, hints.adapt(kind))
     except msgspec.ValidationError as error:
         message = f"The output does not match its type: {error}."
         raise RunFailedError(message, cause="invalid_output") from None
-    try:
-        return codec.copy(built)  # With the type's defaults filled in.
-    except TypeError:
-        return value

@@ -1,6 +1,6 @@
 """How much of the transcript a model is shown."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -17,19 +17,27 @@ async def read_window(port: Port, bounds: Bounds) -> Window:
     return window if window.is_plain else _with_results_behind_their_calls(window)
 
 
+def in_call_order(messages: Sequence[Message]) -> tuple[Message, ...]:
+    return tuple(messages[index] for index in _order_of(messages))
+
+
 def _with_results_behind_their_calls(window: Window) -> Window:
+    order = _order_of(window.messages)
+    if order == sorted(order):
+        return window
+    messages, sizes = [window.messages[i] for i in order], [window.sizes[i] for i in order]
+    return replace(window, messages=tuple(messages), sizes=tuple(sizes))
+
+
+def _order_of(messages: Sequence[Message]) -> list[int]:
     """A workflow's calls overlap, and no provider takes a message between call and result."""
     made_at: dict[str | None, int] = {}
     places = []
-    for index, message in enumerate(window.messages):
+    for index, message in enumerate(messages):
         for call in message.tool_calls:
             made_at[call.id] = index
         places.append(made_at.get(message.call_id, index))
-    if places == sorted(places):
-        return window
-    order = sorted(range(len(places)), key=places.__getitem__)
-    messages, sizes = [window.messages[i] for i in order], [window.sizes[i] for i in order]
-    return replace(window, messages=tuple(messages), sizes=tuple(sizes))
+    return sorted(range(len(places)), key=places.__getitem__)
 
 
 def start_with_room(window: Window) -> int:

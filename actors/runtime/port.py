@@ -63,6 +63,8 @@ class Port:
         # The model calls that no commit has stored yet.
         self.model_calls: list[CallNotes] = []
         self.work_log = WorkLog(kernel.platform.now)
+        # The id of a workflow's unstored message, and the marks that a stop must store with it.
+        self.text_marks: tuple[str, Sequence[str]] = "", ()
         # What the turn's or the session's other runs spent, once middleware has asked.
         self.earlier_usage: dict[str, Usage] = {}
         # Set once a commit may have to wait for middleware, which it cannot do on the loop.
@@ -106,7 +108,11 @@ class Port:
         The rule is applied only if the run still has its session by then. Cancelling stops the
         wait, and the rule may still be applied.
         """
-        return await self._commit(lambda tx: rule(tx, self.run.id, *arguments, **named), True)
+        return await self._submit(lambda tx: rule(tx, self.run.id, *arguments, **named), True)()
+
+    def submit(self, rule: Callable[..., R], *arguments: object) -> Callable[[], Awaitable[R]]:
+        """The first half of `commit`, which fixes its place in line. Await what it gives."""
+        return self._submit(lambda tx: rule(tx, self.run.id, *arguments), True)
 
     async def commit_large(
         self,
@@ -115,7 +121,7 @@ class Port:
         **named: P.kwargs,
     ) -> R:
         """`commit`, for a rule with so much to do that it should run in a thread."""
-        return await self._commit(lambda tx: rule(tx, self.run.id, *arguments, **named), False)
+        return await self._submit(lambda tx: rule(tx, self.run.id, *arguments, **named), False)()
 
     async def read(self, rule: Callable[[Transaction], R]) -> R:
         """Apply a rule that changes nothing."""
@@ -145,7 +151,9 @@ class Port:
                 break
         return history.window(self.view.first_position, bounds, size_of)
 
-    async def _commit(self, rule: Callable[[Transaction], R], is_small: bool) -> R:
+    def _submit(
+        self, rule: Callable[[Transaction], R], is_small: bool
+    ) -> Callable[[], Awaitable[R]]:
         self.check_fence()
         ended = [notes for notes in self.model_calls if notes.is_over]
         if ended:
@@ -153,14 +161,18 @@ class Port:
         work = self.work_log.take_ended()
         fenced = self._fenced(rule, [notes.record() for notes in ended], work)
         request = self._actor.mailbox.put(fenced, is_small=is_small and not self.needs_threads)
-        try:
-            answer: R = await request.outcome()
-        except Exception:
-            self.model_calls[:0] = ended
-            self.work_log.put_back(work)
-            raise
-        self._on_commit()
-        return answer
+
+        async def outcome() -> R:
+            try:
+                answer: R = await request.outcome()
+            except Exception:
+                self.model_calls[:0] = ended
+                self.work_log.put_back(work)
+                raise
+            self._on_commit()
+            return answer
+
+        return outcome
 
     def _fenced(
         self,

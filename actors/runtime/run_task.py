@@ -40,7 +40,9 @@ class RunTask:
 
     def with_records(self, draft: Draft | None) -> Draft | None:
         """For a trace, and for a commit that may stop the run and must store them in its place."""
-        work = self._port.work_log.unstored()
+        work, (message_id, marks) = self._port.work_log.unstored(), self._port.text_marks
+        if draft is not None and draft.message_id == message_id:
+            draft = replace(draft, marks=tuple(marks))
         if not (self._port.model_calls or work):
             return draft
         records = tuple(notes.record() for notes in self._port.model_calls)

@@ -20,7 +20,9 @@ from cellkeep.store_sqlite.values.events import (
     Reset,
     RunFinished,
     RunTerminated,
+    StateChanged,
     TextDelta,
+    state_size_of,
 )
 from cellkeep.store_sqlite.values.stored import Draft
 
@@ -33,11 +35,17 @@ class Item(msgspec.Struct, gc=False):
     """An event, encoded once for all its readers."""
 
     event: Event
-    json: bytes
+    # Empty until it is needed, for an event whose state is built only then.
+    encoded: bytes
 
     @classmethod
     def of(cls, event: Event) -> "Item":
-        return cls(event, codec.encode(event))
+        return cls(event, b"" if type(event) is StateChanged else codec.encode(event))
+
+    @property
+    def json(self) -> bytes:
+        self.encoded = self.encoded or codec.encode(self.event)
+        return self.encoded
 
 
 class _MessageSoFar:
@@ -90,8 +98,8 @@ class Stream:
             else:
                 self._note(event)
             if self._readers:
-                items.append(item := Item(event, codec.encode(event)))
-                size += len(item.json)
+                items.append(item := Item.of(event))
+                size += len(item.encoded) or state_size_of(event)
         for reference in self._readers:
             if (reader := reference()) is not None:
                 reader.offer(items, size)

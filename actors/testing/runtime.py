@@ -22,7 +22,7 @@ from cellkeep.actors.opening import assemble
 from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.actors.testing.survivor import Survivor
-from cellkeep.actors.workflows.durable_waits import seconds_in
+from cellkeep.actors.workflows.waits import seconds_in
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values.cell_code import Connection

@@ -2,7 +2,7 @@
 
 from cellkeep.actors.middleware.around_tool import wraps_tools
 from cellkeep.actors.runtime.port import Port
-from cellkeep.actors.tools.context import Invocation
+from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART, invoke
 from cellkeep.actors.tools.tool import Tool, is_safe_to_rerun, method_of
 from cellkeep.actors.tools.wrapped import WrappedCall

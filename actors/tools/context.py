@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import collections
 import datetime
 import typing
 from collections.abc import Callable, Generator
 from typing import Any
 
-import attrs
 import trio
 
 from cellkeep.actors.api.board import Board
-from cellkeep.actors.api.run_backend import RunBackend
+from cellkeep.actors.api.run_backend import Receipts, RunBackend
 from cellkeep.actors.api.signatures import arguments_of
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.bridges.way_back import WayBack, as_blocking
 from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.rules import alarms, schedules, state_changes, steps
-from cellkeep.store_sqlite.values import codec
+from cellkeep.actors.tools.invocation import Invocation
+from cellkeep.store_sqlite.rules import alarms, schedules, steps
+from cellkeep.store_sqlite.values import codec, states, user_values
 from cellkeep.store_sqlite.values.errors import (
     InvalidRequestError,
-    RunSupersededError,
 )
 from cellkeep.store_sqlite.values.limits import checked_for_storing
+from cellkeep.store_sqlite.values.states import Change
 
 _ALARM_ARGUMENTS = arguments_of(alarms.set_alarm, hidden=["tx", "agent"])
 
@@ -35,28 +34,6 @@ class OptionalAwait:
     def __await__(self) -> Generator[Any, None, None]:
         if trio.lowlevel.in_trio_task():
             yield from trio.lowlevel.checkpoint().__await__()
-
-
-@attrs.define
-class Invocation:
-    """One tool call or step: its key, the state that it began with, and what it asked for."""
-
-    key: str
-    state_json: bytes
-    version: int
-    effects: steps.Effects = attrs.Factory(steps.Effects)
-    is_open: bool = True
-    _requests: collections.Counter[str] = attrs.Factory(collections.Counter)
-
-    @classmethod
-    def begin(cls, port: Port, key: str) -> Invocation:
-        view = port.view
-        return cls(key, view.state_json, view.head.version)
-
-    def id_for(self, request: str) -> str:
-        """An id for the next such request, which is the same in every attempt."""
-        self._requests[request] += 1
-        return codec.digest(self.key, request, self._requests[request])
 
 
 class ToolContext:
@@ -93,13 +70,7 @@ class ToolContext:
     @property
     def state(self) -> Any:
         """A copy of the state as it was when the call began, with this call's changes."""
-        return self._current_state()
-
-    def _current_state(self) -> Any:
-        invocation = self._invocation
-        return state_changes.changed(
-            codec.decode(invocation.state_json), invocation.effects.state_changes
-        )
+        return self._invocation.state.value()
 
     @property
     def version(self) -> int:
@@ -107,23 +78,34 @@ class ToolContext:
         return self._invocation.version
 
     def update_state(self, change: Callable[[Any], Any]) -> OptionalAwait:
-        """Apply `change` to the latest state, in the commit that records this call's result.
+        """Call `change` on the state now. The change is stored with this call's result.
 
-        It may change its argument, or return a new state that is not just a part of the old one.
-        Keep it quick and free of effects.
+        It either edits its argument, or returns a new state. If the state has changed by the time
+        that it is stored, it runs again on the latest one, with its variables as they are now. So
+        keep it quick and free of effects.
         """
         if not callable(change) or user_code.is_async(change):
             raise InvalidRequestError("update_state takes a plain function of the state.")
-        self._changes(change).state_changes.append(change)
+        depth = self._port.kernel.limits.json_depth
+        frozen = states.update(change, self._invocation.freezer, depth)
+
+        def make(invocation: Invocation, is_now: bool) -> None:
+            invocation.change(frozen, depth, change if is_now else None)
+
+        self._write(change, make, frozen)
         return OptionalAwait()
 
     def save_state(self, new_state: Any, /, version: int | None = None) -> OptionalAwait:
         """Replace the state with this call's result. A `version` stale by then fails the run."""
+        user_values.check_is_json(new_state, "The state")
         checked = self._checked(new_state, "The state")
-        version = self._invocation.version if version is None else version
-        change = state_changes.Replace(checked, version)
-        self._changes(checked).state_changes.append(change)
+        change = self._replacement(codec.encode(checked), version)
+        self._write(checked, lambda invocation, _: invocation.change(change, 0, None), change)
         return OptionalAwait()
+
+    def _replacement(self, json: bytes, version: int | None) -> Change:
+        version = self._invocation.version if version is None else version
+        return states.replacement(json, self._port.kernel.limits.json_depth, version)
 
     def set_alarm(
         self,
@@ -143,27 +125,31 @@ class ToolContext:
         given = self._checked({"name": name, "input": input, **when}, "The alarm")
         alarm = alarms.plan(self._port.kernel.platform.now(), **_ALARM_ARGUMENTS.check(given, name))
         self._port.needs_threads = self._port.run.agent in self._port.kernel.screener.agents
-        self._changes(name).alarms[name] = alarm
+        self._write(name, lambda invocation, _: invocation.effects.alarms.update({name: alarm}))
         return OptionalAwait()
 
     def cancel_alarm(self, name: str) -> OptionalAwait:
         """Remove an alarm of this session, with this call's result."""
-        self._changes(name).alarms[codec.repair(str(name))] = None
+        gone = {codec.repair(str(name)): None}
+        self._write(name, lambda invocation, _: invocation.effects.alarms.update(gone))
         return OptionalAwait()
 
     def emit(self, name: str, data: Any = None) -> OptionalAwait:
         """Put a `custom` event on the stream now. It is stored, so it costs a commit."""
-        return self._emit(name, data, None)
-
-    def _emit(self, name: str, data: Any, mark: str | None) -> OptionalAwait:
         if not isinstance(name, str):
             raise InvalidRequestError("emit takes a name and then the data, as in emit('step', 1).")
-        name, data = self._checked([name, data], "The event")
-        self._effects()
+        self._emit(*self._checked([name, data], "The event"))
+        return OptionalAwait()
+
+    def _emit(self, name: str, data: Any) -> None:
+        self._open_invocation()
+        self._store_event(name, data, None)
+
+    def _store_event(self, name: str, data: Any, mark: str | None) -> None:
+        self._port.check_fence()
         self._way_back.commit(
             self._port, lambda tx, run_id: steps.emit(tx, run_id, name, data, self.call_id, mark)
         )
-        return OptionalAwait()
 
     def board(self, id: str | None = None) -> Board:
         """The shared state of the session `id`, or of this one. Writes carry this run's id.
@@ -177,20 +163,25 @@ class ToolContext:
         return as_blocking(self._board(id))
 
     def _board(self, id: str | None) -> Board | BlockingBoard:
-        backend = RunBackend(
-            self._port, self._effects, lambda asked: self._invocation.id_for(asked)
-        )
+        return self._board_for(self._invocation, id, "none")
+
+    def _board_for(
+        self, invocation: Invocation | None, id: str | None, receipts: Receipts
+    ) -> Board | BlockingBoard:
+        own = invocation or Invocation.begin(self._port, self._port.kernel.platform.new_id())
+        backend = RunBackend(self._port, own.check_is_open, own.id_for, receipts)
         return self._way_back.board(backend, self.session_id if id is None else id)
 
-    def _changes(self, change: Any) -> steps.Effects:
-        """Where to put one change: a function of the state, a new state, or an alarm's name."""
-        return self._effects()
+    def _write(
+        self, data: Any, make: Callable[[Invocation, bool], None], change: Change | None = None
+    ) -> None:
+        """`make` is told whether it runs at once. `data` and `change` say what it does."""
+        make(self._open_invocation(), True)
 
-    def _effects(self) -> steps.Effects:
+    def _open_invocation(self) -> Invocation:
         self._port.check_fence()
-        if not self._invocation.is_open:
-            raise RunSupersededError("This call has ended, so it can no longer write.")
-        return self._invocation.effects
+        (invocation := self._invocation).check_is_open()
+        return invocation
 
     def _checked(self, value: Any, what: str) -> Any:
         return checked_for_storing(value, what, self._port.kernel.limits)

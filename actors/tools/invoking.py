@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import re
 from typing import Any
 
 import trio
 
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.runtime.port import Port
-from cellkeep.actors.tools.context import Invocation, ToolContext
+from cellkeep.actors.tools.context import ToolContext
+from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.tools.results import ToolResult
-from cellkeep.actors.tools.tool import CutOffError, Tool, bind_call
+from cellkeep.actors.tools.tool import CutOffError, Tool, bind_call, return_hint_of
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.board.artifacts import EncodedResult, check_size
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import codec, user_values
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import describe
 from cellkeep.store_sqlite.values.records import Outcome
@@ -21,6 +23,7 @@ from cellkeep.store_sqlite.values.stored import OpenCall
 
 MAY_HAVE_HAPPENED = "It may or may not have had its effect. Check before calling it again."
 CUT_OFF_BY_A_RESTART = f"The call was cut off by a restart. {MAY_HAVE_HAPPENED}"
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+>")
 
 
 async def invoke(
@@ -43,7 +46,12 @@ async def invoke(
             result = await user_code.call(
                 port.kernel, port.session_id, name, function, before_start
             )
+            if user_values.is_lazy(result):  # Its items may be the tool's real work.
+                listing = functools.partial(user_values.listed, result)
+                result = await user_code.call(port.kernel, port.session_id, name, listing)
         if not timer.cancelled_caught:
+            if call.plan.path is not None and port.run.journal_format > 2:
+                invocation.effects.exact = _exact(port, tool, result)
             return "ok", await as_json(port, result)
     except Exception as error:
         port.check_fence()
@@ -57,6 +65,16 @@ async def invoke(
         invocation.is_open = False
     assert bound is not None
     return "unknown", f"The call timed out after {bound.timeout:g} s. {MAY_HAVE_HAPPENED}"
+
+
+def _exact(port: Port, tool: Tool, result: Any) -> tuple[str, Any] | None:
+    """A workflow gets the very value that the tool returned, and not what a model would read."""
+    value, limits = result.value if isinstance(result, ToolResult) else result, port.kernel.limits
+    if user_values.is_plain(value):
+        return None
+    plain, what = json_by_any_means(value, limits.json_depth), "The tool ran, but its result"
+    exact = user_values.exact_result(value, plain, return_hint_of(tool), what, limits)
+    return None if exact is None else (codec.digest(plain), exact)
 
 
 def _complaint(port: Port, name: str, error: Exception, is_async: bool) -> str:
@@ -104,5 +122,6 @@ def json_by_any_means(result: Any, depth: int) -> Any:
         # Twice, since only the JSON shows how deep a record's fields go.
         return codec.checked(codec.checked(codec.repair(result), "", depth), "", depth)
     with contextlib.suppress(Exception):
-        return codec.repair(repr(result))
+        if not _ADDRESS.search(text := repr(result)):  # Python's default says nothing of the value.
+            return codec.repair(text)
     return f"A value of the type {type(result).__name__}, which cannot be shown."

@@ -12,7 +12,7 @@ import msgspec
 
 from cellkeep.actors.api.signatures import Arguments, evaluate_hint
 from cellkeep.actors.tools.context import ToolContext
-from cellkeep.store_sqlite.values import codec, hints
+from cellkeep.store_sqlite.values import codec, hints, user_values
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.json_schemas import json_schema
 
@@ -27,6 +27,10 @@ class Parameters:
         self._field_defaults: dict[str, Any] = {}
         self._descriptions = _documented_arguments(function)
         self._extra_type: Any = None
+        self._extra_hint: Any = Any
+        self._hints: dict[str, Any] = {}
+        # The name that callers use for a parameter, where `Field(alias=)` gives it another.
+        self._aliases: dict[str, str] = {}
         namespace, fields = _namespace_of(function), {}
         for name, parameter in inspect.signature(function).parameters.items():
             hint = evaluate_hint(parameter, namespace)
@@ -40,12 +44,16 @@ class Parameters:
                     inner = typing.get_args(field)[0] if is_optional else field
                     fields[key] = self._field(key, inner, ... if is_optional else parameter.empty)
             elif parameter.kind is parameter.VAR_KEYWORD:
-                self._extra_type = hints.adapt(hint)
+                self._extra_hint, self._extra_type = hint, hints.adapt(hint)
             elif _is_context(hint):
                 self._context_names.append(name)
             else:
                 fields[name] = self._field(name, hint, parameter.default)
-        self._arguments = Arguments("tool", fields)
+        named = {self._aliases.get(name, name): field for name, field in fields.items()}
+        if len(named) < len(fields):
+            raise TypeError("an alias is the name of another parameter")
+        self._arguments = Arguments("tool", named)
+        self.returns = _return_hint_of(function)
 
     def _field(self, name: str, hint: Any, default: Any) -> Any:
         if _is_field(default):
@@ -66,6 +74,11 @@ class Parameters:
                 self._field_defaults[name] = default = note
             if description := _description_in(note):
                 self._descriptions[name] = description
+            if _is_field(note) and (alias := note.validation_alias or note.alias):
+                if not isinstance(alias, str):
+                    raise TypeError(f"the alias of {name} must be one name, not {alias!r}")
+                self._aliases[name] = alias
+        self._hints[name] = hint
         adapted = hints.adapt(hint)
         return adapted if default is inspect.Parameter.empty else NotRequired[adapted]
 
@@ -73,9 +86,9 @@ class Parameters:
         schema = json_schema(self._arguments.type)
         schema.pop("title", None)
         schema["properties"] = {name: schema["properties"][name] for name in self._arguments.names}
-        for name, described in schema["properties"].items():
-            if name in self._descriptions:
-                described["description"] = self._descriptions[name]
+        for name, description in self._descriptions.items():
+            if (described := schema["properties"].get(self._aliases.get(name, name))) is not None:
+                described["description"] = description
         extra: Any = False if self._extra_type is None else json_schema(self._extra_type)
         if extra and "$defs" in extra:
             schema["$defs"] = schema.get("$defs", {}) | extra.pop("$defs")
@@ -93,9 +106,30 @@ class Parameters:
             except msgspec.ValidationError as error:
                 raise InvalidRequestError(f"{what}: {error}.") from None
         checked = self._arguments.check({k: given[k] for k in given if k not in extra}, what)
+        if self._aliases:
+            names = {alias: name for name, alias in self._aliases.items()}
+            checked = {names.get(alias, alias): value for alias, value in checked.items()}
         for name in self._field_defaults.keys() - checked.keys():
             checked[name] = self._field_defaults[name].get_default(call_default_factory=True)
         return checked | extra
+
+    def to_json(self, given: dict[str, Any], what: str, with_secrets: bool) -> dict[str, Any]:
+        """A Python caller's arguments, if `check` will give the function those very values."""
+        plain = user_values.as_json(given, what)
+        if not with_secrets and (secret := user_values.find_secret(given)):
+            raise InvalidRequestError(
+                f"{what} would be shown to the session's readers, and {secret} is a secret."
+                " Pass what finds the secret instead, such as an id."
+            )
+        plain = {self._aliases.get(name, name): value for name, value in plain.items()}
+        try:
+            checked = self.check(codec.copy(plain), what)
+        except Exception:
+            return plain  # The call itself fails in this way, and says why.
+        for name in given.keys() & checked.keys():
+            hint, about = self._hints.get(name, self._extra_hint), f"{what}: {name}"
+            user_values.check_comes_back(given[name], checked[name], hint, about)
+        return plain
 
     def bind(
         self, function: Callable[..., Any], checked: dict[str, Any], ctx: Callable[[], ToolContext]
@@ -105,12 +139,12 @@ class Parameters:
         return functools.partial(function, *positional, **named)
 
 
-def return_type_of(function: Callable[..., Any]) -> Any:
+def _return_hint_of(function: Callable[..., Any]) -> Any:
     """The type to build from the function's result as JSON, or `Any` if there is no telling."""
-    hint = inspect.signature(function).return_annotation
-    holder = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=hint)
     try:
-        return hints.adapt(evaluate_hint(holder, _namespace_of(function)))
+        hint = inspect.signature(function).return_annotation
+        holder = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=hint)
+        return evaluate_hint(holder, _namespace_of(function))
     except (TypeError, NameError, ValueError, RecursionError):
         return Any
 

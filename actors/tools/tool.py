@@ -98,6 +98,21 @@ def check_arguments(tool: Tool, given: Any) -> dict[str, Any]:
     return copied if tool._parameters is None else tool._parameters.check(copied, what)
 
 
+def arguments_as_json(tool: Tool | None, given: dict[str, Any], what: str) -> Any:
+    """For a call from Python. Its arguments become a message, so they may hold no secret."""
+    if tool is None or tool._parameters is None:
+        return given
+    return tool._parameters.to_json(given, what, with_secrets=False)
+
+
+def return_hint_of(tool: Tool | None) -> Any:
+    if tool is None or tool._parameters is None:
+        return Any
+    if tool._child is not None:
+        return tool._child.output or Any
+    return tool._method._parameters.returns if tool._method else tool._parameters.returns
+
+
 class BoundCall(msgspec.Struct, frozen=True):
     """A call that is ready to run. `function` takes no arguments."""
 

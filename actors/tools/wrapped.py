@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from cellkeep.actors.middleware.around_tool import around_tool
 from cellkeep.actors.runtime.port import Port
-from cellkeep.actors.tools.context import Invocation
+from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.tools.invoking import as_json, invoke
 from cellkeep.actors.tools.results import ToolResult
 from cellkeep.actors.tools.tool import Tool, method_of, plan_call

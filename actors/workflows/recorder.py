@@ -1,254 +1,272 @@
 """Doing a step, a wait or a call once: running it and recording its end, or repeating that."""
 
-import functools
 import math
-from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import attrs
 import trio
 
-from cellkeep.actors.tools.context import Invocation
-from cellkeep.actors.workflows import exceptions
-from cellkeep.actors.workflows.places import Place, Step
-from cellkeep.actors.workflows.position import Position, position
-from cellkeep.actors.workflows.readings import Readings
-from cellkeep.actors.workflows.replay import Replay
-from cellkeep.actors.workflows.speech import Speech
-from cellkeep.actors.workflows.tasks import Event, Tasks
-from cellkeep.actors.workflows.waiters import Waiters
-from cellkeep.store_sqlite.rules import steps, waiting
-from cellkeep.store_sqlite.rules.journal import Journal, Record
-from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.limits import checked_for_storing
+from cellkeep.actors.tools.invocation import Invocation
+from cellkeep.actors.workflows import errors
+from cellkeep.actors.workflows.identity import Identities, Operation, variables_of
+from cellkeep.actors.workflows.replay import Knowledge, Replay
+from cellkeep.actors.workflows.tasks import Branch, Tasks, current_branch
+from cellkeep.actors.workflows.text import Text
+from cellkeep.actors.workflows.writes import Readings, Writes
+from cellkeep.store_sqlite.disk.older_journals import OlderJournal
+from cellkeep.store_sqlite.rules import waiting
+from cellkeep.store_sqlite.rules.journal import Journal, Record, name_in
+from cellkeep.store_sqlite.rules.steps import Effects
+from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
-# What a step does when it has no record of having ended.
-Work = Callable[[Place], Awaitable[Any]]
+T = TypeVar("T")
+# A replay that nothing holds up lets other sessions run this often.
+_OPERATIONS_BETWEEN_RESTS = 32
+
+
+@attrs.frozen
+class Result:
+    """How an operation ended: what its caller gets, its JSON, and what it asked to be written."""
+
+    value: Any
+    stored: Any
+    effects: Effects = attrs.Factory(Effects)
+
+
+# What an operation does when it has no record of having ended. It is given any other record.
+Work = Callable[[Operation, Record | None], Awaitable[Result]]
 
 
 class Recorder:
-    def __init__(self, tasks: Tasks, journal: Journal) -> None:
-        self.tasks, self.port = tasks, tasks.port
-        self.journal = journal
-        self.replay = Replay(journal, tasks)
-        self.readings = Readings(journal.readings)
-        self.speech = Speech(tasks, self.replay)
-        self.waiters = Waiters(tasks, self.replay, lambda: self.take_unstored(with_text=True))
+    def __init__(
+        self, tasks: Tasks, journal: Journal, workflow: Callable[..., Any], knowledge: Knowledge
+    ) -> None:
+        self.tasks, self.port, self.journal = tasks, tasks.port, journal
+        self.older = OlderJournal(journal) if journal.format < 3 else None
+        self.identities = Identities(tasks, workflow, self.older)
+        self.replay = Replay(journal, tasks, self.identities, self.older, knowledge)
+        self.writes = Writes(journal.marks, self.replay)
+        self.readings = Readings(journal, self.port.kernel.limits.json_depth)
+        self.text = Text(tasks, self.writes)
         key = codec.digest(self.port.session_id, self.port.run.turn_id)
-        # The function's own, outside any step.
-        self.invocation = Invocation.begin(self.port, key)
-        self._top = Position(tasks, self.invocation, None)
-        # The names of the steps that have begun and not ended.
-        self.working = Counter[str]()
-        self._last_recorded: Event | None = None
-        # Each step that failed in this attempt, with its exception, or the deadline that it passed.
+        self.root = Branch(tasks, Invocation.begin(self.port, key), None)
+        tasks.branches[self.root] = None
+        self.ends = 0
+        # Each operation that failed in this attempt, with its error or the deadline that it passed.
         self._failures: dict[str, Exception | float] = {}
         self._failed_waits: set[str] = set()
 
-    def begin(self) -> None:
-        """Call it in the task that runs the function."""
-        self._top = attrs.evolve(self._top, owner=self.tasks.current())
-        position.set(self._top)
-
     @property
-    def here(self) -> Position:
-        known = position.get()
-        return known if known is not None and known.tasks is self.tasks else self._top
+    def branch(self) -> Branch | None:
+        """`None` in a thread that the user's own code started."""
+        branch = current_branch.get()
+        return branch if branch is not None and branch.tasks is self.tasks else None
 
-    @property
-    def is_beside(self) -> bool:
-        return self.tasks.is_beside(self.here.owner)
+    def check_is_open(self) -> None:
+        if self.replay.refusal is not None:
+            raise self.replay.refusal
 
-    async def take(self, step: Step, work: Work) -> Any:
-        here, path, has_result = self.here, None, True
-        step = attrs.evolve(step, follows=here.follows) if step.is_beside else step
-        self.waiters.under_way += 1
-        self.working[step.name] += not step.is_wait
+    def unfinished_steps(self) -> list[str]:
+        operations = [branch.operation for branch in self.tasks.branches]
+        return [each.name for each in operations if each is not None and not each.is_wait]
+
+    async def take(self, operation: Operation, work: Work) -> Any:
+        tasks, replay = self.tasks, self.replay
+        await tasks.raise_if_cancelled()
+        self.check_is_open()
+        branch = operation.branch = self._own_branch(operation)
+        operation.deadline, operation.began = tasks.deadline(branch), next(tasks.clock)
+        record = replay.claim(operation)
+        self._note_arrival(operation, record)
+        branch.operation, has_begun, has_failed = operation, record is not None, True
         try:
-            await self.tasks.let_new_tasks_start()
-            place = await self.replay.place(step)
-            path, record = place.path, place.record
-            # Sleeps that may stand in for each other must lead to the same position.
-            after = path.rpartition("#")[0] if step.is_interchangeable else path
-            outcome = f"{after} failed"
-            if (
-                record is None
-                or record.is_waiting
-                or await self._must_run_again(step, path, record)
-            ):
-                result = await self._run(step, place, work)
+            if record is not None:
+                await replay.clear_doubt(operation, record)
+            if record is not None and record.has_result:
+                value = await self._repeat(operation, record)
+            elif await self._admit(operation, record):
+                has_begun = True
+                value = await self._run(operation, record, work)
             else:
-                result = await self._repeat(step, path, record)
-            outcome = after
-            return result
-        except self.tasks.cancelled:
-            has_result = False
-            raise
+                value = self._made_up(operation)
+            has_failed = False
+            return value
         finally:
-            self.waiters.under_way -= 1
-            self.working[step.name] -= not step.is_wait
-            self.waiters.release(path or "")
-            if path is not None:
-                self.replay.twins.note_end(path)
-                follows = self.replay.twins.ends if has_result else here.follows
-                task = self.tasks.current()
-                position.set(attrs.evolve(here, after=outcome, follows=follows, task=task))
+            branch.operation, branch.free_since = None, tasks.now()
+            operation.ended, self.ends = next(tasks.clock), self.ends + 1
+            if not has_begun and has_failed:
+                self.identities.withdraw(operation)
+            elif "added" not in operation.note:
+                # What follows a step that new code has put in keeps its place.
+                label = self.older.label(operation) if self.older else operation.path
+                branch.after, branch.is_new = f"{label} failed" if has_failed else label, False
+            branch.last_result = next(tasks.clock)
+            operation.arguments, operation.function = (), None
 
-    def enter(self, step: Step, path: str, around: Position) -> None:
-        """Begin an attempt at a step. What an earlier one asked for is dropped."""
-        if (inside := self.here) is not around:
-            inside.invocation.is_open = False
-        invocation = Invocation.begin(self.port, codec.digest(self.invocation.key, path))
-        owner, enclosing = self.tasks.current(), (*around.enclosing, path)
-        position.set(
-            Position(
-                self.tasks, invocation, owner, path, enclosing=enclosing, may_retry=step.may_retry
+    def _own_branch(self, operation: Operation) -> Branch:
+        branch, task = self.branch, self.tasks.current()
+        if branch is None or task is None or branch.task not in (task, None):
+            raise InvalidRequestError(
+                f"{operation.name!r} must be awaited in the workflow, in a step, or in a task that"
+                " one of them started in the usual way. It cannot be in a thread."
             )
+        return branch
+
+    def _note_arrival(self, operation: Operation, record: Record | None) -> None:
+        branch, note = operation.branch, operation.note
+        if record is not None and "added" in record.note:
+            note["added"] = record.note["added"]
+        if len(self.tasks.branches) > 1:
+            note["follows"] = self.replay.last_path
+            if (took := self.tasks.now() - branch.free_since) >= 1 and branch.free_since:
+                note["took"] = math.ceil(took)
+        has_landed = record is not None and record.follows_all_writes
+        self.writes.place_before(branch, operation.path, has_landed)
+
+    async def _admit(self, operation: Operation, record: Record | None) -> bool:
+        try:
+            may_run = await self.replay.admit(operation, record)
+        except self.tasks.cancelled:
+            if record is not None and self.port.is_live and self.replay.refusal is None:
+                await self._repeat_text(operation, record)
+                if record.timed_out:
+                    self._failures[operation.path] = operation.deadline
+            raise
+        self.check_is_open()
+        if may_run and "added" not in operation.note:
+            self.writes.release_placed()
+            self.writes.release([operation.branch])
+        return may_run
+
+    def _made_up(self, operation: Operation) -> Any:
+        """For a trial. The result of a step of the same name is likeliest to suit the code."""
+        for path, record in self.journal.records.items():
+            if record.outcome == "returned" and name_in(path) == operation.name:
+                return self._load(operation, record)
+        return None
+
+    async def _repeat(self, operation: Operation, record: Record) -> Any:
+        if not self.ends % _OPERATIONS_BETWEEN_RESTS:
+            with self.tasks.shield():
+                await self.tasks.checkpoint()
+        await self._repeat_text(operation, record)
+        await self.replay.take_turn(self.replay.line_up(operation))
+        value = self._load(operation, record)
+        if record.outcome == "raised":
+            raise self._note_failure(operation, value)
+        return value
+
+    async def _repeat_text(self, operation: Operation, record: Record) -> None:
+        if text := record.note.get("text"):
+            with self.tasks.shield():
+                await self.text.repeat_step(operation.path, operation.branch.enclosing, text)
+
+    def _load(self, operation: Operation, record: Record) -> Any:
+        try:
+            if record.outcome == "returned":
+                return self.load(operation, record.result)
+            return errors.load(record.result, operation.name, lambda: _named_by(operation.function))
+        except InvalidRequestError as error:
+            self.replay.diverge(error.message.removesuffix("."))
+
+    def load(self, operation: Operation, stored: Any) -> Any:
+        if operation.kind != "step" or self.older is not None:
+            return codec.copy(stored)
+        what = f"The result of {operation.name!r}"
+        return user_values.load(stored, what, lambda: _named_by(operation.function))
+
+    async def _run(self, operation: Operation, record: Record | None, work: Work) -> Any:
+        port, path, began = self.port, operation.path, self.port.kernel.platform.now()
+        try:
+            result = await work(operation, record)
+        except self.tasks.cancelled:
+            # Loops may ring a timer a little early.
+            is_late = operation.deadline <= self.tasks.now() + 0.001
+            port.work_log.end_step(path, "timed out" if is_late else "cancelled")
+            if port.is_live and self.replay.refusal is None:
+                note: dict[str, Any] = {} if is_late else {"cancelled": True}
+                # A call that had started stays so, however often it is cancelled.
+                kept = record.note.keys() & {"had_started", "ending"} if record else ()
+                note |= {name: record.note[name] for name in kept if record}
+                if operation.branch.origin:
+                    note["took"] = math.ceil(port.kernel.platform.now() - began)
+                if is_late:
+                    self._failures[path] = operation.deadline
+                await self._end(operation, Record("timed out", None, note, began))
+            raise
+        except Exception as raised:
+            port.work_log.end_step(path, "error", error=raised)
+            self.check_is_open()
+            # The caller gets the stored copy even now, so it cannot read what a replay cannot.
+            stored, error = errors.dump(raised, operation.name, port.kernel.limits)
+        else:
+            port.work_log.end_step(path, "ok", result.value)
+            await self._end(operation, Record("returned", result.stored, {}, began), result.effects)
+            return result.value
+        await self._end(operation, Record("raised", stored, {}, began))
+        raise self._note_failure(operation, error)
+
+    async def _end(self, operation: Operation, record: Record, own: Effects | None = None) -> None:
+        note = operation.note | record.note | ({"wait": True} if operation.is_wait else {})
+        if text := self.text.end_step(operation.path):
+            note["text"] = text
+        self.readings.drop(operation.path)
+        is_in_line = not record.was_cancelled or record.timed_out
+        hold = self.replay.line_up(operation, is_new=True) if is_in_line else None
+        name, record = (
+            None if operation.is_wait else operation.name,
+            attrs.evolve(record, note=note),
         )
+        await self.commit(operation, waiting.record_end, operation.path, name, record, own)
+        if hold is not None:
+            await self.replay.take_turn(hold)
 
-    def take_unstored(self, *, with_text: bool) -> waiting.Unstored:
-        effects, self.invocation.effects = self.invocation.effects, steps.Effects()
-        written, marks = self.speech.take() if with_text else (None, [])
+    async def commit(
+        self,
+        operation: Operation | None,
+        rule: Callable[..., T],
+        *arguments: Any,
+        with_text: bool = False,
+    ) -> T:
+        """Apply `rule(tx, run_id, unstored, ...)`, with all that was read and written before."""
+        invocation = (operation.branch if operation else self.root).invocation
+        effects, confirm = invocation.take_effects()
+        written, marks = self.text.take() if with_text else (None, [])
         effects.marks += marks
-        return waiting.Unstored(effects, self.readings.take_outermost(), written)
-
-    async def begin_wait(self, rule: Callable[..., None], *arguments: Any) -> None:
-        """Commit a wait with what `take_unstored` gave, which no cancellation may lose."""
+        readings = self.readings.take_around(operation.path if operation else "")
+        unstored = waiting.Unstored(effects, readings, written)
         with self.tasks.shield():
-            await self.tasks.commit(rule, *arguments)
-        self._catch_up_with_state(self.invocation)
+            committed = await self.tasks.commit(waiting.with_state, rule, unstored, *arguments)
+        confirm(*committed[1:])
+        return cast("T", committed[0])
 
-    def _catch_up_with_state(self, invocation: Invocation) -> None:
-        view = self.port.view
-        invocation.state_json, invocation.version = view.state_json, view.head.version
+    def _note_failure(self, operation: Operation, error: Exception) -> Exception:
+        self._failures[operation.path] = error
+        if operation.is_wait:
+            self._failed_waits.add(operation.path)
+        return error
 
     def blamed_for(self, error: BaseException) -> set[str]:
-        """The steps whose failures led to `error`."""
-        chain = exceptions.chain_of(error)
+        """The operations whose failures led to `error`."""
+        chain = errors.chain_of(error)
         # A wait or a call that failed had its effect, so it is repeated only if nothing that
         # handled it failed in turn.
-        nearest = exceptions.chain_of(error, ends=set(map(id, self._failures.values())))
+        nearest = errors.chain_of(error, ends=set(map(id, self._failures.values())))
         blamed = {
             path
             for path, failure in self._failures.items()
             if id(failure) in (nearest if path in self._failed_waits else chain)
         }
         deadlines = {p: each for p, each in self._failures.items() if isinstance(each, float)}
-        if deadlines and any(isinstance(each, trio.TooSlowError) for each in chain.values()):
+        causes = (trio.TooSlowError, self.tasks.cancelled)
+        if deadlines and any(isinstance(each, causes) for each in chain.values()):
             last = next(reversed(deadlines.values()))
             blamed |= {path for path, deadline in deadlines.items() if deadline == last}
         return blamed
 
-    def _note_failure(self, step: Step, path: str, error: Exception) -> None:
-        self._failures[path] = error
-        if step.is_wait:
-            self._failed_waits.add(path)
 
-    async def _run(self, step: Step, place: Place, work: Work) -> Any:
-        port, tasks, around, path = self.port, self.tasks, self.here, place.path
-        if place.is_twin:
-            port.log.warning(
-                "Steps %r run side by side with the same arguments. Give each a key.", step.name
-            )
-        if place.mark is not None:
-            await tasks.commit(steps.record_mark, place.mark)
-        self.enter(step, path, around)
-        deadline = tasks.deadline()
-        end = functools.partial(self._record, step, place, port.kernel.platform.now())
-        try:
-            result = await work(place)
-            if not step.is_wait:
-                result = checked_for_storing(
-                    result, f"The result of step {path}", port.kernel.limits
-                )
-        except tasks.cancelled:
-            is_late = -math.inf < deadline <= tasks.now()
-            port.work_log.end_step(path, "timed out" if is_late else "cancelled")
-            if port.is_live and is_late:
-                self._failures[path] = deadline
-                await end(Record("timed out", None, {}))
-            elif port.is_live:
-                await end(Record("timed out", None, {"cancelled": True}))
-            raise
-        except Exception as error:
-            port.work_log.end_step(path, "error", error=error)
-            if error is not self.replay.divergence:
-                self._note_failure(step, path, error)
-                note = {"wait": True} if step.is_wait else {}
-                await end(Record("raised", exceptions.remember(error), note))
-                if step.is_wait:
-                    self._catch_up_with_state(around.invocation)
-            raise
-        finally:
-            self.here.invocation.is_open = False
-        port.work_log.end_step(path, "ok", result)
-        outer = around.invocation
-        earlier, outer.effects = outer.effects, steps.Effects()
-        effects = earlier + self.here.invocation.effects
-        await end(Record("returned", result, {}), effects)
-        self._catch_up_with_state(outer)
-        return result
-
-    async def _record(
-        self,
-        step: Step,
-        place: Place,
-        began: float,
-        record: Record,
-        effects: steps.Effects | None = None,
-    ) -> None:
-        tasks, note = self.tasks, place.note | record.note
-        if place.record is not None and record.outcome == "timed out":
-            note |= {k: v for k, v in place.record.note.items() if k in ("had_started", "ending")}
-        if text := self.speech.end_step(place.path):
-            note["text"] = text
-        record = attrs.evolve(record, note=note, started_at=began)
-        readings = self.readings.take_for(place.path)
-        may_wait = step.is_wait or step.may_retry or place.path in self.journal.waits
-        rule = waiting.record_end if may_wait else steps.record_step
-        previous, own = self._last_recorded, tasks.event()
-        self._last_recorded = own
-        # The step has ended. A timeout that struck now would take another way than its replay.
-        with tasks.shield():
-            try:
-                name = None if step.is_wait else step.name
-                await tasks.commit(rule, place.path, name, record, effects, readings)
-                # Steps must return in their recorded order now, as they will in a replay.
-                await self.replay.let_recorded_steps_go_first()
-                if previous is not None and not previous.is_set():
-                    await tasks.wait(previous)
-                if record.outcome != "timed out":
-                    await self.replay.let_the_last_task_act()
-            finally:
-                own.set()
-
-    async def _must_run_again(self, step: Step, path: str, record: Record) -> bool:
-        if record.was_cancelled:
-            try:
-                await self.replay.wait_to_be_cancelled(step, path)
-            except self.tasks.cancelled:
-                if self.port.is_live:
-                    await self._write_text_again(path, record)
-                raise
-        return record.was_cancelled
-
-    async def _write_text_again(self, path: str, record: Record) -> None:
-        with self.tasks.shield():
-            await self.speech.repeat_step(path, self.here.enclosing, record.note.get("text", ""))
-            await self.tasks.checkpoint()
-
-    async def _repeat(self, step: Step, path: str, record: Record) -> Any:
-        await self._write_text_again(path, record)
-        if record.outcome == "timed out":
-            self._failures[path] = self.tasks.deadline()
-            await self.replay.time_out_again(step, path)
-        await self.replay.take_turn(path, record)
-        if record.outcome == "raised":
-            self._note_failure(step, path, error := exceptions.recall(*record.result))
-            raise error
-        is_in_line = not (step.is_beside or self.tasks.has_children(self.here.owner))
-        took_changes = not (record.is_optional or record.note.get("refused"))
-        if (is_in_line or self.replay.is_from_first_release) and took_changes:
-            self.here.invocation.effects = steps.Effects()  # They landed with it the first time.
-        return record.result
+def _named_by(function: Any) -> list[Any]:
+    function = getattr(function, "func", function)
+    return [*getattr(function, "__annotations__", {}).values(), *variables_of(function)]

@@ -1,331 +1,340 @@
-"""Promise P13: which recorded step, if any, a call of `ctx.step` is.
+"""Bringing a run back to where it was, and making sure that it got there before it acts again.
 
-After a crash a workflow starts again from the top, and each step must find its own record.
-A step's *path* names it within the turn, and its idempotency key derives from that.
+Results are handed out one at a time, in the order of the journal, whether they are old or new. So
+the tasks act in the same order in every replay. While any record has not been asked for, the replay
+is *behind*, and holds every operation that would have an effect.
 
-    "charge"#2          The second step of that name in the function's own task. Such steps come
-                        in the same order every time, so a record whose function or plain arguments
-                        differ shows that the code has changed.
-    "charge"@DIGEST#1   A step in another task. Those come in any order, so the digest of its
-                        arguments tells it from its neighbours. If nothing does, they are twins,
-                        and nobody can know which result is whose.
-    "charge"=KEY#1      A step with a key, which is all that it is known by.
-
-A nested step's path begins with that of the step around it. The first release numbered all steps
-of one name in their order of arrival, so the turns that it began go on being numbered that way.
-
-Recorded steps return in their recorded order, so that what follows them happens in the same order
-too. A step with no record waits while a record that looks like it is still awaited. If no task is
-left that could come for that record, the code has changed. If one is left, as behind a limiter,
-the step runs, and the replay fails later unless that task does come.
-
-A wait or a call is a step too, with a name such as "ctx.sleep". While it is open it has a record
-that says so, which a replay finds in the same way.
+If all tasks are then blocked, the replay has *stalled*. The code may have changed. But it may only
+have gained a step, or a held task may have a lock that the missing one needs. A *trial* finds out:
+the held operations get made-up results, and nothing runs or is stored. If every record is asked for
+even so, the function starts again, and this time they run. If not, the replay has diverged.
 """
 
-import contextlib
+import heapq
+import itertools
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterator
-from typing import Any, NoReturn
+from collections import OrderedDict
+from typing import Literal, NoReturn
 
 import attrs
 
-from cellkeep.actors.workflows import fingerprints
-from cellkeep.actors.workflows.awaited import PATIENCE_SECONDS, Awaited, likenesses, name_in
-from cellkeep.actors.workflows.equal_sleeps import EqualSleeps
-from cellkeep.actors.workflows.places import Place, Step
-from cellkeep.actors.workflows.tasks import Tasks
-from cellkeep.actors.workflows.twins import Twins
-from cellkeep.store_sqlite.rules.journal import INPUTS_CHANGED, Journal, Record
-from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import RunFailedError
+from cellkeep.actors.workflows.identity import Identities, Operation
+from cellkeep.actors.workflows.tasks import Branch, Event, Tasks
+from cellkeep.store_sqlite.disk.older_journals import OlderJournal
+from cellkeep.store_sqlite.rules.journal import Journal, Record, name_in
+from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, RunFailedError
 
-_LOOKS_CHANGED = "has no record, but the turn had already recorded a step like it, or got past it"
-_GIVE_KEYS = "Give such steps each a key= of its own (_key= in ctx.call)."
-_KEEP_THE_PAST = (
-    "The code that a turn has passed must stay the same. If it has, keep what varies inside steps,"
-    " or give the step a key=."
+# How long a stall must last if a task is busy with something that cannot be seen, such as a sleep.
+_PATIENCE_SECONDS = 60
+_MOST_SHUFFLES = 8
+_MOST_MADE_UP_RESULTS = 10_000
+_WHAT_TO_DO = (
+    "Keep what varies inside steps, and leave the code that a turn has passed as it is. For this"
+    " turn, check what happened; then put the old code back and retry, or start a new turn."
 )
 
 
+@attrs.frozen
+class Knowledge:
+    """What the run's earlier replays have found."""
+
+    shuffles: int = 0
+    has_passed_a_trial: bool = False
+
+
+class StartAgain(Exception):
+    def __init__(self, knowledge: Knowledge) -> None:
+        self.knowledge = knowledge
+
+
+@attrs.define(eq=False)
+class Hold:
+    """An operation that waits for the replay's leave to go on."""
+
+    operation: Operation
+    released: Event
+    record: Record | None = None
+    # A new result is not handed out until it is on disk.
+    is_ready: bool = True
+    position: float = 0
+    verdict: Literal["run", "pretend"] = "run"
+
+
 class Replay:
-    def __init__(self, journal: Journal, tasks: Tasks) -> None:
-        self.is_from_first_release = journal.is_from_first_release
-        self.divergence: RunFailedError | None = None
-        self.twins = Twins(tasks)
-        self._tasks = tasks
+    def __init__(
+        self,
+        journal: Journal,
+        tasks: Tasks,
+        identities: Identities,
+        older: OlderJournal | None,
+        knowledge: Knowledge,
+    ) -> None:
+        # Once set, it ends the run, even if the function catches it.
+        self.refusal: Exception | None = None
+        self.is_trial = False
+        # The path of the latest result that has been handed out.
+        self.last_path = ""
+        self._tasks, self._identities, self._older = tasks, identities, older
+        self._knowledge = knowledge
         self._unclaimed = dict(journal.records)
-        self._marks = Counter(journal.marks)
-        self._uses: Counter[str] = Counter()
-        self._last_to_end: Any = None
-        self._equal_sleeps = EqualSleeps(journal.records)
-        self._recorded_bases = {path.rpartition("#")[0] for path in journal.records}
-        self._last_with_data = {
-            (path.rpartition("#")[0], record.note.get("all")): path
-            for path, record in journal.records.items()
-        }
-        self._awaited = Awaited({} if self.is_from_first_release else journal.records, tasks)
-        self._last_path = next(reversed(journal.records), None)
-        self._has_gone_on = False
-        self._has_nursery_replayed = False
-        self._is_out_of_patience = False
-        self._waiting_tasks: set[Any] = set()
-        # The steps that ran although a record like them was awaited, by what they have in common.
-        self._doubts: dict[Hashable, Step] = {}
-        # Once the function may have seen other things than before, order no longer proves that a
-        # step is the same one. Then all the data in its arguments must match.
-        self._compares_all_data = INPUTS_CHANGED in self._marks or any(
-            record.note.get("reordered") for record in journal.records.values()
-        )
+        self._positions = journal.positions()
+        # What must be asked for, or must end again, before anything that follows it.
+        self._due = OrderedDict.fromkeys(journal.required(self._positions))
+        self._names = {name_in(path) for path in self._due}
+        self._serial = itertools.count(len(self._positions) + 1)
+        self._results: list[tuple[float, int, Hold]] = []
+        # Held until the replay has caught up; until it is cancelled again; until a stall.
+        self._new: dict[Hold, None] = {}
+        self._cancelled: dict[Hold, None] = {}
+        self._doubtful: dict[Hold, None] = {}
+        self._ignored: set[Branch] = set()
+        self._made_up = 0
+        self._is_closed = False
+        self._furthest = -1.0
+        self._progress_at: float | None = None
+        slowest = max((each.note.get("took", 0) for each in journal.records.values()), default=0)
+        self._patience = _PATIENCE_SECONDS + 2 * slowest
 
     @property
     def is_behind(self) -> bool:
-        """Whether an earlier attempt is known to have got further than this one has."""
-        return self._last_path in self._unclaimed and not self._has_gone_on
-
-    def take_mark(self, mark: str) -> bool:
-        """Whether an earlier attempt stored the event or the change that `mark` names."""
-        if is_stored := self._marks.get(mark, 0) > 0:
-            self._marks[mark] -= 1
-        return is_stored
-
-    async def place(self, step: Step) -> Place:
-        """Raises `RunFailedError` rather than guess. So does every later call."""
-        place = await self._place(step) if self.divergence is None else None
-        if self.divergence is not None:
-            raise self.divergence
-        assert place is not None
-        self._has_gone_on |= place.record is None
-        return place
-
-    async def take_turn(self, path: str, record: Record) -> None:
-        """Wait until the steps that returned before this one have done so again."""
-        if self.is_from_first_release:
-            return
-        awaited = self._awaited
-        if not self.is_alone:
-            self._has_nursery_replayed = True
-            with self._tasks.shield(), self.waiting():
-                await awaited.wait_for_turn(path)
-            self._compares_all_data |= awaited.first_before(path) is not None
-        await self.let_the_last_task_act()
-        # A failure may cancel neighbours before they come, and the function may skip a step.
-        if self.is_alone or record.outcome != "returned":
-            awaited.remove_before(path)
-        awaited.remove(path)
-
-    async def let_recorded_steps_go_first(self) -> None:
-        if self._awaited and not self.is_alone:
-            await self._wait_for_all_records()
-            self._compares_all_data |= bool(self._awaited)
-
-    async def let_the_last_task_act(self) -> None:
-        last, self._last_to_end = self._last_to_end, self._tasks.current()
-        if not self.is_alone or last not in (None, self._last_to_end):
-            with self._tasks.shield():
-                await self._tasks.settle()
-
-    async def catch_up(self) -> None:
-        """Wait until the tasks have come for their records, and so to their open waits."""
-        if not self.is_alone:
-            await self._wait_for_all_records()
-
-    async def time_out_again(self, step: Step, path: str) -> NoReturn:
-        """A step that timed out must do so again, or a success could follow its fallback."""
-        if self._tasks.deadline() == math.inf:
-            self._diverge(step, "timed out, and now has no timeout")
-        self._awaited.timing_out.add(path)
-        try:
-            while True:
-                await self._tasks.sleep(math.inf)
-        finally:
-            self._awaited.remove_before(path)
-            self._awaited.remove(path)
-
-    def check_doubts(self) -> None:
-        """Call it when no other task is left, or none can go on."""
-        for likeness, step in self._doubts.items():
-            if self._awaited.has_like(likeness):
-                self._diverge(
-                    step, "has run, but a step like it was recorded before and never came"
-                )
-        self._doubts.clear()
+        return bool(self._due or self._cancelled or self._doubtful or self.is_trial)
 
     @property
-    def is_alone(self) -> bool:
-        return not self._tasks.has_children(self._tasks.top)
+    def has_new_results(self) -> bool:
+        """They must be handed out before any wait is woken, since they may cancel it."""
+        return bool(self._results) and not self._due
 
-    async def _place(self, step: Step) -> Place:
-        if self.is_from_first_release:
-            return await self._in_order_of_arrival(step)
-        if self.is_alone:
-            self.check_doubts()
-            if self._has_nursery_replayed:
-                self._has_nursery_replayed = False
-                self._awaited.remove_closed_nursery()
-        plain = fingerprints.of_plain_arguments(step.function, step.arguments)
-        if step.key is not None:
-            place, is_known = self._by_key(step), False
-        elif not step.is_beside:
-            place, is_known = self._in_line(step, plain), False
-        elif step.is_interchangeable:
-            place, is_known = await self._among_equal_sleeps(step, plain), False
-        else:
-            place, is_known = self._side_by_side(step, plain)
-        if place.record is None and not is_known:
-            await self._check_is_new(step, plain)
-        if place.record is not None and place.record.is_waiting:
-            self._awaited.remove(place.path)
-        if step.is_wait and step.key is None and not step.is_beside:
-            self._check_wait_has_not_moved(step, place)
-        if not self.is_alone:
-            return attrs.evolve(place, note=place.note | {"beside": True})
-        is_new_step = place.record is None and not step.is_wait
-        if is_new_step and (follower := self._awaited.first_to_come()):
-            return attrs.evolve(place, note=place.note | {"before": follower})
-        return place
+    def refuse(self, error: Exception) -> NoReturn:
+        self.refusal = self.refusal or error
+        self._tasks.news.set()
+        raise self.refusal
 
-    def _in_line(self, step: Step, plain: str) -> Place:
-        path = self._numbered(step.stem)
-        note = {"plain": plain, "all": fingerprints.of_all_values(step.function, step.arguments)}
-        # If this very call was recorded further on, the calls now come in another order.
-        is_moved = self._last_with_data.get((step.stem, note["all"])) in self._unclaimed
-        compared = "all" if self._compares_all_data or is_moved else "plain"
-        while (record := self._unclaimed.get(path)) and record.note.get(compared) != note[compared]:
+    def diverge(self, why: str) -> NoReturn:
+        self.refuse(RunFailedError(f"{why}. {_WHAT_TO_DO}", cause="replay_diverged"))
+
+    def check_end(self) -> None:
+        """The function has returned, or a trial has ended with an exception."""
+        missing = next((path for path in self._due if path in self._unclaimed), None)
+        if missing is not None and self._older is None:
+            self._diverge_without(missing)
+        if self.is_trial:
+            self._start_again(has_passed_a_trial=True)
+
+    # What a task asks.
+
+    def claim(self, operation: Operation) -> Record | None:
+        """Give the operation its path, and find its record."""
+        if not self._identities.identify(operation) and not self.is_trial:
+            self.refuse(_alike(operation))
+        while (record := self._unclaimed.pop(operation.path, None)) is not None:
+            if not self._identities.differs(operation, record.note):
+                break
             if not record.is_optional:
-                self._diverge(step, "was recorded with another function or other arguments")
-            path += "'"  # It followed a failure that a retry has forgotten, so this is a new step.
-        return self._at(path, note | {"reordered": True} if self._compares_all_data else note)
+                what = (
+                    "another length" if operation.kind in ("sleep", "signal") else "other arguments"
+                )
+                self.diverge(f"{operation.name!r} was recorded with {what}, or in another place")
+            operation.path += "'"  # It followed a failure that a retry has forgotten.
+        has_ended = record and (record.has_result or _will_time_out(operation, record))
+        if record is not None and not has_ended:
+            self._pass(operation.path)
+        return record
 
-    def _check_wait_has_not_moved(self, step: Step, place: Place) -> None:
-        """Waits look alike, so one that is added or removed would shift the records of the rest."""
-        if (record := place.record) is None or record.is_waiting:
-            if passed := self._awaited.first_in_line():
-                self._diverge(step, f"now comes without {name_in(passed)}, which came before it")
-            return
-        is_in_line = not (record.is_optional or "beside" in record.note)
-        if is_in_line and record.outcome == "returned" and not self._awaited.has_result(place.path):
-            self._diverge(step, "was recorded at an earlier point of the function")
-
-    def _by_key(self, step: Step) -> Place:
-        base = f"{step.stem}={codec.to_text(codec.repair(str(step.key)))}"
-        return self._among_equals(step, base, {}, was_begun=base in self._recorded_bases)
-
-    async def _among_equal_sleeps(self, step: Step, plain: str) -> Place:
-        base, origin = _base_by_data(step), self._tasks.origin()
-        if self._equal_sleeps.may_belong_to_another(base, origin):
-            # Not so long that the tasks which wait for this one lose their patience.
+    async def clear_doubt(self, operation: Operation, record: Record) -> None:
+        if operation.branch.origin and self._identities.is_in_doubt(operation, record.note):
+            hold = Hold(operation, self._tasks.event())
             with self._tasks.shield():
-                await self._tasks.sleep(PATIENCE_SECONDS / 2)
-        path, note = self._equal_sleeps.find(base, origin)
-        return self._at(path, {"plain": plain, **note})
+                await self._wait_in(self._doubtful, hold, self._share_of_timeout(operation, 0.1))
 
-    def _side_by_side(self, step: Step, plain: str) -> tuple[Place, bool]:
-        """Also say whether an earlier attempt began the step."""
-        base = _base_by_data(step)
-        was_begun = self._marks[f"begun {base}"] > 0
-        is_known = was_begun or base in self._recorded_bases
-        place = self._among_equals(step, base, {"plain": plain}, is_known)
-        # Even a step that was cut off has used its idempotency key, which a twin must not get.
-        # A wait does nothing before it has a record.
-        if not (place.mark or was_begun or step.is_wait):
-            place = attrs.evolve(place, mark=f"begun {base}")
-        return place, was_begun
+    async def admit(self, operation: Operation, record: Record | None) -> bool:
+        """Wait until an operation that has no result may run. `False` means: only pretend to."""
+        hold = Hold(operation, self._tasks.event(), record)
+        if record is not None and record.was_cancelled:
+            if operation.branch.enclosing and not _will_time_out(operation, record):
+                return True
+            try:
+                await self._wait_in(self._cancelled, hold)
+            except self._tasks.cancelled:
+                if operation.path in self._due and self.refusal is None:
+                    await self.take_turn(self.line_up(operation))
+                raise
+        elif self.is_behind and not operation.branch.enclosing:
+            # Being held must not use up the user's own timeout.
+            if operation.deadline < math.inf and self._knowledge.has_passed_a_trial:
+                return True
+            if self._older is not None and operation.kind == "board":
+                return not self.is_trial  # It was not recorded, and what follows needs its answer.
+            if not await self._wait_in(self._new, hold, self._share_of_timeout(operation, 0.1)):
+                self._let_go([hold])
+        return hold.verdict == "run"
 
-    def _among_equals(self, step: Step, base: str, note: dict[str, Any], was_begun: bool) -> Place:
-        """The next place with this base. It has a mark if another task has made the same call."""
-        kinship = self.twins.meet(base, step)
-        is_twin, was_in_order = kinship == "twins", self._marks[f"in order {base}"] > 0
-        if is_twin and step.is_wait:  # A replay is sure to come, so say it now.
-            self._diverge(step, "runs side by side with one that nothing tells it from", _GIVE_KEYS)
-        is_in_disorder = (
-            self._compares_all_data or self._is_out_of_patience or self._awaited.has_skipped
-        )
-        has_lost_its_order = is_in_disorder and (was_in_order or (kinship and was_begun))
-        if self._marks[f"twins {base}"] or (is_twin and was_begun) or has_lost_its_order:
-            self._diverge(step, "ran side by side with one that nothing tells it from", _GIVE_KEYS)
-        mark = f"{kinship} {base}" if is_twin or (kinship and not was_in_order) else None
-        return attrs.evolve(self._at(self._numbered(base), note), mark=mark, is_twin=is_twin)
+    def line_up(self, operation: Operation, *, is_new: bool = False) -> Hold:
+        """Give a result its place. A new one must be committed with no await in between."""
+        hold, serial = Hold(operation, self._tasks.event(), is_ready=not is_new), next(self._serial)
+        hold.position = serial if is_new else self._positions[operation.path]
+        if operation.branch.enclosing or (is_new and "added" in operation.note):
+            hold.position -= 2**40  # Nothing that is due comes before these.
+        heapq.heappush(self._results, (hold.position, serial, hold))
+        return hold
 
-    async def _check_is_new(self, step: Step, plain: str) -> None:
-        name, call, neighbour = likenesses(step.within, codec.to_text(step.name), plain)
-        suspicious = [name, call] if step.key is None else []
-        if not step.is_beside and self._tasks.deadline() < math.inf:
-            suspicious.append(neighbour)  # Last time, the timeout may have struck between steps.
-        if any(map(self._awaited.has_like, suspicious)) and not self.is_alone:
-            await self._wait_for_all_records()
-        for likeness in filter(self._awaited.has_like, suspicious):
-            if self._is_stuck:
-                self._diverge(step, _LOOKS_CHANGED)
-            self._doubts.setdefault(likeness, step)
+    async def take_turn(self, hold: Hold) -> None:
+        """The operation has ended, so no cancellation may part it from its result."""
+        tasks, branch, hold.is_ready = self._tasks, hold.operation.branch, True
+        if len(tasks.branches) == 1 and not branch.origin and self._next_result() is hold:
+            self._hand_out(heapq.heappop(self._results)[2])
+            return
+        patience = self._share_of_timeout(hold.operation, 0.5)
+        with tasks.shield():
+            if not await self._wait_in({}, hold, patience):
+                self._hand_out(hold)
 
-    async def wait_to_be_cancelled(self, step: Step, path: str) -> None:
-        """Return if the step must run after all, because nothing cancels it this time."""
+    def close(self) -> None:
+        """The run is over, and a task behind a shield would wait for ever."""
+        self._is_closed = True
+        for hold in (*(each for _, _, each in self._results), *self._doubtful):
+            hold.released.set()
+
+    async def _wait_in(
+        self, holds: dict[Hold, None], hold: Hold, seconds: float = math.inf
+    ) -> bool:
+        branch, holds[hold], self._progress_at = hold.operation.branch, None, None
+        branch.is_held = True
+        self._tasks.news.set()
         try:
-            while True:
-                with self.waiting():
-                    await self._tasks.sleep(PATIENCE_SECONDS)
-                if await self._tasks.awaits_a_timeout():
-                    continue
-                # The neighbour that would cancel it may need the limiter that it holds.
-                is_in_the_way = self._tasks.any_wants_a_lock()
-                if is_in_the_way or not self._awaited.has_result_after(path):
-                    return
-                if self._is_stuck:
-                    self._diverge(step, "was cancelled, and now nothing cancels it")
-        except self._tasks.cancelled:
-            self._awaited.remove_before(path)
-            raise
-
-    async def _wait_for_all_records(self) -> None:
-        """Wait for as long as the replay makes progress. After one stall, nobody waits again."""
-        while self._awaited and not self._is_out_of_patience:
-            progress = self._awaited.progress
-            # The wait must not use up the user's own timeout.
-            left = max(0, self._tasks.deadline() - self._tasks.now())
-            with self.waiting():
-                await self._awaited.wait_for_all(min(PATIENCE_SECONDS, left / 10))
-            self._is_out_of_patience |= progress == self._awaited.progress
-
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Meanwhile the calling task cannot come for any record."""
-        self._waiting_tasks.add(task := self._tasks.current())
-        try:
-            yield
+            if not self._is_closed:
+                await self._tasks.wait(hold.released, seconds)
         finally:
-            self._waiting_tasks.discard(task)
+            branch.is_held = False
+            holds.pop(hold, None)
+            self._tasks.news.set()
+        return hold.released.is_set()
 
-    @property
-    def _is_stuck(self) -> bool:
-        return self._tasks.all_wait(self._waiting_tasks)
+    def _share_of_timeout(self, operation: Operation, share: float) -> float:
+        left = operation.deadline - self._tasks.now()
+        return left * share if left > 0 else math.inf
 
-    async def _in_order_of_arrival(self, step: Step) -> Place:
-        path = self._numbered(step.stem)
-        if step.is_beside and step.stem in self._recorded_bases:
-            if self.twins.meet(step.stem, step):
-                self._diverge(step, "ran side by side with one of the same name, before an upgrade")
-            if path.endswith("#1"):
-                await self._tasks.sleep(PATIENCE_SECONDS)
-        return self._at(path, {})
+    # What happens between the tasks' turns.
 
-    def _numbered(self, base: str) -> str:
-        self._uses[base] += 1
-        return f"{base}#{self._uses[base]}"
+    def go_on(self) -> float | None:
+        """Let someone go on, if anyone may. Say how long to wait for news, if that matters."""
+        if self.is_trial and not self._due:
+            self._start_again(has_passed_a_trial=True)
+        if self._next_result() is not None:
+            self._hand_out(heapq.heappop(self._results)[2])
+        elif self.is_behind:
+            return self._look_for_a_stall()
+        elif self._new:
+            self._let_go(list(self._new))
+        else:
+            return None
+        return 0
 
-    def _at(self, path: str, note: dict[str, Any]) -> Place:
-        return Place(path, note, self._unclaimed.pop(path, None))
+    def _next_result(self) -> Hold | None:
+        while self._results and self._results[0][2].released.is_set():
+            heapq.heappop(self._results)
+        if not self._results:
+            return None
+        position, _, hold = self._results[0]
+        is_next = not self._due or position <= self._positions[next(iter(self._due))]
+        return hold if is_next and hold.is_ready else None
 
-    def _diverge(self, step: Step, why: str, advice: str = _KEEP_THE_PAST) -> NoReturn:
-        self.divergence = self.divergence or RunFailedError(
-            f"The step {step.name!r} {why}, so cellkeep cannot tell whether it has run. {advice}"
-            " For this turn, check what happened; then put the old code back and retry, or start"
-            " a new turn.",
-            cause="replay_diverged",
-        )
-        raise self.divergence
+    def _hand_out(self, hold: Hold) -> None:
+        operation = hold.operation
+        if hold.position > self._furthest and "added" not in operation.note:
+            self.last_path, self._furthest = operation.path, hold.position
+        self._pass(operation.path)
+        hold.released.set()
+
+    def _pass(self, path: str) -> None:
+        self._due.pop(path, None)
+        self._progress_at = None
+
+    def _look_for_a_stall(self) -> float | None:
+        tasks, blocked = self._tasks, {}
+        if not any(branch.is_held for branch in tasks.branches) and not self._doubtful:
+            return None
+        if any(_will_time_out(hold.operation, hold.record) for hold in self._cancelled):
+            return None
+        for branch in tasks.branches:
+            if branch.operation is None:
+                blocked[branch] = "lock" if branch in self._ignored else tasks.blocked_on(branch)
+            elif not (branch.is_held or self._doubtful):
+                return None  # It is at work.
+        self._progress_at = tasks.now() if self._progress_at is None else self._progress_at
+        waited = tasks.now() - self._progress_at
+        if busy := [branch for branch in blocked if blocked[branch] == "other"]:
+            if waited < self._patience and not any(
+                h.operation.branch.enclosing for h in self._doubtful
+            ):
+                return min(max(0.001, waited), self._patience - waited + 0.001)
+            self._ignored.update(busy)
+        has_lock = bool(busy) or "lock" in blocked.values()
+        if self._break_the_stall(has_lock):
+            return 0
+        if has_lock and waited < self._patience:  # Another session may have it.
+            return max(0.001, waited)
+        return self._diverge_without(next(iter(self._due)))
+
+    def _break_the_stall(self, has_lock: bool) -> bool:
+        known, new = self._knowledge, list(self._new)
+        may_shuffle = self._tasks.shuffles and known.shuffles < _MOST_SHUFFLES and not self._ignored
+        if self._doubtful:
+            min(self._doubtful, key=lambda h: self._positions[h.operation.path]).released.set()
+        elif not self._due:
+            self._let_go(list(self._cancelled))  # Nothing cancels them this time.
+        elif has_lock and may_shuffle and not (self.is_trial or known.has_passed_a_trial):
+            # trio may yet give out the lock in the first order, and keep that of the results.
+            self._start_again(shuffles=known.shuffles + 1)
+        elif has_lock and self._results:
+            self._hand_out(heapq.heappop(self._results)[2])
+        elif has_lock and (holds := new or list(self._cancelled)):
+            self._let_go(holds)
+        elif self._older is not None and not has_lock:
+            return self._older.skip(
+                self._due, [hold.operation for hold in new], bool(self._results)
+            )
+        elif added := [hold for hold in new if self._may_be_added(hold)]:
+            for hold in added:
+                hold.operation.note.setdefault("added", self.last_path)
+            self._let_go(added)
+        else:
+            return False
+        return True
+
+    def _may_be_added(self, hold: Hold) -> bool:
+        """A wait would shift the times of those behind it, and a known name the steps' order."""
+        operation = hold.operation
+        if "added" in operation.note or hold.record is not None:
+            return "added" in operation.note
+        is_known = operation.key is None and operation.name in self._names
+        return not (operation.is_wait or is_known)
+
+    def _let_go(self, holds: list[Hold]) -> None:
+        self.is_trial |= bool(self._due) and not self._knowledge.has_passed_a_trial
+        self._made_up += self.is_trial
+        if self._made_up > _MOST_MADE_UP_RESULTS:
+            self._diverge_without(next(iter(self._due)))
+        for hold in holds:
+            hold.verdict = "pretend" if self.is_trial else "run"
+            hold.released.set()
+
+    def _start_again(self, **found: int) -> NoReturn:
+        self.refuse(StartAgain(attrs.evolve(self._knowledge, **found)))  # type: ignore[arg-type]
+
+    def _diverge_without(self, path: str) -> NoReturn:
+        others = [hold.operation.name for hold in (*self._new, *(h for _, _, h in self._results))]
+        instead = f", and comes to {others[0]!r} without it" if others else ""
+        self.diverge(f"The function no longer comes to {name_in(path)!r} where it did{instead}")
 
 
-def _base_by_data(step: Step) -> str:
-    return f"{step.stem}@{fingerprints.of_all_values(step.function, step.arguments)}"
+def _will_time_out(operation: Operation, record: Record | None) -> bool:
+    return record is not None and record.timed_out and operation.deadline < math.inf
+
+
+def _alike(operation: Operation) -> CellkeepError:
+    how = {"call": "a _key=", "board": "a step with a key="}.get(operation.kind, "a key=")
+    return InvalidRequestError(
+        f"Two tasks ask for {operation.name!r}, and neither its arguments nor a key tell them"
+        f" apart, so a replay could not. Give each {how} of its own.",
+        cause="replay_diverged",
+    )

@@ -1,19 +1,32 @@
-"""What recording, replaying and waiting need from the library that a workflow is written for.
+"""A workflow's tasks, and what the recorder needs of the library that they are written for.
 
-They run in the user's own tasks, on trio or on asyncio. The session is always on trio.
+The recorder runs in the user's own tasks, on trio or on asyncio. The session is always on trio.
 """
 
-import abc
-import math
-from collections.abc import Awaitable, Callable, Container
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
+from __future__ import annotations
 
+import abc
+import contextvars
+import itertools
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal, NoReturn, Protocol, TypeVar
+
+import attrs
+import trio
+
+from cellkeep.actors.bridges import user_code
 from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.tools.invocation import Invocation
 
 T = TypeVar("T")
+Helper = Callable[[], Awaitable[NoReturn]]
+# A "lock" is anything that only another task can end, such as a limiter, an event or a queue.
+BlockedOn = Literal["tasks", "lock", "other"]
 # A task that only spins must not hold the others up for ever.
-_MOST_TICKS_TO_SETTLE = 50
+_MOST_TICKS_TO_SETTLE = 100
 
 
 class Event(Protocol):
@@ -21,119 +34,143 @@ class Event(Protocol):
     def is_set(self) -> bool: ...
 
 
-class Tasks(abc.ABC):
-    """The tasks of one run. `top` is the one that runs its function, once that has begun."""
+@attrs.define(eq=False)
+class Branch:
+    """One line of execution: the function, an attempt at a step, or a task that one started."""
 
+    tasks: Tasks
+    invocation: Invocation
+    task: Any
+    parent: Branch | None = None
+    # The paths of the steps around it, outermost first.
+    enclosing: tuple[str, ...] = ()
+    # Whether one of those steps is tried again if it fails.
+    may_retry: bool = False
+    # For a task: how many were started before it, as ".2.1". Empty for the function or a step.
+    origin: str = ""
+    # Names its last operation, or that of its parent when it was started.
+    after: str = ""
+    # It is a task that has had no operation of its own yet.
+    is_new: bool = False
+    # By `Tasks.clock`: when it was started, and when its parent and it last had a result.
+    born: int = 0
+    follows: int = 0
+    last_result: int = 0
+    # By `Tasks.now`: since when it has been doing what nothing records.
+    free_since: float = 0.0
+    # The step or wait that it is in, and whether the replay holds it there.
+    operation: Any = None
+    is_held: bool = False
+    # A digest of the state that it last read, and its `last_result` then.
+    last_read: tuple[Callable[[], str], int] | None = None
+    started: Counter[str] = attrs.Factory(Counter)
+
+    @property
+    def within(self) -> str:
+        return self.enclosing[-1] if self.enclosing else ""
+
+    @property
+    def place(self) -> str:
+        """Where it is, in words that are the same in every replay."""
+        return f"{self.after} task {self.origin}" if self.is_new else self.after
+
+    def lineage(self) -> Iterator[Branch]:
+        branch: Branch | None = self
+        while branch is not None:
+            yield branch
+            branch = branch.parent
+
+
+current_branch = contextvars.ContextVar[Branch | None]("branch", default=None)
+
+
+class Tasks(abc.ABC):
     cancelled: ClassVar[type[BaseException]]
+    # Whether a replay may start its tasks in another order.
+    shuffles: ClassVar[bool]
+    # So many rounds of the loop in which no task ran show that none is about to.
+    quiet_ticks: ClassVar[int]
 
     def __init__(self, port: Port) -> None:
         self.port = port
-        self.top: Any = None
-        self._settling: set[Any] = set()
+        self.clock = itertools.count(1)
+        # The function's, and those of its unfinished tasks. What steps start is their own affair.
+        self.branches: dict[Branch, None] = {}
+        self.activity = 0
+        self.news = self.event()
+
+    def note_start(self, parent: Branch, task: Any) -> Branch:
+        parent.started[parent.after] += 1
+        origin = f"{parent.origin}.{parent.started[parent.after]}"
+        branch = Branch(
+            self, parent.invocation, task, parent, parent.enclosing, parent.may_retry, origin
+        )
+        branch.after, branch.is_new, branch.last_read = parent.after, True, parent.last_read
+        branch.born, branch.free_since = next(self.clock), self.now()
+        branch.follows = branch.last_result = parent.last_result
+        if not branch.enclosing:
+            self.branches[branch] = None
+        return branch
+
+    def note_end(self, branch: Branch) -> None:
+        if branch in self.branches:
+            del self.branches[branch]
+            self.news.set()
+
+    async def settle(self) -> None:
+        """Let the tasks run until each is blocked.
+
+        What ended minutes apart ends at once in a replay. A task must still get to act on its
+        result before the next task has its own, or the replay could take another way.
+        """
+        quiet = 0
+        for _ in range(_MOST_TICKS_TO_SETTLE):
+            before = self.activity
+            await self.checkpoint()
+            if (quiet := quiet + 1 if self.activity == before else 0) == self.quiet_ticks:
+                return
 
     @abc.abstractmethod
-    async def run(
-        self, function: Callable[[], Awaitable[T]], helper: Callable[[], Awaitable[NoReturn]]
-    ) -> T:
-        """From the driver: call `function`, with `helper` beside it and outside its tasks."""
-
-    # Who is there.
+    async def run(self, root: Branch, function: Callable[[], Awaitable[T]], *helpers: Helper) -> T:
+        """From the driver: call `function`, with `helpers` beside it and outside its tasks."""
 
     @abc.abstractmethod
     def current(self) -> Any:
         """The calling task, or `None` in a thread."""
 
     @abc.abstractmethod
-    def is_beside(self, owner: Any) -> bool:
-        """Whether the caller is a task other than `owner`, so that its place in line may vary."""
+    def blocked_on(self, branch: Branch) -> BlockedOn: ...
 
     @abc.abstractmethod
-    def has_children(self, owner: Any) -> bool:
-        """Whether tasks run beside `owner`."""
-
-    @abc.abstractmethod
-    def has_company(self, owner: Any) -> bool:
-        """Whether the caller's changes are among other tasks'. A replay gets the same answer."""
-
-    @abc.abstractmethod
-    def trace(self) -> Any:
-        """What `may_swap_with` needs to know of the calling task later."""
-
-    @abc.abstractmethod
-    def may_swap_with(self, trace: Any) -> bool:
-        """Whether the caller and that other task might come in the other order in a replay."""
-
-    @abc.abstractmethod
-    def all_wait(self, waiting: Container[Any]) -> bool:
-        """Whether every other task is among `waiting`, or only waits for the run's other tasks."""
-
-    def origin(self) -> str:
-        """Where the calling task was started. Empty, if tasks run in the order of their starts."""
-        return ""
-
-    def any_wants_a_lock(self) -> bool:
-        """Whether a task queues for a lock, a semaphore or a limiter."""
-        return False
-
-    async def let_new_tasks_start(self) -> None:  # noqa: B027
-        """Await this before asking about tasks that the caller may just have made."""
-
-    async def settle(self) -> None:
-        """Let the other tasks run until each is blocked.
-
-        What ended minutes apart ends at once in a replay. A task must still get to act on its
-        result before the next task has its own, or the replay could take another way.
-        """
-        self._settling.add(task := self.current())
-        try:
-            for ticks in range(1, _MOST_TICKS_TO_SETTLE):
-                await self.checkpoint()
-                if not self._another_may_run(ticks):
-                    return
-        finally:
-            self._settling.discard(task)
-
-    @abc.abstractmethod
-    def _another_may_run(self, ticks: int) -> bool:
-        """Whether a task that is not settling may have something to do, after so many ticks."""
-
-    # Time. A timeout is known by its deadline on trio, and only by its presence on asyncio.
+    def is_joined(self, branch: Branch) -> bool:
+        """Whether whoever started the task is done with it."""
 
     @abc.abstractmethod
     def now(self) -> float: ...
 
-    def deadline(self) -> float:
-        return math.inf
+    @abc.abstractmethod
+    def deadline(self, branch: Branch) -> float:
+        """When a timeout of the user's will cancel the calling task."""
 
-    def any_has_a_timeout(self) -> bool:
-        """Whether another task has a timeout that `deadline` would not show it."""
-        return False
-
-    async def awaits_a_timeout(self) -> bool:
-        """`any_has_a_timeout`, for the calling task too."""
+    def has_timeout(self, branch: Branch) -> bool:
+        """Whether a blocked task has a timeout that `deadline` was not sure of."""
         return False
 
     @abc.abstractmethod
     def event(self) -> Event: ...
 
     @abc.abstractmethod
-    async def wait(self, event: Event, seconds: float = math.inf) -> None: ...
-
-    async def sleep(self, seconds: float) -> None:
-        await self.wait(self.event(), seconds)
+    async def wait(self, event: Any, seconds: float = math.inf) -> None: ...
 
     @abc.abstractmethod
     async def checkpoint(self) -> None: ...
 
     @abc.abstractmethod
-    def shield(self) -> AbstractContextManager[object]:
-        """A cancellation waits until the block has ended."""
-
-    # Crossing over.
+    async def raise_if_cancelled(self) -> None: ...
 
     @abc.abstractmethod
-    async def call(self, name: str, function: Callable[[], Any]) -> Any:
-        """Call a user's plain or async function, if the run still has its session."""
+    def shield(self) -> AbstractContextManager[object]:
+        """A cancellation waits until the block has ended."""
 
     @abc.abstractmethod
     async def on_trio(self, function: Callable[[], Awaitable[T]]) -> T: ...
@@ -145,5 +182,25 @@ class Tasks(abc.ABC):
     def from_trio_soon(self, function: Callable[[], object]) -> None: ...
 
     async def commit(self, rule: Callable[..., T], *arguments: Any) -> T:
-        """`Port.commit`."""
-        return await self.on_trio(lambda: self.port.commit(rule, *arguments))
+        """`Port.commit`. Rules are applied in the order of these calls."""
+        return await self.port.commit(rule, *arguments)
+
+    async def call(self, name: str, function: Callable[[], Any], timeout: float | None) -> Any:
+        """Call a user's plain or async function, if the run still has its session."""
+        port, timer = self.port, trio.CancelScope()
+
+        async def before_start() -> None:
+            await port.pass_fence()
+            timer.relative_deadline = timeout or math.inf
+
+        if timeout is None:
+            return await user_code.call(
+                port.kernel, port.session_id, name, function, port.pass_fence
+            )
+        with timer:
+            return await user_code.call(port.kernel, port.session_id, name, function, before_start)
+        raise took_too_long(name, timeout)
+
+
+def took_too_long(name: str, timeout: float) -> TimeoutError:
+    return TimeoutError(f"The step {name} timed out after {timeout:g} s.")

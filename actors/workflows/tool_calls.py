@@ -11,12 +11,14 @@ from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import whole_result
 from cellkeep.actors.tools.calls import call_tool
 from cellkeep.actors.tools.side_by_side import plan_for
-from cellkeep.actors.tools.tool import Tool
-from cellkeep.actors.workflows import fingerprints
-from cellkeep.actors.workflows.durable_waits import step_for
-from cellkeep.actors.workflows.places import Place
-from cellkeep.actors.workflows.recorder import Recorder
+from cellkeep.actors.tools.tool import Tool, arguments_as_json, return_hint_of
+from cellkeep.actors.workflows.identity import Operation
+from cellkeep.actors.workflows.recorder import Recorder, Result
+from cellkeep.actors.workflows.tasks import current_branch
+from cellkeep.actors.workflows.waits import Waits
 from cellkeep.store_sqlite.rules import steps, waiting
+from cellkeep.store_sqlite.rules.journal import Record
+from cellkeep.store_sqlite.values import codec, user_values
 from cellkeep.store_sqlite.values.errors import ToolCallError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.records import ToolCall, failure_of
@@ -26,63 +28,84 @@ GatherTools = Callable[[Port], Awaitable[Mapping[str, Tool]]]
 
 
 class ToolCalls:
-    def __init__(self, recorder: Recorder, gather: GatherTools) -> None:
+    """`own` are the agent's tools that need no server to be listed."""
+
+    def __init__(
+        self, recorder: Recorder, waits: Waits, own: Mapping[str, Tool], gather: GatherTools
+    ) -> None:
         self._recorder, self._tasks, self._port = recorder, recorder.tasks, recorder.port
-        self._gather = gather
+        self._waits, self._own, self._gather = waits, own, gather
         self._gathered: Mapping[str, Tool] | None = None
 
     async def call(self, tool: object, given: dict[str, Any], key: object) -> Any:
         name = str(getattr(tool, "__name__", None) or getattr(tool, "name", tool))
-        arguments = checked_for_storing(given, f"The arguments of {name}", self._port.kernel.limits)
-        step = step_for(self._recorder, f"ctx.call {name}", (fingerprints.of_json(given),), key)
-        made = ToolCall(id="", name=name, arguments=arguments)
-        result, artifact_id = await self._recorder.take(step, functools.partial(self._work, made))
-        if artifact_id is None:
+        what, is_older = f"The arguments of {name}", self._recorder.older is not None
+        plain = given if is_older else arguments_as_json(self._own.get(name), given, what)
+        arguments = checked_for_storing(plain, what, self._port.kernel.limits)
+        work = functools.partial(self._work, ToolCall(id="", name=name, arguments=arguments))
+        ending = await self._waits.take(Operation("call", f"ctx.call {name}", (given,), key), work)
+        result: Any
+        result, artifact_id, *exact = ending or (None, None)  # A trial may make up `None`.
+        if artifact_id is not None:
+            with self._tasks.shield():
+                read = functools.partial(whole_result, self._port, result["artifact"])
+                result = await self._tasks.on_trio(read)
+        if is_older:
             return result
-        with self._tasks.shield():
-            return await self._tasks.on_trio(lambda: whole_result(self._port, result["artifact"]))
+        hint = return_hint_of(self._own.get(name))
+        if exact and exact[0] == codec.digest(result):  # Unless middleware gave another result.
+            return user_values.load(exact[1], f"The result of {name}", lambda: [hint])
+        return user_values.by_hint(result, hint)
 
-    async def _work(self, made: ToolCall, place: Place) -> tuple[Any, str | None]:
-        if place.record is not None and "ending" in place.record.note:
-            ending = msgspec.convert(place.record.note["ending"], CallEnding)
+    async def _work(self, made: ToolCall, operation: Operation, record: Record | None) -> Result:
+        if record is not None and "ending" in record.note:
+            ending = msgspec.convert(record.note["ending"], CallEnding)
         else:
-            wait = self._recorder.journal.waits.get(place.path) or await self._begin(made, place)
-            ending = await self._see_through(wait)
+            wait = self._recorder.journal.waits.get(operation.path)
+            ending = await self._see_through(operation, wait or await self._begin(made, operation))
         if ending.outcome != "ok":
             said = ending.result["preview"] if ending.artifact_id else ending.result
             raise ToolCallError(
                 f"The call to {made.name} has the outcome {ending.outcome!r}: {said}",
                 cause=ending.outcome,
             )
-        return ending.result, ending.artifact_id
+        stored = [ending.result, ending.artifact_id, *(ending.exact or ())]
+        return Result(stored, stored)
 
-    async def _begin(self, made: ToolCall, place: Place) -> OpenWait:
-        recorder = self._recorder
+    async def _begin(self, made: ToolCall, operation: Operation) -> OpenWait:
+        recorder, path = self._recorder, operation.path
 
         async def planned() -> Any:
             return await plan_for(self._port, await self._tools(), made)
 
-        plan = await self._tasks.on_trio(planned)
+        plan = await self._outside(planned)
         # A sub-agent's session is named by the key, and one that is called anew needs a new one.
-        key = None if plan.child else recorder.here.invocation.key
-        wait = OpenWait(path=place.path, kind="call", name=made.name, note=place.note)
-        await recorder.speech.reply.tool_call(made.name, made.arguments)
-        unstored = recorder.take_unstored(with_text=True)
-        plan = replace(plan, path=place.path, key=key)
-        await recorder.begin_wait(waiting.begin_call, wait, unstored, plan)
+        key = None if plan.child else codec.digest(recorder.root.invocation.key, path)
+        wait = OpenWait(path=path, kind="call", name=made.name, note=operation.note)
+        await recorder.text.reply.tool_call(made.name, made.arguments)
+        plan = replace(plan, path=path, key=key)
+        await recorder.commit(operation, waiting.begin_call, wait, plan, with_text=True)
         return wait
 
-    async def _see_through(self, wait: OpenWait) -> CallEnding:
-        waiters = self._recorder.waiters
+    async def _see_through(self, operation: Operation, wait: OpenWait) -> CallEnding:
         while True:
             found = await self._tasks.commit(waiting.advance_call, wait.path)
             if isinstance(found, CallEnding):
                 return found
             if found.stage == "started":
-                waiters.release(wait.path)
-                await self._tasks.on_trio(functools.partial(self._run, found))
+                self._waits.settle(operation)
+                await self._outside(functools.partial(self._run, found))
             else:
-                await waiters.until_ready(wait, is_for_a_caller=found.stage == "asking")
+                is_asking = found.stage == "asking"
+                await self._waits.until_ready(operation, wait, is_for_a_caller=is_asking)
+
+    async def _outside(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        """The tasks that a tool starts are not the workflow's."""
+        token = current_branch.set(None)
+        try:
+            return await self._tasks.on_trio(function)
+        finally:
+            current_branch.set(token.old_value)
 
     async def _run(self, call: OpenCall) -> None:
         failure = await call_tool(self._port, (await self._tools()).get(call.name), call)

@@ -1,130 +1,122 @@
 """The tasks of a workflow that is written for trio."""
 
-import contextvars
+import contextlib
 import math
-from collections import Counter
-from collections.abc import Awaitable, Callable, Container, Iterator
-from typing import Any, NoReturn, TypeVar
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
 
 import trio
 from trio.lowlevel import Task
 
 from cellkeep.actors.background import open_background
-from cellkeep.actors.bridges import user_code
 from cellkeep.actors.runtime.port import Port
-from cellkeep.actors.workflows.position import position
-from cellkeep.actors.workflows.tasks import Tasks
+from cellkeep.actors.workflows.tasks import BlockedOn, Branch, Helper, Tasks, current_branch
 
 T = TypeVar("T")
-# The nurseries and tasks that lead from the function's own task to another.
-_Lineage = list[tuple[trio.Nursery, Task]]
-_MANY = 200
-_TICKS_AMONG_MANY = 5
+
+# A task that is not recognised keeps its run awake, which is safe.
+_JOINING = "NurseryManager.__aexit__"
+_LOCKS = {
+    method.__qualname__
+    for method in (
+        *(trio.lowlevel.ParkingLot.park, trio.Event.wait),
+        *(trio.MemoryReceiveChannel.receive, trio.MemorySendChannel.send),
+    )
+}
 
 
-_origin = contextvars.ContextVar("origin", default="")
+class _Observer(trio.abc.Instrument):
+    """It is installed only while a workflow is at work."""
 
-
-class _Numbering(trio.abc.Instrument):
-    """trio runs new tasks in any order, and only an instrument sees in which they were started."""
+    def __init__(self) -> None:
+        self.users = 0
 
     def task_spawned(self, task: Task) -> None:
-        at = task.context.get(position)
-        # A replay skips what steps start, so that must not count.
-        if at is not None and not at.within and isinstance(at.tasks, TrioTasks):
-            at.tasks.started[starter := task.context.get(_origin, ""), at.after] += 1
-            task.context.run(_origin.set, f"{starter}.{at.tasks.started[starter, at.after]}")
+        if (parent := task.context.get(current_branch)) and type(parent.tasks) is TrioTasks:
+            task.context.run(current_branch.set, branch := parent.tasks.note_start(parent, task))
+            parent.tasks.nurseries[branch] = task.parent_nursery
+
+    def before_task_step(self, task: Task) -> None:
+        if (branch := task.context.get(current_branch)) and not branch.enclosing:
+            branch.tasks.activity += branch.task is task
+
+    def task_exited(self, task: Task) -> None:
+        if (branch := task.context.get(current_branch)) and branch.task is task:
+            branch.tasks.note_end(branch)
 
 
-_NUMBERING = _Numbering()
+_observer = trio.lowlevel.RunVar[_Observer | None]("observer", None)
+
+
+@contextlib.contextmanager
+def _observing() -> Iterator[None]:
+    _observer.set(observer := _observer.get() or _Observer())
+    trio.lowlevel.add_instrument(observer)  # Adding it again does nothing.
+    observer.users += 1
+    try:
+        yield
+    finally:
+        observer.users -= 1
+        if not observer.users:
+            trio.lowlevel.remove_instrument(observer)
 
 
 class TrioTasks(Tasks):
     cancelled = trio.Cancelled
+    shuffles = True
+    quiet_ticks = 2
 
     def __init__(self, port: Port) -> None:
         super().__init__(port)
-        # How many tasks each has started, by its origin and its last step.
-        self.started = Counter[tuple[str, str]]()
-        self._has_many = False
+        self.nurseries = weakref.WeakKeyDictionary[Branch, trio.Nursery | None]()
         # A timeout around the whole runtime, as tests often have, is not the run's own.
         self._outer_deadline = trio.current_effective_deadline()
-        trio.lowlevel.add_instrument(_NUMBERING)  # Adding it again does nothing.
 
-    def origin(self) -> str:
-        return _origin.get()
-
-    async def run(
-        self, function: Callable[[], Awaitable[T]], helper: Callable[[], Awaitable[NoReturn]]
-    ) -> T:
+    async def run(self, root: Branch, function: Callable[[], Awaitable[T]], *helpers: Helper) -> T:
         results: list[T] = []
         errors: list[Exception] = []
 
         async def top() -> None:
-            self.top = trio.lowlevel.current_task()
+            root.task = trio.lowlevel.current_task()
+            current_branch.set(root)
+            results.append(await function())
+
+        async def until_one_ends(work: Callable[[], Awaitable[None]]) -> None:
             try:
-                results.append(await function())
+                await work()
             except Exception as error:
                 errors.append(error)  # Through the nursery, it would lose its own context.
             nursery.cancel_scope.cancel()
 
-        async with open_background() as nursery:
-            nursery.start_soon(top)
-            await helper()
+        with _observing():
+            async with open_background() as nursery:
+                for helper in helpers:
+                    nursery.start_soon(until_one_ends, helper)
+                nursery.start_soon(until_one_ends, top)
+                await trio.sleep_forever()
         if errors:
+            del errors[1:]
             raise errors.pop()
         return results[0]
 
     def current(self) -> Task | None:
         return trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else None
 
-    def is_beside(self, owner: Task) -> bool:
-        return self.current() not in (owner, None)
+    def blocked_on(self, branch: Branch) -> BlockedOn:
+        calls = {frame.f_code.co_qualname for frame, _ in branch.task.iter_await_frames()}
+        return "tasks" if _JOINING in calls else "lock" if calls & _LOCKS else "other"
 
-    def has_children(self, owner: Task) -> bool:
-        return bool(owner.child_nurseries)
-
-    has_company = has_children
-
-    def trace(self) -> _Lineage:
-        task, lineage = trio.lowlevel.current_task(), []
-        while task is not self.top and task.parent_nursery is not None:
-            lineage.append((task.parent_nursery, task))
-            task = task.parent_nursery.parent_task
-        return lineage[::-1]
-
-    def may_swap_with(self, trace: _Lineage) -> bool:
-        own = self.trace()
-        for depth, (nursery, task) in enumerate(trace):
-            if depth == len(own) or own[depth][0] is not nursery:
-                return nursery in nursery.parent_task.child_nurseries
-            if own[depth][1] is not task:
-                return True
-        return len(own) > len(trace)
-
-    def all_wait(self, waiting: Container[Task]) -> bool:
-        current = trio.lowlevel.current_task()
-        return all(
-            task is current or task in waiting or _is_joining(task) for task in _tree(self.top)
-        )
-
-    def _another_may_run(self, ticks: int) -> bool:
-        if self._has_many:  # Looking at each task for each step would take quadratic time.
-            return ticks < _TICKS_AMONG_MANY
-        others = [task for task in _tree(self.top) if task not in self._settling]
-        self._has_many = len(others) > _MANY
-        return any(map(_is_scheduled, others))
-
-    def any_wants_a_lock(self) -> bool:
-        parked = (task.custom_sleep_data for task in _tree(self.top))
-        return any(isinstance(each, trio.lowlevel.ParkingLot) for each in parked)
+    def is_joined(self, branch: Branch) -> bool:
+        nursery = branch.task.parent_nursery or self.nurseries.get(branch)
+        return nursery is None or nursery not in nursery.parent_task.child_nurseries
 
     def now(self) -> float:
         return trio.current_time()
 
-    def deadline(self) -> float:
+    def deadline(self, branch: Branch) -> float:
         deadline = trio.current_effective_deadline()
-        return math.inf if deadline == self._outer_deadline > -math.inf else deadline
+        return math.inf if deadline == self._outer_deadline else deadline
 
     def event(self) -> trio.Event:
         return trio.Event()
@@ -136,12 +128,11 @@ class TrioTasks(Tasks):
     async def checkpoint(self) -> None:
         await trio.lowlevel.checkpoint()
 
+    async def raise_if_cancelled(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+
     def shield(self) -> trio.CancelScope:
         return trio.CancelScope(shield=True)
-
-    async def call(self, name: str, function: Callable[[], Any]) -> Any:
-        port = self.port
-        return await user_code.call(port.kernel, port.session_id, name, function, port.pass_fence)
 
     async def on_trio(self, function: Callable[[], Awaitable[T]]) -> T:
         return await function()
@@ -150,19 +141,3 @@ class TrioTasks(Tasks):
         function()
 
     from_trio_soon = on_trio_soon
-
-
-def _tree(top: Task) -> Iterator[Task]:
-    yield top
-    for nursery in top.child_nurseries:
-        for child in nursery.child_tasks:
-            yield from _tree(child)
-
-
-def _is_scheduled(task: Task) -> bool:
-    return getattr(task, "_next_send_fn", True) is not None
-
-
-def _is_joining(task: Task) -> bool:
-    # trio has no public way to ask whether a task is at the end of its nursery's block.
-    return any(getattr(each, "_parent_waiting_in_aexit", False) for each in task.child_nurseries)

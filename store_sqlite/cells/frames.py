@@ -37,6 +37,8 @@ class Origin:
     run_id: str | None = None
     call_id: str | None = None
     traceparent: str | None = None
+    # The caller is Python code, which must get the very value that the method returned.
+    is_typed: bool = False
 
 
 class Frame:

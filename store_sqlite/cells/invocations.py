@@ -8,9 +8,10 @@ from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
 from cellkeep.store_sqlite.cells.receipts import LONG_SECONDS, Receipt
 from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import user_values
 from cellkeep.store_sqlite.values.arguments import Name
 from cellkeep.store_sqlite.values.cell_code import MethodCode
-from cellkeep.store_sqlite.values.errors import ForbiddenError
+from cellkeep.store_sqlite.values.errors import ForbiddenError, MethodError
 
 
 @attrs.frozen
@@ -27,6 +28,7 @@ def invoke(
     arguments: dict[str, Any] | None = None,
     *,
     request_id: Name | None = None,
+    typed: bool = False,
 ) -> Invoked:
     """Call a cell's method, in one transaction. It starts no run and adds no message.
 
@@ -34,6 +36,8 @@ def invoke(
     arguments: by name. They are checked against the method's type hints.
     request_id: if the method wrote, the same request with the same id gets the first result, for
         `limits.request_id_seconds`. Clients make one up, and send again after a break.
+    typed: set by a direct call of a method from Python. If the return hint does not rebuild the
+        result from its JSON, the result then names its own types, in a form that only Python reads.
 
     Raises `MethodError` if the method fails, and then nothing has changed.
     """
@@ -41,9 +45,20 @@ def invoke(
     receipt = request_id and Receipt.of(tx, "request_id", request_id, method, arguments or {})
     if receipt and (known := receipt.find(tx)):
         return Invoked(*known, replayed=True)
-    origin = Origin(subject=caller.subject, claims=caller.claims, traceparent=caller.traceparent)
+    origin = Origin(
+        subject=caller.subject, claims=caller.claims, traceparent=caller.traceparent, is_typed=typed
+    )
     with failures.as_seen_by(caller):
-        result, wrote = methods.call(tx, code, arguments or {}, origin)
+        returned, wrote = methods.call(tx, code, arguments or {}, origin)
+    result = returned.json
+    if returned.exact is not None:
+        if caller.has_session_token:  # That form has the fields which JSON hides or masks.
+            raise MethodError(
+                f"The return hint of {method} does not rebuild its result from JSON, and a session"
+                " token gets nothing else. Mend the hint, or call it by name with invoke.",
+                cause="bad_result",
+            )
+        result = {user_values.EXACT: returned.exact}
     if wrote and receipt:
         seconds = max(tx.env.limits.request_id_seconds, LONG_SECONDS * bool(caller.run_id))
         receipt.store(tx, result, seconds)

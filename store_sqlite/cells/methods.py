@@ -5,11 +5,13 @@ import logging
 import time
 from typing import Any
 
+import msgspec
+
 from cellkeep.store_sqlite import tracing
 from cellkeep.store_sqlite.cells import failures, migrations
 from cellkeep.store_sqlite.cells.frames import Frame, Origin
 from cellkeep.store_sqlite.transaction import Caller, Transaction, TransactionLostError
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import codec, user_values
 from cellkeep.store_sqlite.values.activities import Activity
 from cellkeep.store_sqlite.values.cell_code import MethodCode
 from cellkeep.store_sqlite.values.errors import (
@@ -22,6 +24,13 @@ from cellkeep.store_sqlite.values.errors import (
 
 # What a method's failure can be. Any other exception is a fault of the file, or a bug here.
 REFUSALS = (MethodError, InvalidRequestError, NotFoundError, OverloadedError)
+
+
+class Returned(msgspec.Struct, frozen=True):
+    """`exact` is there for a typed caller, if the return hint does not rebuild the result."""
+
+    json: Any
+    exact: Any = None
 
 
 class _OnlyReadError(Exception):
@@ -47,8 +56,8 @@ def find(tx: Transaction, name: str) -> MethodCode:
 
 def call(
     tx: Transaction, method: MethodCode, arguments: dict[str, Any], origin: Origin
-) -> tuple[Any, bool]:
-    """Give the result as JSON, and whether the method wrote. A refusal leaves nothing behind."""
+) -> tuple[Returned, bool]:
+    """Give the result, and whether the method wrote. A refusal leaves nothing behind."""
     tx.methods_called += 1
     this_call, caller = (tx.methods_called, method.name), tx.caller
     if this_call in tx.known_failures:
@@ -86,14 +95,16 @@ def call(
 
 def _migrate_and_run(
     tx: Transaction, method: MethodCode, checked: dict[str, Any], origin: Origin
-) -> tuple[Any, bool]:
+) -> tuple[Returned, bool]:
     name = f"The method {method.name}"
     with contextlib.suppress(_OnlyReadError), tx.savepoint():
         _migrate(tx, method)
         changes, first_broadcast = tx.changes, len(tx.broadcasts)
         frame = Frame(tx, method.cell, origin, tx.env.limits.method_seconds)
-        result = failures.run(frame, lambda frame: method.run(frame, checked), name)
-        result = _as_json(tx, result, name)
+        value = failures.run(frame, lambda frame: method.run(frame, checked), name)
+        result = Returned(plain := _as_json(tx, value, name))
+        if origin.is_typed:
+            result = Returned(plain, _exact(tx, value, plain, method))
         if wrote := tx.changes != changes:
             tx.head.cell = method.cell
         if tx.head.cell is not None:
@@ -124,3 +135,11 @@ def _as_json(tx: Transaction, result: Any, name: str) -> Any:
             cause="too_large",
         )
     return result
+
+
+def _exact(tx: Transaction, value: Any, plain: Any, method: MethodCode) -> Any:
+    what = f"The result of {method.name}"
+    try:
+        return user_values.exact_result(value, plain, method.returns, what, tx.env.limits)
+    except CellkeepError as error:
+        raise MethodError(error.message, cause="bad_result") from None

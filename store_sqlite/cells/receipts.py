@@ -1,12 +1,16 @@
 """The stored answers that make a request with an id safe to send again."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import attrs
+import msgspec
 
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
+
+T = TypeVar("T")
 
 # A run repeats a request when it recovers or is retried, and a webhook may do so for days.
 LONG_SECONDS = 30 * 86400
@@ -42,3 +46,14 @@ class Receipt:
         tx.write(_DROP_SOME_EXPIRED, tx.now)
         row = (self.id, tx.now + seconds, self.digest, codec.to_text(result))
         tx.write("INSERT INTO _ck_receipts VALUES (?, ?, ?, ?)", *row)
+
+
+def once(id: str, rule: Callable[[Transaction], T], kind: type[T], tx: Transaction) -> T:
+    """Apply a rule that has no id among its own arguments. `kind` is the type of its answer."""
+    receipt, changes = Receipt.of(tx, "write", id), tx.changes
+    if known := receipt.find(tx):
+        return msgspec.convert(known[0], kind)
+    answer = rule(tx)
+    if tx.changes != changes:
+        receipt.store(tx, answer, LONG_SECONDS)
+    return answer

@@ -20,7 +20,8 @@ from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, entry_
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
 from cellkeep.store_sqlite.rules.reads import EVENTS_AFTER
 from cellkeep.store_sqlite.rules.transcript import MESSAGES_BETWEEN
-from cellkeep.store_sqlite.transaction import load_event
+from cellkeep.store_sqlite.transaction import EventReader, load_event
+from cellkeep.store_sqlite.values import states
 from cellkeep.store_sqlite.values.cursors import parse_cursor
 from cellkeep.store_sqlite.values.errors import NotFoundError
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent
@@ -76,10 +77,14 @@ class Archive:
                 if epoch not in (None, head.epoch) or seq > head.seq or 0 < seq < head.trimmed_seq:
                     raise NotFoundError(f"The session {session_id!r} no longer has that cursor.")
                 epoch, seq = head.epoch, max(seq, head.trimmed_seq)
-                rows = await db.execute_fetchall(EVENTS_AFTER, (seq, _PAGE))
-            for (body,) in rows:
+                page, reader = [], EventReader()
+                for (body,) in await db.execute_fetchall(EVENTS_AFTER, (seq, _PAGE)):
+                    base = reader.needs(body)
+                    chain = await db.execute_fetchall(states.CHAIN, (base,)) if base else ()
+                    page.append(reader.load(body, [each for (each,) in chain]))
+            while page:
                 seq += 1
-                yield load_event(body)
+                yield page.pop(0)
             if seq >= head.seq:
                 if not follow:
                     return

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import sqlite_utils
 
 APPLICATION_ID = int.from_bytes(b"CELL")
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 READ_MARKS = "SELECT * FROM pragma_application_id, pragma_user_version"
 
 _FORMAT_1 = """
@@ -121,7 +121,11 @@ def _to_format_2(db: sqlite_utils.Database) -> None:
     _run(db, _FORMAT_2)
 
 
-_MIGRATIONS = (_to_format_1, _to_format_2)
+def _to_format_3(db: sqlite_utils.Database) -> None:
+    """The tables stay. Their rows gain forms that an older release would misread."""
+
+
+_MIGRATIONS = (_to_format_1, _to_format_2, _to_format_3)
 
 
 def check_format(application_id: int, version: int, name: str) -> None:
@@ -151,7 +155,7 @@ def migrate(db: sqlite3.Connection) -> None:
 
 def disguise(version: int) -> list[str]:
     """Statements after which a read-only connection sees an older file as the current format."""
-    if version == FORMAT_VERSION:
+    if version >= 2:
         return []
     added = {"session": ", NULL AS cell, 0 AS last_letter, '{}' AS labels"}
     without_rowid = re.findall(r"CREATE TABLE (\w+)[^;]*WITHOUT ROWID", _FORMAT_1)

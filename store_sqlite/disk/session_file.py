@@ -26,6 +26,7 @@ from cellkeep.store_sqlite.values.cell_code import Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 from cellkeep.store_sqlite.values.events import Broadcast, CallAnswered, CallPending, NumberedEvent
 from cellkeep.store_sqlite.values.records import TurnResult
+from cellkeep.store_sqlite.values.states import State, StoredState
 from cellkeep.store_sqlite.values.stored import Draft, Head, Question, StoredRun
 
 Rule = Callable[[Transaction], Any]
@@ -51,7 +52,7 @@ class View(msgspec.Struct, frozen=True):
 
     head: Head
     run: StoredRun | None = None
-    state_json: bytes = b"{}"
+    stored_state: StoredState = msgspec.field(default_factory=lambda: StoredState(0, State()))
     due: float | None = None
     owes_letters: bool = False
     children: frozenset[str] = frozenset()
@@ -59,6 +60,10 @@ class View(msgspec.Struct, frozen=True):
     first_position: int = 0
     has_queued_input: bool = False
     inbox: tuple[Question, ...] = ()
+
+    @property
+    def state(self) -> State:
+        return self.stored_state.state
 
     @property
     def wake_at(self) -> float | None:
@@ -190,6 +195,7 @@ class SessionFile:
                     db, self._env, now, Head(*head_row(self.view.head)), self.view.run, draft
                 )
                 tx.sandbox, tx.sockets, tx.known_failures = self._sandbox, sockets, known_failures
+                tx.state = self.view.stored_state
                 self._begin(db)
                 try:
                     answers = [self._attempt(tx, rule, len(rules) == 1) for rule in rules]
@@ -251,14 +257,11 @@ class SessionFile:
         inbox = self.view.inbox
         if is_first or not _ABOUT_QUESTIONS.isdisjoint(map(type, tx.events)):
             inbox = read_inbox(tx.db, tx.head)
-        state_json = self.view.state_json
-        if tx.head.state_seq != self.view.head.state_seq:
-            state_json = codec.encode(state.current(tx))
         children = frozenset(children.split("/") if children else ())
         return View(
             tx.head,
             tx.run,
-            state_json,
+            state.stored(tx),
             due,
             bool(owes_letters),
             children,

@@ -85,6 +85,7 @@ def _check_log(tx: Transaction) -> Iterator[str]:
             running = None
             if getattr(event, "status", None) != "suspended":
                 ended.add(event.run_id)
+    transcript.state_at(tx, tx.head.state_seq)  # It raises if a patch is lost, or does not fit.
     if expected != tx.head.seq + 1:
         yield f"the log ends at event {expected - 1}, not {tx.head.seq}"
 

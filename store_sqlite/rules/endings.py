@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import (
     calls,
+    journal,
     model_calls,
     outbox,
     questions,
@@ -50,6 +51,7 @@ def stop(
         )
         run = replace(run, reply_seq=transcript.append(tx, message), finish_reason=None)
         transcript.checkpoint(tx, "step")
+        journal.add_marks(tx, draft.marks)
     return end(tx, run, status, error)
 
 

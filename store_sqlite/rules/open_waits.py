@@ -58,7 +58,8 @@ def set_ready(tx: Transaction, path: str, is_ready: bool = True) -> None:
 
 
 def end_call(tx: Transaction, path: str, ending: CallEnding) -> None:
-    change(tx, path, ending=ending)
+    wait = find(tx, path)
+    change(tx, path, ending=attrs.evolve(ending, exact=wait.exact if wait else None), exact=None)
     set_ready(tx, path)
 
 

@@ -7,8 +7,8 @@ import attrs
 from cellkeep.store_sqlite.rules import alarms, questions, queue, state, transcript, waits
 from cellkeep.store_sqlite.rules import runs as run_table
 from cellkeep.store_sqlite.rules.run_start import check_not_abandoned
-from cellkeep.store_sqlite.transaction import Transaction, load_event
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.transaction import EventReader, Transaction
+from cellkeep.store_sqlite.values import codec, states
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.errors import NotFoundError
@@ -85,7 +85,7 @@ def snapshot(tx: Transaction, limit: Count = _PAGE) -> Snapshot:
         trimmed_seq=head.trimmed_seq,
         status=head.status,
         version=head.version,
-        state=state.current(tx),
+        state=state.current(tx).value(),
         run=tx.run.public() if tx.run else None,
         messages=messages(tx, limit=limit).messages,
         message_count=head.message_count,
@@ -173,11 +173,12 @@ def read_events(
         return EventPage(
             (Reset(snapshot=snapshot(tx)),), format_cursor(head.epoch, head.seq), False
         )
-    events, size = [], 0
+    events, reader = [], EventReader()
     rows = tx.db.execute(EVENTS_AFTER, (seq, limit))
     for (body,) in rows:
-        events.append(load_event(body))
-        if (size := size + len(body)) > _PAGE_BYTES:
+        base = reader.needs(body)
+        events.append(reader.load(body, tx.values(states.CHAIN, base) if base else ()))
+        if reader.size > _PAGE_BYTES:
             break
     rows.close()
     seq += len(events)

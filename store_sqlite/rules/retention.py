@@ -19,6 +19,14 @@ _MUCH = 500
 _LAST_USER_MESSAGE = """SELECT position FROM _ck_messages JOIN _ck_events USING (seq)
     WHERE position <= ? AND json_extract(body, '$.message.role') = 'user'
     ORDER BY position DESC LIMIT 1"""
+# A state that is kept needs the events that its patch follows.
+_DROP_EVENTS = """WITH RECURSIVE needed(seq) AS (
+        SELECT ?3 UNION SELECT state_seq FROM _ck_checkpoints
+        UNION SELECT json_extract(body, '$.base') FROM _ck_events
+            WHERE seq > ?2 AND instr(body, '"base":')
+        UNION SELECT json_extract(body, '$.base') FROM needed JOIN _ck_events USING (seq))
+    DELETE FROM _ck_events WHERE seq > ?1 AND seq <= ?2
+    AND seq NOT IN (SELECT seq FROM _ck_messages UNION SELECT seq FROM needed WHERE seq NOT NULL)"""
 _MESSAGES_WITH_ARTIFACTS = """SELECT body FROM _ck_messages JOIN _ck_events USING (seq)
     WHERE position >= ? AND position < ? AND instr(body, '"artifact_id"')"""
 
@@ -59,13 +67,8 @@ def trim(tx: Transaction) -> None:
     # Below the last trim lie mostly messages that must stay, so that part is seldom looked at.
     period = head.message_count - transcript.first_position(tx) + 1
     looks_again = dropped_messages or trimmed_before // period != head.trimmed_seq // period
-    tx.write(
-        "DELETE FROM _ck_events WHERE seq > ? AND seq <= ? AND seq != ? AND seq NOT IN"
-        " (SELECT seq FROM _ck_messages UNION SELECT state_seq FROM _ck_checkpoints)",
-        0 if looks_again else trimmed_before,
-        head.trimmed_seq,
-        head.state_seq,
-    )
+    since = 0 if looks_again else trimmed_before
+    tx.write(_DROP_EVENTS, since, head.trimmed_seq, head.state_seq)
 
 
 def _bounds_a_turn(event: NumberedEvent) -> bool:

@@ -228,7 +228,7 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
         started_at=tx.now,
         start_seq=tx.head.seq + 1,
         client_tools=entry.client_tools,
-        knows_steps_apart=True,
+        began_in=journal.FORMAT,
         # They name messages by position, and a rewind gives the positions to new messages.
         omissions=tx.run.omissions if tx.run and entry.checkpoint_id is None else None,
     )
@@ -236,7 +236,7 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
         previous = runs.save(tx, replace(tx.run, continued_by=run.id))
         run = _carry_on(previous, run, entry)
         if entry.checkpoint_id is None:
-            run = replace(run, knows_steps_apart=previous.knows_steps_apart)
+            run = replace(run, began_in=previous.journal_format)
         if entry.kind in ("retry", "resume"):
             journal.prepare_another_try(tx, previous, has_new_input=bool(entry.messages))
     if not entry.continues_turn or entry.checkpoint_id is not None:

@@ -28,7 +28,9 @@ class Received:
     refusal: Failure | None = None
 
 
-def post(tx: Transaction, to: str, method: str, arguments: dict[str, Any]) -> None:
+def post(
+    tx: Transaction, to: str, method: str, arguments: dict[str, Any], masked: dict[str, Any] | None
+) -> None:
     tx.head.epoch = tx.head.epoch or tx.env.new_id()
     # A sender that is restored from a backup must not use a number again, so they follow the clock.
     tx.head.last_letter = max(tx.head.last_letter, int(tx.now * 1e6))
@@ -39,6 +41,7 @@ def post(tx: Transaction, to: str, method: str, arguments: dict[str, Any]) -> No
         arguments=arguments,
         caller=tx.caller.subject,
         claims=tx.caller.claims,
+        masked=masked,
     )
     outbox.post(tx, Letter(to=to, kind="send", body=attrs.asdict(send, recurse=False)))
 
@@ -61,12 +64,15 @@ def receive(tx: Transaction, sends: list[Send]) -> Received:
 
 def note_refusal(tx: Transaction, letter: Letter, refusal: Failure) -> None:
     send = msgspec.convert(letter.body, Send)
-    tx.emit(SendRefused(to=letter.to, method=send.method, arguments=send.arguments, error=refusal))
+    shown = send.masked or send.arguments
+    tx.emit(SendRefused(to=letter.to, method=send.method, arguments=shown, error=refusal))
     cell = tx.env.cells.get(tx.head.cell or "")
     if cell is None or cell.on_send_refused is None or tx.head.deleting:
         return
     try:
-        methods.call(tx, cell.on_send_refused, {"given": tx.events[-1]}, _origin(send))
+        event: Any = tx.events[-1]
+        given = attrs.evolve(event, arguments=send.arguments)
+        methods.call(tx, cell.on_send_refused, {"given": given}, _origin(send))
     except methods.REFUSALS as error:
         if error.retryable or failures.awaits_a_deploy(error):
             raise  # The send stays in the outbox, and is refused again later.

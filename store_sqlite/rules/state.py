@@ -1,22 +1,26 @@
 """The session's JSON state and its version."""
 
-from typing import Any, Literal, TypedDict
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict, cast
 
 import attrs
+import msgspec
 
 from cellkeep.store_sqlite.rules import fence as fencing
 from cellkeep.store_sqlite.rules import runs, transcript
-from cellkeep.store_sqlite.rules.state_changes import Replace, StateChange, changed
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import patches, states
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.errors import (
     AgentAlreadyRunningError,
     StaleStateError,
     TooLargeError,
 )
-from cellkeep.store_sqlite.values.events import StateChanged, StatusChanged
+from cellkeep.store_sqlite.values.events import StateChanged, StatusChanged, with_lazy_state
 from cellkeep.store_sqlite.values.records import SessionStatus
+from cellkeep.store_sqlite.values.states import Change, State, StoredState
+
+_SMALL_BYTES = 1024
 
 
 class StateFence(TypedDict, total=False):
@@ -42,8 +46,14 @@ class StatusSet:
     version: int
 
 
-def current(tx: Transaction) -> Any:
-    return transcript.state_at(tx, tx.head.state_seq)
+def stored(tx: Transaction) -> StoredState:
+    if tx.state is None or tx.state.seq != tx.head.state_seq:
+        tx.state = transcript.stored_state(tx, tx.head.state_seq)
+    return tx.state
+
+
+def current(tx: Transaction) -> State:
+    return stored(tx).state
 
 
 def save_state(
@@ -81,23 +91,41 @@ def compare_and_set_status(
     return StatusSet(ok, tx.head.status, tx.head.version)
 
 
-def apply_changes(tx: Transaction, changes: list[StateChange], run_id: str | None) -> None:
+def apply_changes(tx: Transaction, changes: list[Change], run_id: str | None) -> None:
     """Apply all of a run's changes to the latest state, or raise and apply none."""
     if not changes:
         return
     for change in changes:
-        if isinstance(change, Replace):
+        if change.version is not None:
             _check_version(tx, change.version)
-    store(tx, changed(current(tx), changes), run_id)
+    state, made = states.applied(current(tx), changes)
+    _store(tx, state, patches.joined([change.patch for change in made]), run_id)
 
 
-def store(tx: Transaction, state: Any, run_id: str | None) -> None:
-    limits = tx.env.limits
-    state = codec.checked(state, "The state", limits.json_depth)
-    if (size := len(codec.encode(state))) > limits.state_bytes:
-        raise TooLargeError(f"The state is {size} bytes; the limit is {limits.state_bytes}.")
+def update(tx: Transaction, function: Callable[[Any], Any], run_id: str | None) -> None:
+    _store(tx, *states.edited(current(tx), function, tx.env.limits.json_depth), run_id)
+
+
+def store(tx: Transaction, value: Any, run_id: str | None) -> None:
+    _store(tx, *current(tx).replaced(value, tx.env.limits.json_depth), run_id)
+
+
+def _store(tx: Transaction, state: State, patch: bytes, run_id: str | None) -> None:
+    """As a patch, until the patches since the last whole state would outweigh a new one."""
+    earlier, limit = stored(tx), tx.env.limits.state_bytes
+    if state.most_bytes > limit and (size := len(state.json())) > limit:
+        raise TooLargeError(f"The state is {size} bytes; the limit is {limit}.")
+    debt = earlier.debt + len(patch) + states.PATCH_OVERHEAD
+    # What the patches added is in `most_bytes` too, so they count twice.
+    is_whole = not earlier.seq or state.most_bytes < max(_SMALL_BYTES, 2 * debt)
     tx.head.version += 1
-    tx.head.state_seq = tx.emit(StateChanged(run_id=run_id, state=state, version=tx.head.version))
+    event = StateChanged(run_id=run_id, state=None, version=tx.head.version)
+    if is_whole:
+        seq = tx.emit(attrs.evolve(event, state=msgspec.Raw(state.json())))
+    else:
+        seq = tx.emit(event, base=earlier.seq, patch=msgspec.Raw(patch))
+    with_lazy_state(cast("StateChanged", tx.events[-1]), state)
+    tx.head.state_seq, tx.state = seq, StoredState(seq, state, 0 if is_whole else debt)
 
 
 def _check_version(tx: Transaction, version: int) -> None:
@@ -105,5 +133,5 @@ def _check_version(tx: Transaction, version: int) -> None:
         raise StaleStateError(
             f"The session is at version {tx.head.version}, not {version}. Read it again.",
             current_version=tx.head.version,
-            current_value=current(tx),
+            current_value=current(tx).value(),
         )

@@ -22,16 +22,15 @@ from cellkeep.store_sqlite.rules import (
     work_notes,
 )
 from cellkeep.store_sqlite.rules.fence import fence
-from cellkeep.store_sqlite.rules.journal import Journal, Record
 from cellkeep.store_sqlite.rules.run_start import start_queued
-from cellkeep.store_sqlite.rules.state_changes import StateChange
 from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
     StaleStateError,
     StepCommitConflictError,
 )
-from cellkeep.store_sqlite.values.events import CustomEvent, StepRecorded
+from cellkeep.store_sqlite.values.events import CustomEvent
 from cellkeep.store_sqlite.values.records import (
     NO_USAGE,
     Alarm,
@@ -40,6 +39,7 @@ from cellkeep.store_sqlite.values.records import (
     Outcome,
     failure_of,
 )
+from cellkeep.store_sqlite.values.states import Change
 from cellkeep.store_sqlite.values.stored import (
     RUN_AT_ONCE,
     CallEnding,
@@ -61,15 +61,24 @@ _CUT_OFF = (
 class Effects:
     """What a tool asked for. It lands with the tool's result, or not at all."""
 
-    state_changes: list[StateChange] = attrs.Factory(list)
+    state_changes: list[Change] = attrs.Factory(list)
     # `None` cancels the alarm of that name.
     alarms: dict[str, Alarm | None] = attrs.Factory(dict)
     # A workflow's names for these changes, by which a replay knows that they have landed.
     marks: list[str] = attrs.Factory(list)
+    # The events of a step that went on after a stop.
+    events: list[tuple[str, Any]] = attrs.Factory(list)
+    # As `CallEnding.exact`.
+    exact: tuple[str, Any] | None = None
 
     def __add__(self, later: "Effects") -> "Effects":
-        changes = self.state_changes + later.state_changes
-        return Effects(changes, self.alarms | later.alarms, self.marks + later.marks)
+        return Effects(
+            self.state_changes + later.state_changes,
+            self.alarms | later.alarms,
+            self.marks + later.marks,
+            self.events + later.events,
+            later.exact,
+        )
 
 
 def record_calls(
@@ -103,7 +112,7 @@ def record_unfinished(tx: Transaction, run_id: str, written: Written, error: Fai
         run = _with_ending(run, written)
     if is_cut_off and run.cut_offs <= _MOST_CUT_OFFS:
         return True
-    _end(tx, run, "failed", error)
+    end(tx, run, "failed", error)
     return False
 
 
@@ -114,10 +123,12 @@ def record_result(
     run = with_progress(tx, fence(tx.run, run_id))
     if _was_withdrawn(tx, call):
         return
-    refusal = _apply(tx, run, effects)
+    refusal = apply(tx, run, effects)
+    if effects.exact is not None and call.plan.path is not None:
+        open_waits.change(tx, call.plan.path, exact=effects.exact)
     calls.close(tx, call, outcome, result)
     if refusal is not None:
-        _end(tx, run, "failed", refusal)
+        end(tx, run, "failed", refusal)
 
 
 def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> CallEnding:
@@ -133,10 +144,13 @@ def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> Ca
         run_id=run_id,
         call_id=call.id,
         traceparent=span.id if span else None,
+        is_typed=call.plan.path is not None and run.journal_format > 2,
     )
     try:
         result, _ = methods.call(tx, methods.find(tx, method), call.arguments, origin)
-        ending = CallEnding("ok", result)
+        ending = CallEnding("ok", result.json)
+        if result.exact is not None and call.plan.path is not None:
+            open_waits.change(tx, call.plan.path, exact=(codec.digest(result.json), result.exact))
     except methods.REFUSALS as error:
         ending = CallEnding("error", failures.for_session_tokens(error).message)
         note = WorkNote("tool", call.id, ended_at=tx.now, outcome="error", raised=raised_by(error))
@@ -182,68 +196,11 @@ def record_correction(tx: Transaction, run_id: str, written: Written, correction
     transcript.checkpoint(tx, "step")
 
 
-def record_step(
-    tx: Transaction,
-    run_id: str,
-    path: str,
-    name: str | None,
-    record: Record,
-    effects: Effects | None,
-    readings: dict[str, str],
-) -> None:
-    """Store how a workflow's step ended. A wait has no `name`, and its own events.
-
-    A failure is stored too, since the run may catch it, and a replay must then go the same way.
-    """
-    run, refusal = fence(tx.run, run_id), None
-    if effects is not None:
-        run = with_progress(tx, run)
-        if (refusal := _apply(tx, run, effects)) is None:
-            journal.add_marks(tx, effects.marks)
-        else:
-            record = attrs.evolve(record, note=record.note | {"refused": True})
-        if name is not None:
-            tx.emit(StepRecorded(run_id=run_id, name=name))
-    if name is not None:
-        traces.step_ended(tx, name, record)
-    journal.add_readings(tx, readings)
-    journal.add(tx, path, record)
-    if refusal is not None:
-        _end(tx, run, "failed", refusal)
-
-
-def record_effects(tx: Transaction, run_id: str, effects: Effects) -> bool:
-    """Store what a workflow has asked for since its last step. `False` means that it failed."""
-    run = with_progress(tx, fence(tx.run, run_id))
-    if (refusal := _apply(tx, run, effects)) is None:
-        journal.add_marks(tx, effects.marks)
-    else:
-        _end(tx, run, "failed", refusal)
-    return refusal is None
-
-
 def record_text(tx: Transaction, run_id: str, written: Written) -> None:
     """Store a message that does not end the run."""
     runs.save(tx, _with_reply(tx, fence(tx.run, run_id), written))
     if not tx.value("SELECT 1 FROM _ck_open_calls LIMIT 1"):
         transcript.checkpoint(tx, "step")
-
-
-def record_mark(tx: Transaction, run_id: str, mark: str) -> None:
-    fence(tx.run, run_id)
-    journal.add_marks(tx, [mark])
-
-
-def blame(tx: Transaction, run_id: str, paths: set[str]) -> None:
-    fence(tx.run, run_id)
-    journal.blame(tx, paths)
-
-
-def take_up_journal(tx: Transaction, run_id: str) -> Journal:
-    run = fence(tx.run, run_id)
-    of_a_model = [call for call in calls.open_calls(tx) if call.plan.path is None]
-    calls.give_up(tx, "the agent's code has changed", of_a_model)
-    return journal.read(tx, run)
 
 
 def emit(
@@ -264,22 +221,22 @@ def complete(
 ) -> None:
     """Store the last message and end the run. `output` is the turn's result, as JSON."""
     run = fence(tx.run, run_id)
-    if (refusal := _apply(tx, run, effects or Effects())) is not None:
-        _end(tx, run, "failed", refusal)
+    if (refusal := apply(tx, run, effects or Effects())) is not None:
+        end(tx, run, "failed", refusal)
         return
     if written is not None:
         run = _with_reply(tx, run, written)
     transcript.checkpoint(tx, "step")
     # No run can continue this turn, so what its caller lent it need not be kept.
     ended = replace(run, output=output, client_tools=(), claims=None, context=None)
-    _end(tx, ended, "completed", None)
+    end(tx, ended, "completed", None)
 
 
 def fail(tx: Transaction, run_id: str, error: Failure) -> None:
-    _end(tx, fence(tx.run, run_id), "failed", error)
+    end(tx, fence(tx.run, run_id), "failed", error)
 
 
-def _end(tx: Transaction, run: StoredRun, status: endings.Ending, error: Failure | None) -> None:
+def end(tx: Transaction, run: StoredRun, status: endings.Ending, error: Failure | None) -> None:
     endings.end(tx, run, status, error)
     start_queued(tx)
 
@@ -331,7 +288,8 @@ def with_progress(tx: Transaction, run: StoredRun) -> StoredRun:
     return runs.save(tx, replace(run, recoveries=0)) if run.recoveries else run
 
 
-def _apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
+def apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
+    """Apply all of the effects, or give the reason why none was."""
     try:
         if effects.alarms:
             alarms.check_room(tx, {name for name, alarm in effects.alarms.items() if alarm})
@@ -349,4 +307,6 @@ def _apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
             alarms.remove(tx, name, run.id)
         else:
             alarms.store(tx, alarm, run.id)
+    for name, data in effects.events:
+        tx.emit(CustomEvent(run_id=run.id, name=name, data=data))
     return None

@@ -8,9 +8,11 @@ import attrs
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules import notes, saved
 from cellkeep.store_sqlite.transaction import Transaction, load_event
+from cellkeep.store_sqlite.values import states
 from cellkeep.store_sqlite.values.errors import NotFoundError
 from cellkeep.store_sqlite.values.events import MessageAdded, Rewound
 from cellkeep.store_sqlite.values.records import Message
+from cellkeep.store_sqlite.values.states import State, StoredState
 
 # The checkpoint that every session has: before its first message.
 BEGINNING = 0
@@ -180,7 +182,13 @@ def _first_state(tx: Transaction) -> int | None:
 
 
 def state_at(tx: Transaction, state_seq: int) -> Any:
-    return tx.event(state_seq).state if state_seq else {}
+    return stored_state(tx, state_seq).state.value()
+
+
+def stored_state(tx: Transaction, state_seq: int) -> StoredState:
+    if not state_seq:
+        return StoredState(0, State())
+    return states.from_chain(tx.values(states.CHAIN, state_seq))
 
 
 def rewind(tx: Transaction, checkpoint_id: int) -> None:

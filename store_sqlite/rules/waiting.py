@@ -1,37 +1,85 @@
-"""A workflow's writes about its waits and calls. Each passes the fence first."""
+"""A workflow's writes about its steps, waits and calls. Each passes the fence first."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
 
 import attrs
 
-from cellkeep.store_sqlite.rules import calls, endings, journal, open_waits, steps, waits
+from cellkeep.store_sqlite.rules import (
+    calls,
+    endings,
+    journal,
+    open_waits,
+    state,
+    steps,
+    traces,
+    waits,
+)
 from cellkeep.store_sqlite.rules.fence import fence
-from cellkeep.store_sqlite.rules.journal import Record
+from cellkeep.store_sqlite.rules.journal import Journal, Record
 from cellkeep.store_sqlite.rules.open_waits import Ready
 from cellkeep.store_sqlite.rules.steps import Effects
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.events import WaitEnded, WaitStarted
-from cellkeep.store_sqlite.values.stored import CallEnding, OpenCall, OpenWait, Plan, Written
+from cellkeep.store_sqlite.values.events import StepRecorded, WaitEnded, WaitStarted
+from cellkeep.store_sqlite.values.records import Failure
+from cellkeep.store_sqlite.values.states import State
+from cellkeep.store_sqlite.values.stored import (
+    CallEnding,
+    OpenCall,
+    OpenWait,
+    Plan,
+    StoredRun,
+    Written,
+)
+
+T = TypeVar("T")
 
 
 @attrs.frozen
 class Unstored:
-    """What the function has done since its last step. A wait may be long, so it lands now."""
+    """What the function has read and written since its last commit."""
 
     effects: Effects = attrs.Factory(Effects)
     readings: dict[str, str] = attrs.Factory(dict)
     written: Written | None = None
 
 
-def begin(tx: Transaction, run_id: str, wait: OpenWait, unstored: Unstored) -> None:
+def take_up_journal(tx: Transaction, run_id: str) -> Journal:
+    run = fence(tx.run, run_id)
+    of_a_model = [call for call in calls.open_calls(tx) if call.plan.path is None]
+    calls.give_up(tx, "the agent's code has changed", of_a_model)
+    return journal.read(tx, run)
+
+
+def with_state(
+    tx: Transaction, run_id: str, rule: Callable[..., T], *arguments: Any
+) -> tuple[T, State, int]:
+    """A rule's answer, with the state and the version that it leaves."""
+    return rule(tx, run_id, *arguments), state.current(tx), tx.head.version
+
+
+def begin_step(tx: Transaction, run_id: str, readings: dict[str, str], step: OpenWait) -> Any:
+    """Note that a step is about to run. Give its late result, if it has one."""
+    fence(tx.run, run_id)
+    journal.add_readings(tx, readings.items())
+    if (known := open_waits.find(tx, step.path)) is None:
+        open_waits.add(tx, step)
+    elif "late" in known.note and known.note.get("arguments") == step.note.get("arguments"):
+        return known.note["late"]
+    else:
+        open_waits.change(tx, step.path, note=step.note)
+    return None
+
+
+def begin(tx: Transaction, run_id: str, unstored: Unstored, wait: OpenWait) -> None:
     if _store(tx, run_id, unstored):
         tx.emit(WaitStarted(run_id=run_id, kind=wait.kind, name=wait.name, until=wait.due))
         open_waits.add(tx, wait)
 
 
 def begin_call(
-    tx: Transaction, run_id: str, wait: OpenWait, unstored: Unstored, plan: Plan
+    tx: Transaction, run_id: str, unstored: Unstored, wait: OpenWait, plan: Plan
 ) -> None:
     """`unstored.written` is the message that makes the call."""
     assert unstored.written is not None
@@ -70,14 +118,33 @@ def note_backoff_ended(tx: Transaction, run_id: str, path: str) -> None:
 def record_end(
     tx: Transaction,
     run_id: str,
+    unstored: Unstored,
     path: str,
     name: str | None,
     record: Record,
-    effects: Effects | None,
-    readings: dict[str, str],
+    own: Effects | None,
 ) -> None:
-    """`steps.record_step`, for what may have an open wait."""
-    fence(tx.run, run_id)
+    """Store how an operation ended. A wait has no `name`, and only a success has `own` effects.
+
+    A failure is stored too, since the run may catch it, and a replay must then go the same way.
+    """
+    run, record = fence(tx.run, run_id), _close_wait(tx, run_id, path, record)
+    if own is not None:
+        run = steps.with_progress(tx, run)
+    if (refusal := _land(tx, run, unstored.effects + (own or Effects()))) is not None:
+        _land(tx, run, unstored.effects)  # If only the step's own were refused.
+        record = attrs.evolve(record, note=record.note | {"refused": True})
+    if name is not None:
+        if own is not None:
+            tx.emit(StepRecorded(run_id=run_id, name=name))
+        traces.step_ended(tx, name, record)
+    journal.add_readings(tx, unstored.readings.items())
+    journal.add(tx, path, record)
+    if refusal is not None:
+        steps.end(tx, run, "failed", refusal)
+
+
+def _close_wait(tx: Transaction, run_id: str, path: str, record: Record) -> Record:
     wait = open_waits.find(tx, path)
     if wait is not None and (record.outcome == "timed out" or _call_of(tx, wait)):
         if (ending := _withdraw(tx, wait, "the run cancelled it")) is not None:
@@ -89,13 +156,14 @@ def record_end(
         if wait.ending is not None and wait.ending.outcome == "unknown":
             record = attrs.evolve(record, note=record.note | {"had_started": True})
         open_waits.remove(tx, path, has_read_its_signal=record.outcome == "returned")
-    steps.record_step(tx, run_id, path, name, record, effects, readings)
+    return record
 
 
-def suspend(tx: Transaction, run_id: str, attended: Container[str], unstored: Unstored) -> None:
+def suspend(tx: Transaction, run_id: str, unstored: Unstored, attended: set[str]) -> None:
     """Every task of the run waits, at the paths `attended`. A wait may be ready even so."""
     if _store(tx, run_id, unstored):
-        _withdraw_all_but(tx, attended)
+        late = [wait.path for wait in open_waits.all_open(tx) if "late" in wait.note]
+        _withdraw_all_but(tx, {*attended, *late})
         if not waits.can_go_on(tx):
             endings.suspend(tx, fence(tx.run, run_id))
 
@@ -108,17 +176,33 @@ def complete(
     steps.complete(tx, run_id, written, output, effects)
 
 
+def before_failing(tx: Transaction, run_id: str, unstored: Unstored, blamed: set[str]) -> None:
+    """If the writes are refused, the run's own error is still the one to report."""
+    _land(tx, fence(tx.run, run_id), unstored.effects)
+    journal.add_readings(tx, unstored.readings.items())
+    journal.blame(tx, blamed)
+
+
 def note_progress(tx: Transaction, run_id: str) -> None:
     steps.with_progress(tx, fence(tx.run, run_id))
 
 
 def _store(tx: Transaction, run_id: str, unstored: Unstored) -> bool:
-    if not steps.record_effects(tx, run_id, unstored.effects):
+    """`False` means that it was refused, and that the run has failed."""
+    run = steps.with_progress(tx, fence(tx.run, run_id))
+    if (refusal := _land(tx, run, unstored.effects)) is not None:
+        steps.end(tx, run, "failed", refusal)
         return False
-    journal.add_readings(tx, unstored.readings)
+    journal.add_readings(tx, unstored.readings.items())
     if unstored.written is not None:
         steps.record_text(tx, run_id, unstored.written)
     return True
+
+
+def _land(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
+    if (refusal := steps.apply(tx, run, effects)) is None:
+        journal.add_marks(tx, effects.marks)
+    return refusal
 
 
 def _withdraw_all_but(tx: Transaction, attended: Container[str]) -> None:

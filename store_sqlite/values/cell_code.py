@@ -16,6 +16,9 @@ class MethodCode:
     is_public: bool
     check: Callable[[dict[str, Any]], dict[str, Any]]
     run: Callable[[Any, dict[str, Any]], Any]
+    # Turns a Python caller's arguments into JSON. Its second argument says whether secrets may be.
+    to_json: Callable[[dict[str, Any], bool], dict[str, Any]] = lambda given, _: given
+    returns: Any = attrs.field(default=Any, eq=False)
     # Its docstring, and the JSON Schema of its arguments.
     about: str = ""
     schema: Mapping[str, Any] = attrs.field(factory=dict, eq=False)

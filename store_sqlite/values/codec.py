@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import attrs
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _PIECE_ITEMS = 5000
 _SCALARS = frozenset({str, int, float, bool})
+WRITTEN_AS_TEXT = ("pathlib", "ipaddress", "pydantic.networks", "pydantic.types")
 
 
 def _encode_foreign(value: Any) -> Any:
@@ -25,23 +27,65 @@ def _encode_foreign(value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, sqlite3.Row):
-        return dict(value)
+        return columns_of(value)
+    if type(value).__module__.startswith(WRITTEN_AS_TEXT):  # A secret's text is a mask.
+        return str(value)
     raise TypeError(f"a value of type {type(value).__name__} is not JSON")
 
 
-def _decode_foreign(kind: type, value: Any) -> Any:
-    if hasattr(kind, "model_validate"):
-        try:
-            return kind.model_validate(value)
-        except ValueError:
-            # A strict model takes a date as text only from JSON, and a dump has no aliases.
-            with contextlib.suppress(ValueError, TypeError, AttributeError):
-                return kind.model_validate_json(encode(value), by_name=True)  # type: ignore[attr-defined]
-            raise
-    raise TypeError(f"{kind.__name__} cannot be built from JSON")
+def _encode_with_secrets(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        dumps = (value.model_dump(mode=mode, round_trip=True) for mode in ("json", "python"))
+        return with_secrets(*dumps)
+    return value.get_secret_value() if is_secret(value) else _encode_foreign(value)
+
+
+def with_secrets(masked: Any, whole: Any) -> Any:
+    """From pydantic's two dumps of one value: the JSON, which masks secrets, and Python's."""
+    if is_secret(whole):
+        return decode(encode_with_secrets(whole))
+    if isinstance(masked, dict) and isinstance(whole, dict) and len(masked) == len(whole):
+        return dict(zip(masked, map(with_secrets, masked.values(), whole.values()), strict=True))
+    if isinstance(masked, list) and isinstance(whole, list | tuple) and len(masked) == len(whole):
+        return list(map(with_secrets, masked, whole))
+    return masked
+
+
+def is_secret(value: Any) -> bool:
+    return hasattr(type(value), "get_secret_value")
+
+
+def columns_of(row: sqlite3.Row) -> dict[str, Any]:
+    names = row.keys()
+    if len(columns := dict(zip(names, row, strict=True))) < len(names):
+        repeated = ", ".join(name for name in columns if names.count(name) > 1)
+        raise ValueError(f"a row has several columns named {repeated}; name each with AS")
+    return columns
+
+
+def _decode_foreign(kind: Any, value: Any) -> Any:
+    if not hasattr(kind, "model_validate"):
+        raise TypeError(f"{kind.__name__} cannot be built from JSON")
+    if not hasattr(kind, "model_validate_json"):
+        return kind.model_validate(value)
+    options = by_name_too(kind.model_validate)
+    try:
+        return kind.model_validate(value, **options)
+    except ValueError:
+        # A strict model takes a date as text only from JSON.
+        with contextlib.suppress(ValueError):
+            return kind.model_validate_json(encode(value), **options)
+        raise
+
+
+@functools.lru_cache(maxsize=1024)
+def by_name_too(validate: Callable[..., Any]) -> dict[str, bool]:
+    """A model writes a field by its alias, and a dump by its name. Pydantic 2.11 can read both."""
+    return {"by_name": True} if "by_name" in inspect.signature(validate).parameters else {}
 
 
 encode = msgspec.json.Encoder(enc_hook=_encode_foreign).encode
+encode_with_secrets = msgspec.json.Encoder(enc_hook=_encode_with_secrets).encode
 decode = msgspec.json.decode
 
 
@@ -86,14 +130,6 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]
 
 
-def in_fixed_order(value: Any) -> Any:
-    """The value's JSON, with its sets sorted if their items can be."""
-    try:
-        return decode(msgspec.json.encode(value, enc_hook=_encode_foreign, order="deterministic"))
-    except TypeError:
-        return copy(value)
-
-
 def same(one: Any, other: Any) -> bool:
     """Equality as JSON has it: 1 is 1.0, and neither is true."""
     if isinstance(one, dict) and isinstance(other, dict):
@@ -113,8 +149,8 @@ def parse(data: bytes | str, what: str) -> Any:
         raise InvalidRequestError(f"{what} is not valid JSON ({error}).") from None
 
 
-def checked(value: Any, what: str, max_depth: int) -> Any:
-    """Copy a caller's value as plain JSON, refusing what JSON would not keep."""
+def checked(value: Any, what: str, max_depth: int, encode: Callable[[Any], bytes] = encode) -> Any:
+    """Copy a caller's value as plain JSON, refusing what has none."""
     try:
         _check_shape(value, max_depth)
         return decode(encode(value))
@@ -150,13 +186,14 @@ def repair(value: Any) -> Any:
     return value
 
 
-def pack(record: Any) -> str:
+def pack(record: Any, more: dict[str, Any] | None = None) -> str:
     """A record as stored: JSON without the fields that are derived or at their default.
 
     msgspec omits defaults only for its own structs, and public values are attrs classes. Stored
     digests are hashes of these bytes, so the output must never change.
     """
-    return encode(record if isinstance(record, msgspec.Struct) else _compact(record)).decode()
+    fields = record if isinstance(record, msgspec.Struct) else _compact(record)
+    return encode(_compact(record) | more if more else fields).decode()
 
 
 def unpack(body: str, kind: type[T]) -> T:

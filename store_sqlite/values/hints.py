@@ -160,7 +160,8 @@ def _is_pydantic_s(hint: Any) -> bool:
 def _by_pydantic(hint: Any) -> type:
     adapter = importlib.import_module("pydantic").TypeAdapter(hint)
     adapter.json_schema()
-    return _stand_in(lambda value: adapter.validate_json(codec.encode(value)), adapter.json_schema)
+    validate = functools.partial(adapter.validate_json, **codec.by_name_too(adapter.validate_json))
+    return _stand_in(lambda value: validate(codec.encode(value)), adapter.json_schema)
 
 
 def _one_of(members: tuple[Any, ...]) -> type:

@@ -122,12 +122,13 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     recoveries: int = 0
     # Whether a clean shutdown stopped this run. If so, going on does not count as a recovery.
     parked: bool = False
-    # This and `knows_steps_apart` are in every run's row, so their stored names are short.
+    # This and `began_in` are in every run's row, so their stored names are short.
     finish_reason: FinishReason | None = msgspec.field(default=None, name="finish")
     # Replies in a row that were cut off while they made calls.
     cut_offs: int = 0
-    # False in a turn that the first release began, which knew steps only by their order.
-    knows_steps_apart: bool = msgspec.field(default=False, name="apart")
+    # The format that the turn began in, if that is 3 or later. Format 2 set `began_in_2` instead.
+    began_in: int = msgspec.field(default=0, name="format")
+    began_in_2: bool = msgspec.field(default=False, name="apart")
     child_usage: Usage = NO_USAGE
     omissions: Omissions | None = None
     client_tools: tuple[dict[str, Any], ...] = ()
@@ -135,6 +136,10 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     claims: dict[str, Any] | None = None
     context: Any = None
     span: Span | None = None
+
+    @property
+    def journal_format(self) -> int:
+        return self.began_in or 1 + self.began_in_2
 
     @property
     def live(self) -> bool:
@@ -206,6 +211,8 @@ class CallEnding:
     outcome: Outcome
     result: Any
     artifact_id: str | None = None
+    # For a workflow, if the JSON does not say all: that JSON's digest, and the value in full.
+    exact: tuple[str, Any] | None = None
 
 
 class OpenCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -237,10 +244,10 @@ class OpenCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @attrs.frozen(kw_only=True)
 class OpenWait:
-    """A workflow's wait or call that has begun, and has no record in its journal yet."""
+    """A workflow's step, wait or call that has begun, and has no record in its journal yet."""
 
     path: str
-    kind: Literal["time", "signal", "call"]
+    kind: Literal["time", "signal", "call", "step"]
     name: str | None = None
     due: float | None = None
     # What a replay knows it by, as for a recorded step.
@@ -250,6 +257,8 @@ class OpenWait:
     is_over: bool = False
     call_id: str | None = None
     ending: CallEnding | None = None
+    # What its ending's `exact` will be.
+    exact: tuple[str, Any] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -283,6 +292,8 @@ class Send:
     arguments: dict[str, Any]
     caller: str | None = None
     claims: dict[str, Any] | None = None
+    # The arguments as an event may show them, if they hold a secret.
+    masked: dict[str, Any] | None = None
 
 
 class Draft(msgspec.Struct, frozen=True):
@@ -291,6 +302,8 @@ class Draft(msgspec.Struct, frozen=True):
     run_id: str
     message_id: str = ""
     text: str = ""
+    # By these, a workflow's replay knows that the text is stored.
+    marks: tuple[str, ...] = ()
     model_calls: tuple[NewModelCall, ...] = ()
     work_notes: tuple[WorkNote, ...] = ()
 

@@ -7,7 +7,7 @@ from tests.support.helpers import finish, stored_events, transcript
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("commit", range(1, 7))
+@pytest.mark.parametrize("commit", range(1, 8))
 async def test_recorded_steps_are_not_repeated_and_effects_land_once(autojump_clock, commit, when):
     attempts = []
 
@@ -29,12 +29,12 @@ async def test_recorded_steps_are_not_repeated_and_effects_land_once(autojump_cl
         runtime.crash_at(commit, when)
         result = await finish(session)
         assert runtime.crashes == 1
-        assert (result.text, result.output) == ("[0, 0] [1, 1] [2, 2] ", {"input": "go"})
+        assert (result.text, result.output) == ("(0, 0) (1, 1) (2, 2) ", {"input": "go"})
         assert (await session.snapshot()).state == {"runs": 1, "charged": [0, 1, 2]}
         assert len(await transcript(session)) == 2
         begun = [event for event in await stored_events(session) if event.type == "custom"]
         assert len(begun) == 1
-    assert len(attempts) == 3 + (when == "before" and commit in (3, 4, 5))
+    assert len(attempts) == 3 + (when == "before" and commit in (4, 5, 6))
     assert len(set(attempts)) == len({key for _, key in attempts}) == 3
 
 

@@ -300,7 +300,7 @@ async def test_a_tool_that_returned_is_ok_whatever_the_value(autojump_clock, mak
         (lambda s: s.pop("absent", {}), {"coupon": "C", "cart": [{"id": 1}]}),
         (lambda s: s.setdefault("seen", []), {"coupon": "C", "cart": [{"id": 1}], "seen": []}),
         (lambda s: s.popitem(), {"coupon": "C"}),
-        (lambda s: {"was": s.pop("coupon")}, {"was": "C"}),
+        (lambda s: {"was": s["coupon"]}, {"was": "C"}),
         (lambda s: {}, {}),
     ],
 )

@@ -4,6 +4,7 @@ import dataclasses
 import decimal
 import functools
 import itertools
+import types
 
 import pytest
 import trio
@@ -88,7 +89,7 @@ async def test_p13_steps_side_by_side_each_get_their_own_result(autojump_clock, 
 
 
 @pytest.mark.parametrize("gap", [0.5, 5])
-async def test_p13_steps_that_nothing_tells_apart_fail_the_replay(autojump_clock, gap):
+async def test_p13_steps_that_nothing_tells_apart_are_refused(autojump_clock, gap):
     shop = Shop()
 
     class Opaque:
@@ -108,7 +109,7 @@ async def test_p13_steps_that_nothing_tells_apart_fail_the_replay(autojump_clock
             pass  # Catching it must not make the run pass for finished.
 
     result, _ = await crashed_at(1.2, run)
-    assert (result.status, shop.charged) == ("failed", ["a"])
+    assert (result.status, shop.charged) == ("failed", ["a"] * (gap > 1))
     assert result.error.cause == "replay_diverged"
     assert "'charge'" in result.error.message
     assert "key=" in result.error.message
@@ -144,12 +145,12 @@ async def test_p13_changed_code_fails_the_replay_and_repeats_nothing(autojump_cl
 async def test_harmless_differences_between_attempts_are_no_divergence(autojump_clock):
     ran = []
 
-    async def note(name, log, state):
+    async def note(name, client, state):
         ran.append(name)
-        log.append(name)
+        client.requests += 1
 
     async def run(ctx, input):
-        log = []
+        log = types.SimpleNamespace(requests=0)
         if not ctx.state:
             await ctx.step("first", note, "first", log, ctx.state)
             ctx.update_state(lambda state: {"begun": True})

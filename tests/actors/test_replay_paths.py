@@ -36,7 +36,6 @@ def billing(shop, *, name="charge", cents=5, is_parallel=True, is_renamed=False,
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ({}, {"is_renamed": True}),
         ({}, {"cents": 6}),
         ({}, {"name": "bill"}),
         ({}, {"is_parallel": False}),
@@ -49,11 +48,16 @@ async def test_p13_changed_code_repeats_no_parallel_step(autojump_clock, old, ne
     assert (result.error.cause, sorted(shop.charged)) == ("replay_diverged", ["a", "b"])
 
 
-async def test_p13_a_change_that_a_limiter_hides_still_fails_the_turn(autojump_clock):
+async def test_a_step_s_function_may_be_renamed(autojump_clock):
+    shop = Shop()
+    result, _ = await crashed_at(5, billing(shop), then=billing(shop, is_renamed=True))
+    assert (result.status, sorted(shop.charged)) == ("completed", ["a", "b"])
+
+
+async def test_p13_a_change_that_a_limiter_hides_runs_no_step(autojump_clock):
     shop = Shop()
     result, _ = await crashed_at(5, billing(shop), then=billing(shop, cents=6, at_once=1))
-    assert result.error.cause == "replay_diverged"
-    assert "has run" in result.error.message
+    assert (result.error.cause, sorted(shop.charged)) == ("replay_diverged", ["a", "b"])
 
 
 async def test_a_counter_that_steps_change_does_not_change_who_they_are(autojump_clock):
@@ -148,7 +152,7 @@ async def test_p13_steps_return_in_the_order_that_they_returned_before(autojump_
     assert (result.output, sorted(shop.charged)) == ({name: name for name in "abc"}, list("abc"))
 
 
-async def test_p13_parallel_steps_with_one_key_are_twins(autojump_clock):
+async def test_p13_parallel_steps_with_one_key_are_refused(autojump_clock):
     shop = Shop()
 
     async def run(ctx, input):
@@ -161,7 +165,7 @@ async def test_p13_parallel_steps_with_one_key_are_twins(autojump_clock):
                 nursery.start_soon(serve, name, place * 0.5)
 
     result, _ = await crashed_at(1.2, run)
-    assert (result.error.cause, shop.charged) == ("replay_diverged", ["a"])
+    assert (result.error.cause, shop.charged) == ("replay_diverged", [])
 
 
 async def test_p13_a_step_that_a_neighbour_cancelled_does_not_start_again(autojump_clock):

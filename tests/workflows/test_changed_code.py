@@ -56,11 +56,10 @@ async def deploy_in_mid_wait(on, path, old, *later):
 @pytest.mark.parametrize(
     ("old", "new", "effects", "days"),
     [
-        (["a", 5, "b"], ["a", 9, "c"], ["a", "c"], 5),
+        (["a", 5, "b"], ["a", 5, "c"], ["a", "c"], 5),
         (["a", 5], ["a", "new", 5, 2], ["a", "new"], 7),
         (["a", 1, "b", 5], ["new", "a", 1, "b", 5, 2, 2], ["a", "b", "new"], 10),
-        (["a", "?x"], ["a", "?y", "b"], ["a", "b"], 0),
-        (["a", "?x"], ["a", "b"], ["a", "b"], 0),
+        (["a", ("b", 5)], ["new", "a", ("b", 5, "c")], ["a", "b", "new", "c"], 5),
     ],
 )
 async def test_what_may_change(on, autojump_clock, tmp_path, old, new, effects, days):
@@ -71,6 +70,12 @@ async def test_what_may_change(on, autojump_clock, tmp_path, old, new, effects, 
     ("old", "new"),
     [
         (["a", "?x", "b"], ["?y", "a", "?x", "b"]),
+        (["a", "?x"], ["a", "?y", "b"]),
+        (["a", "?x"], ["a", "b"]),
+        (["a", 5, "b"], ["a", 9, "b"]),
+        (["a", 5, "b"], ["a", 2, 5, "b"]),
+        (["a", 5, "b"], ["other", 5, "b"]),
+        (["a", 5, "b"], ["new", "a", "other", 6, "b"]),
         (["a", 5, "b"], [2, "a", 5, "b"]),
         (["a", 5, "b"], [5, "a", 5, "b"]),
         ([1, "a", 5, "b"], ["a", 5, "b"]),
@@ -90,10 +95,31 @@ async def test_p13_a_wait_or_call_that_has_changed_or_moved_fails_the_turn(
 
 
 @pytest.mark.parametrize("bad", [["new", 1, "a", "$5"], ["a", "new", "$6"]])
-async def test_a_bad_deploy_that_took_a_step_can_be_rolled_back(on, autojump_clock, tmp_path, bad):
+async def test_a_bad_deploy_takes_no_step_and_can_be_rolled_back(on, autojump_clock, tmp_path, bad):
     old = ["a", "?x", "b"] if 1 in bad else ["a", "$5"]
     cause, effects, _ = await deploy_in_mid_wait(on, tmp_path, old, bad, old, old)
-    assert (cause, effects) == (None, ["a", "new", "b" if 1 in bad else 5])
+    assert (cause, effects) == (None, ["a", "b" if 1 in bad else 5])
+
+
+async def test_a_deploy_that_added_a_step_can_be_rolled_back(on, autojump_clock):
+    async def flow(ctx, input):
+        await ctx.step("a", done.append, "a")
+        if version == 1:
+            await ctx.step("new", done.append, "new")
+        ctx.update_state(lambda state: {"n": state.get("n", 0) + 1})
+        for _ in range(3):
+            await ctx.wait_for("next")
+
+    done = []
+    async with open_test_runtime([on.agent(flow)]) as runtime:
+        version = 0
+        turn = await (session := runtime.session("s")).execute("go")
+        for deployed in (1, 1, 0):
+            await runtime.skip(10)
+            version = deployed
+            await session.signal("next")
+        assert ((await turn.result()).status, done) == ("completed", ["a", "new"])
+        assert (await session.snapshot()).state == {"n": 1}
 
 
 @pytest.mark.parametrize("keys", [(None, None), (1, 2)])
@@ -130,7 +156,7 @@ async def test_p8_a_call_that_new_code_comes_for_later_is_not_run_again(autojump
             turn = await runtime.session("s").execute("go", run_id="turn")
             await runtime.skip(10)
             result = waits_first and await turn.result()
-    assert (result.error.cause, wires) == ("unknown", [1])
+    assert (result.error.cause, wires) == ("replay_diverged", [1])
 
 
 async def test_a_new_step_before_a_nursery_keeps_its_order(autojump_clock, tmp_path):

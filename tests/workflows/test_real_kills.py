@@ -15,7 +15,7 @@ import onboarding as example
 from onboarding import onboarding
 from cellkeep import RunContext
 from cellkeep.actors.runtime.platform import Platform
-from cellkeep.actors.workflows import waiters
+from cellkeep.actors.workflows import waits
 
 def act(ctx, what):
     with open("effects", "a") as effects:
@@ -39,7 +39,7 @@ def with_more_time_to_sign(self, name, timeout, wait_for=RunContext.wait_for):
     return wait_for(self, name, timeout=timeout if timeout == 3 * example.DAY else 1000)
 
 example.act, Platform.commit, RunContext.wait_for = act, commit, with_more_time_to_sign
-waiters._SOON_SECONDS = 0  # So that even the shortest wait suspends its run.
+waits._SOON_SECONDS = 0  # So that even the shortest wait suspends its run.
 """
 
 

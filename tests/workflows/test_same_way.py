@@ -57,7 +57,7 @@ async def test_p13_of_equal_deadlines_the_one_that_is_left_keeps_its_time(
             await trio.sleep(delay * stagger)
             async with trio.open_nursery() as race:
                 race.start_soon(enter, ctx.wait_for, name)
-                race.start_soon(enter, ctx.sleep, 1000)
+                race.start_soon(enter, functools.partial(ctx.sleep, key=name), 1000)
 
         endings = {}
         delays.rotate()
@@ -85,7 +85,7 @@ async def test_p13_a_task_that_now_comes_first_leaves_an_equal_sleep_to_its_own_
     async def flow(ctx, input):
         async def nap(name, delay):
             await trio.sleep(delay)
-            await ctx.sleep(1000)
+            await ctx.sleep(1000, key=name)
             woke[name] = await ctx.step("woke", runtime.now, key=name)
 
         async with trio.open_nursery() as nursery:
@@ -99,6 +99,22 @@ async def test_p13_a_task_that_now_comes_first_leaves_an_equal_sleep_to_its_own_
         await runtime.crash(down_for=500)
         assert (await turn.result()).status == "completed"
     assert woke == pytest.approx({"ann": start + 1000, "bob": start + 1500}, abs=5)
+
+
+@pytest.mark.parametrize("has_a_step", [False, True])
+async def test_p13_equal_sleeps_need_a_key_or_a_step_before_them(on, autojump_clock, has_a_step):
+    async def flow(ctx, input):
+        async def nap(name):
+            if has_a_step:
+                await ctx.step("greet", str, name)
+            await ctx.sleep(1000)
+
+        await on.all_of(lambda: nap("ann"), lambda: nap("bob"))
+
+    async with open_test_runtime([on.agent(flow)]) as runtime:
+        start, result = runtime.now(), await finish(runtime.session("s"))
+        assert result.status == "completed" if has_a_step else "key=" in result.error.message
+        assert (runtime.now() - start > 999) == has_a_step
 
 
 async def test_p13_the_same_step_in_tasks_that_follow_each_other_is_no_twin(autojump_clock):

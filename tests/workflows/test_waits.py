@@ -141,7 +141,7 @@ async def test_a_timeout_that_has_passed_wins_even_while_the_server_is_down(
 async def test_waits_side_by_side(on, autojump_clock):
     async def flow(ctx, input):
         async def serve(customer):
-            await ctx.sleep(DAY)
+            await ctx.sleep(DAY, key=customer["name"])
             await ctx.step("remind", reminded.append, customer["name"])
             await ctx.sleep(customer["days"] * DAY)
             return await ctx.wait_for(f"reply {customer['name']}")

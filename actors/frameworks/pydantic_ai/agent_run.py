@@ -8,6 +8,7 @@ a prompt that the agent *refused*, by failing before it asked a model, as a guar
 from typing import Any
 
 import attrs
+import pydantic
 import pydantic_ai as ai
 import pydantic_core
 from pydantic_ai import durable_exec as durable
@@ -151,7 +152,8 @@ class AgentRun(FrameworkRun):
         if isinstance(result.output, str) and result.output in (text, result.response.text):
             return None
         try:
-            return as_json(result.output)
+            whole = pydantic.TypeAdapter(Any).dump_python(result.output, by_alias=True)
+            return codec.with_secrets(as_json(result.output), whole)
         except pydantic_core.PydanticSerializationError as error:
             advice = "Use an output type that Pydantic can turn into JSON."
             raise unstorable("The agent's output", error, advice) from error

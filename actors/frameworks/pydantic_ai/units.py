@@ -20,7 +20,7 @@ from cellkeep.actors.frameworks.past import call_key
 from cellkeep.actors.frameworks.pydantic_ai import messages
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
-from cellkeep.actors.workflows import exceptions
+from cellkeep.actors.workflows import errors
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import NO_USAGE
 
@@ -73,7 +73,7 @@ class Units:
         if record.get("was_cut_off"):
             self.cut_off.add(self.call_key(params.ctx, params.ctx.tool_call_id))
         if "raised" in record:
-            raise exceptions.recall(*record["raised"])
+            raise errors.load(record["raised"], path)
         return operation.result_codec.load(record["returned"])
 
     def take_back_drafts(self) -> None:
@@ -151,7 +151,7 @@ class Units:
         except Exception as error:
             if isinstance(params, durable.ToolsetCallToolParams):
                 self._run.port.work_log.failed("tool", params.ctx.tool_call_id or "", error)
-            self._store(path, {"raised": exceptions.remember(error)})
+            self._store(path, {"raised": errors.dump(error, path, self._run.port.kernel.limits)[0]})
             raise
         self._store(path, record)
         return record

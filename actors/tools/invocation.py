@@ -1,0 +1,86 @@
+"""One tool call or step: its key, the state that it sees, and what it has asked for."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from cellkeep.actors.runtime.port import Port
+from cellkeep.store_sqlite.rules.steps import Effects
+from cellkeep.store_sqlite.values import codec, states
+from cellkeep.store_sqlite.values.closures import Freezer
+from cellkeep.store_sqlite.values.errors import CellkeepError, RunSupersededError
+from cellkeep.store_sqlite.values.states import Change, State
+
+
+@attrs.define
+class Invocation:
+    key: str
+    # The state without the changes that it has yet to see committed.
+    base: State
+    version: int
+    effects: Effects = attrs.Factory(Effects)
+    is_open: bool = True
+    freezer: Freezer = attrs.Factory(Freezer)
+    _state: State | None = None
+    # The changes of each commit that is on its way, by a rising number.
+    _sent: collections.deque[tuple[int, list[Change]]] = attrs.Factory(collections.deque)
+    _commits: int = 0
+    _requests: collections.Counter[str] = attrs.Factory(collections.Counter)
+
+    @classmethod
+    def begin(cls, port: Port, key: str) -> Invocation:
+        view = port.view
+        return cls(key, view.state, view.head.version)
+
+    def inner(self, port: Port, key: str) -> Invocation:
+        """For a step, which sees what was changed before it even if that is not stored yet."""
+        if self.effects.state_changes or any(changes for _, changes in self._sent):
+            return Invocation(key, self.state, self.version)
+        return Invocation.begin(port, key)
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            state = self.base
+            with contextlib.suppress(CellkeepError):  # Their commit will say so.
+                for changes in (*(each for _, each in self._sent), self.effects.state_changes):
+                    state, _ = states.applied(state, changes)
+            self._state = state
+        return self._state
+
+    def change(self, change: Change, depth: int, function: Callable[[Any], Any] | None) -> None:
+        """Make the change now. `function` is the user's own, of which `change` has a copy."""
+        state = self.state
+        if function is None:
+            later, patch = change.edit(state, self.freezer)
+        else:
+            later, patch = states.edited(state, function, depth)
+        self.effects.state_changes.append(states.made(change, state, later, patch))
+        self._state = later
+
+    def take_effects(self) -> tuple[Effects, Callable[[State, int], None]]:
+        """For a commit. Call the function with the state and the version that this leaves."""
+        effects, self.effects = self.effects, Effects()
+        number = self._commits = self._commits + 1
+        self._sent.append((number, effects.state_changes))
+
+        def confirm(state: State, version: int) -> None:
+            while self._sent and self._sent[0][0] <= number:
+                self._sent.popleft()
+                self.base, self.version, self._state = state, version, None
+
+        return effects, confirm
+
+    def check_is_open(self) -> None:
+        if not self.is_open:
+            raise RunSupersededError("This call has ended, so it can no longer write.")
+
+    def id_for(self, request: str) -> str:
+        """An id for the next such request, which is the same in every attempt."""
+        self._requests[request] += 1
+        return codec.digest(self.key, request, self._requests[request])
