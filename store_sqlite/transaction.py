@@ -20,7 +20,6 @@ from cellkeep.store_sqlite.values.events import (
     NumberedEvent,
     StateChanged,
     event_from_wire,
-    with_lazy_state,
 )
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.records import Message, TurnResult
@@ -142,11 +141,11 @@ class Transaction(msgspec.Struct):
     def live_run(self) -> StoredRun | None:
         return self.run if self.run is not None and self.run.live else None
 
-    def emit(self, event: NumberedEvent, **only_stored: Any) -> int:
-        """Number a new event and store it."""
+    def emit(self, event: NumberedEvent, **in_the_file: Any) -> int:
+        """Number a new event and store it. `in_the_file` adds or replaces fields there."""
         self.head.seq += 1
         event = attrs.evolve(event, seq=self.head.seq, time=round(self.now, 3))
-        body = codec.pack(event, only_stored)
+        body = codec.pack(event, in_the_file)
         self.db.execute("INSERT INTO _ck_events VALUES (?, ?)", (event.seq, body))
         self.events.append(event)
         return event.seq
@@ -224,7 +223,7 @@ def load_event(body: str) -> Any:
 
 
 class EventReader:
-    """Loads events in their order, each `state_changed` with its whole state."""
+    """Loads events in their order, each `state_changed` with its `State`."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -242,4 +241,4 @@ class EventReader:
         self._last = functools.reduce(states.followed_by, [*chain, body], self._last)
         assert self._last is not None
         self.size += self._last.state.most_bytes * bool(self._last.debt)
-        return with_lazy_state(event, self._last.state)
+        return attrs.evolve(event, state=self._last.state)

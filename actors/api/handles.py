@@ -24,6 +24,7 @@ from cellkeep.store_sqlite.values.events import (
     RunFinished,
     RunStarted,
     StatusChanged,
+    with_its_state,
 )
 from cellkeep.store_sqlite.values.records import Run, SessionStatus, TurnResult
 
@@ -142,7 +143,7 @@ class EventStream:
         event = self._ready.popleft().event
         epoch = parse_cursor(self._feed.cursor)[0]
         self._position = position_after(event, epoch, self._position[1])
-        return cast("AnyEvent", event)
+        return cast("AnyEvent", with_its_state(event))
 
     async def aclose(self) -> None:
         """Stop following. Dropping the iterator does the same."""
@@ -209,7 +210,7 @@ class Turn:
                     # Ask before yielding: the caller may answer the very event that ends the wait.
                     is_last = await self._ends_with(event)
                     if event.run_id in own_runs or isinstance(event, Reset):
-                        yield cast("AnyEvent", event)
+                        yield cast("AnyEvent", with_its_state(event))
                     if is_last:
                         return
         finally:

@@ -3,6 +3,7 @@
 import collections
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -22,8 +23,8 @@ from cellkeep.store_sqlite.values.events import (
     RunTerminated,
     StateChanged,
     TextDelta,
-    state_size_of,
 )
+from cellkeep.store_sqlite.values.states import State
 from cellkeep.store_sqlite.values.stored import Draft
 
 # Past either bound a reader loses its buffer and reads the file instead.
@@ -46,6 +47,10 @@ class Item(msgspec.Struct, gc=False):
     def json(self) -> bytes:
         self.encoded = self.encoded or codec.encode(self.event)
         return self.encoded
+
+
+def _state_size(event: Any) -> int:
+    return event.state.most_bytes if isinstance(event.state, State) else len(codec.encode(event))
 
 
 class _MessageSoFar:
@@ -99,7 +104,7 @@ class Stream:
                 self._note(event)
             if self._readers:
                 items.append(item := Item.of(event))
-                size += len(item.encoded) or state_size_of(event)
+                size += len(item.encoded) or _state_size(event)
         for reference in self._readers:
             if (reader := reference()) is not None:
                 reader.offer(items, size)

@@ -280,6 +280,11 @@ class AsyncioTasks(Tasks):
             # The fence can be quicker than the cancellation, which has to cross from trio.
             raise asyncio.CancelledError from None
 
+    def check_fence(self) -> None:
+        if not self.port.is_live and self.current() is not None:
+            raise asyncio.CancelledError  # It is on its way, and must not pass for a failure.
+        super().check_fence()
+
     def on_trio_soon(self, function: Callable[[], object]) -> None:
         Portal(self._token).call_soon(function)
 

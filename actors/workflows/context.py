@@ -161,6 +161,7 @@ class RunContext(ToolContext):
         if (branch := self._branch) is not None and branch.enclosing and branch.invocation.is_open:
             return branch.invocation
         self._recorder.check_is_open()
+        self._recorder.tasks.check_fence()
         return super()._open_invocation()
 
     def _emit(self, name: str, data: Any) -> None:

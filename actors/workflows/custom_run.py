@@ -118,7 +118,7 @@ class CustomRun:
         """What the function wrote before it raised still counts."""
         replay = recorder.replay
         if replay.refusal is None and replay.is_trial:
-            replay.check_end()
+            replay.check_end(has_raised=True)
         if replay.refusal is None and not replay.is_behind:
             recorder.writes.release()
         if replay.refusal is None or isinstance(replay.refusal, StepCommitConflictError):

@@ -14,7 +14,7 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import attrs
 
@@ -22,11 +22,16 @@ from cellkeep.actors.workflows.identity import Identities, Operation
 from cellkeep.actors.workflows.tasks import Branch, Event, Tasks
 from cellkeep.store_sqlite.disk.older_journals import OlderJournal
 from cellkeep.store_sqlite.rules.journal import Journal, Record, name_in
-from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, RunFailedError
+from cellkeep.store_sqlite.values.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    RunFailedError,
+    RunSupersededError,
+)
 
 # How long a stall must last if a task is busy with something that cannot be seen, such as a sleep.
 _PATIENCE_SECONDS = 60
-_MOST_SHUFFLES = 8
+_MOST_SHUFFLES, _SECONDS_TO_SHUFFLE = 32, 5
 _MOST_MADE_UP_RESULTS = 10_000
 _WHAT_TO_DO = (
     "Keep what varies inside steps, and leave the code that a turn has passed as it is. For this"
@@ -39,6 +44,7 @@ class Knowledge:
     """What the run's earlier replays have found."""
 
     shuffles: int = 0
+    first_shuffle_at: float = math.inf
     has_passed_a_trial: bool = False
 
 
@@ -89,6 +95,7 @@ class Replay:
         self._doubtful: dict[Hold, None] = {}
         self._ignored: set[Branch] = set()
         self._made_up = 0
+        self._has_freed_a_lock = False
         self._is_closed = False
         self._furthest = -1.0
         self._progress_at: float | None = None
@@ -112,9 +119,12 @@ class Replay:
     def diverge(self, why: str) -> NoReturn:
         self.refuse(RunFailedError(f"{why}. {_WHAT_TO_DO}", cause="replay_diverged"))
 
-    def check_end(self) -> None:
-        """The function has returned, or a trial has ended with an exception."""
+    def check_end(self, *, has_raised: bool = False) -> None:
+        """The function has returned, or a trial has raised."""
         missing = next((path for path in self._due if path in self._unclaimed), None)
+        # If a made-up result broke the code, nothing is known against it. It only took a lock late.
+        if has_raised and self._has_freed_a_lock:
+            missing = None
         if missing is not None and self._older is None:
             self._diverge_without(missing)
         if self.is_trial:
@@ -145,6 +155,9 @@ class Replay:
             hold = Hold(operation, self._tasks.event())
             with self._tasks.shield():
                 await self._wait_in(self._doubtful, hold, self._share_of_timeout(operation, 0.1))
+            if self.refusal is not None or self._is_closed:
+                await self._tasks.raise_if_cancelled()
+                raise self.refusal or RunSupersededError("The run has ended.")
 
     async def admit(self, operation: Operation, record: Record | None) -> bool:
         """Wait until an operation that has no result may run. `False` means: only pretend to."""
@@ -277,17 +290,20 @@ class Replay:
 
     def _break_the_stall(self, has_lock: bool) -> bool:
         known, new = self._knowledge, list(self._new)
-        may_shuffle = self._tasks.shuffles and known.shuffles < _MOST_SHUFFLES and not self._ignored
+        since = min(known.first_shuffle_at, now := self._tasks.now())
+        has_tries_left = known.shuffles < _MOST_SHUFFLES and now - since < _SECONDS_TO_SHUFFLE
+        may_shuffle = self._tasks.shuffles and has_tries_left and not self._ignored
         if self._doubtful:
             min(self._doubtful, key=lambda h: self._positions[h.operation.path]).released.set()
         elif not self._due:
             self._let_go(list(self._cancelled))  # Nothing cancels them this time.
         elif has_lock and may_shuffle and not (self.is_trial or known.has_passed_a_trial):
             # trio may yet give out the lock in the first order, and keep that of the results.
-            self._start_again(shuffles=known.shuffles + 1)
+            self._start_again(shuffles=known.shuffles + 1, first_shuffle_at=since)
         elif has_lock and self._results:
             self._hand_out(heapq.heappop(self._results)[2])
         elif has_lock and (holds := new or list(self._cancelled)):
+            self._has_freed_a_lock = True
             self._let_go(holds)
         elif self._older is not None and not has_lock:
             return self._older.skip(
@@ -318,8 +334,8 @@ class Replay:
             hold.verdict = "pretend" if self.is_trial else "run"
             hold.released.set()
 
-    def _start_again(self, **found: int) -> NoReturn:
-        self.refuse(StartAgain(attrs.evolve(self._knowledge, **found)))  # type: ignore[arg-type]
+    def _start_again(self, **found: Any) -> NoReturn:
+        self.refuse(StartAgain(attrs.evolve(self._knowledge, **found)))
 
     def _diverge_without(self, path: str) -> NoReturn:
         others = [hold.operation.name for hold in (*self._new, *(h for _, _, h in self._results))]

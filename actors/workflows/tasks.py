@@ -152,6 +152,9 @@ class Tasks(abc.ABC):
     def deadline(self, branch: Branch) -> float:
         """When a timeout of the user's will cancel the calling task."""
 
+    def check_fence(self) -> None:
+        self.port.check_fence()
+
     def has_timeout(self, branch: Branch) -> bool:
         """Whether a blocked task has a timeout that `deadline` was not sure of."""
         return False

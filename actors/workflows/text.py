@@ -77,7 +77,8 @@ class Text:
         return written, marks
 
     def take_back(self) -> None:
-        self.reply._take_back()
+        if self._tasks.port.is_live:
+            self.reply._take_back()
 
     def _begin_message(self) -> None:
         port = self._tasks.port
@@ -103,5 +104,5 @@ class Text:
             with contextlib.suppress(RunSupersededError):
                 port.preview(event)
 
-        port.check_fence()
+        self._tasks.check_fence()
         self._tasks.on_trio_soon(show)

@@ -24,7 +24,7 @@ from cellkeep.store_sqlite.transaction import EventReader, load_event
 from cellkeep.store_sqlite.values import states
 from cellkeep.store_sqlite.values.cursors import parse_cursor
 from cellkeep.store_sqlite.values.errors import NotFoundError
-from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent
+from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, with_its_state
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.session_ids import check_session_id
 from cellkeep.store_sqlite.values.stored import Head
@@ -84,7 +84,7 @@ class Archive:
                     page.append(reader.load(body, [each for (each,) in chain]))
             while page:
                 seq += 1
-                yield page.pop(0)
+                yield with_its_state(page.pop(0))
             if seq >= head.seq:
                 if not follow:
                     return

@@ -12,7 +12,7 @@ from cellkeep.store_sqlite.values import codec, states
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.errors import NotFoundError
-from cellkeep.store_sqlite.values.events import Reset, event_from_wire
+from cellkeep.store_sqlite.values.events import Reset, event_from_wire, with_its_state
 from cellkeep.store_sqlite.values.records import Checkpoint, Message, Run, Snapshot, TurnResult
 from cellkeep.store_sqlite.values.stored import StoredRun
 
@@ -177,7 +177,8 @@ def read_events(
     rows = tx.db.execute(EVENTS_AFTER, (seq, limit))
     for (body,) in rows:
         base = reader.needs(body)
-        events.append(reader.load(body, tx.values(states.CHAIN, base) if base else ()))
+        chain = tx.values(states.CHAIN, base) if base else ()
+        events.append(with_its_state(reader.load(body, chain)))
         if reader.size > _PAGE_BYTES:
             break
     rows.close()

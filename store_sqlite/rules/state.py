@@ -1,7 +1,7 @@
 """The session's JSON state and its version."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, Literal, TypedDict
 
 import attrs
 import msgspec
@@ -16,7 +16,7 @@ from cellkeep.store_sqlite.values.errors import (
     StaleStateError,
     TooLargeError,
 )
-from cellkeep.store_sqlite.values.events import StateChanged, StatusChanged, with_lazy_state
+from cellkeep.store_sqlite.values.events import StateChanged, StatusChanged
 from cellkeep.store_sqlite.values.records import SessionStatus
 from cellkeep.store_sqlite.values.states import Change, State, StoredState
 
@@ -119,12 +119,9 @@ def _store(tx: Transaction, state: State, patch: bytes, run_id: str | None) -> N
     # What the patches added is in `most_bytes` too, so they count twice.
     is_whole = not earlier.seq or state.most_bytes < max(_SMALL_BYTES, 2 * debt)
     tx.head.version += 1
-    event = StateChanged(run_id=run_id, state=None, version=tx.head.version)
-    if is_whole:
-        seq = tx.emit(attrs.evolve(event, state=msgspec.Raw(state.json())))
-    else:
-        seq = tx.emit(event, base=earlier.seq, patch=msgspec.Raw(patch))
-    with_lazy_state(cast("StateChanged", tx.events[-1]), state)
+    event = StateChanged(run_id=run_id, state=state, version=tx.head.version)
+    as_a_patch = {"state": None, "base": earlier.seq, "patch": msgspec.Raw(patch)}
+    seq = tx.emit(event) if is_whole else tx.emit(event, **as_a_patch)
     tx.head.state_seq, tx.state = seq, StoredState(seq, state, 0 if is_whole else debt)
 
 

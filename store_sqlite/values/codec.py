@@ -21,9 +21,20 @@ _SCALARS = frozenset({str, int, float, bool})
 WRITTEN_AS_TEXT = ("pathlib", "ipaddress", "pydantic.networks", "pydantic.types")
 
 
+class Encoded:
+    """A value that has its JSON ready."""
+
+    __slots__ = ()
+
+    def json(self) -> bytes:
+        raise NotImplementedError
+
+
 def _encode_foreign(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # pydantic, without importing it
         return value.model_dump(mode="json")
+    if isinstance(value, Encoded):
+        return msgspec.Raw(value.json())
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, sqlite3.Row):

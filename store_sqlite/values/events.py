@@ -1,6 +1,6 @@
 """What a session's stream carries: numbered events, which are stored, and previews."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import attrs
 import msgspec
@@ -113,39 +113,14 @@ class StatusChanged(NumberedEvent):
     version: int
 
 
-class _MayBeLazy(NumberedEvent):
-    __slots__ = ("_source",)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            """Reached for the state only if `with_lazy_state` has taken it away."""
-            if name != "state":
-                raise AttributeError(name)
-            object.__setattr__(self, "state", state := self._source.value())
-            return state
-
-
 @attrs.frozen(kw_only=True)
-class StateChanged(_MayBeLazy):
+class StateChanged(NumberedEvent):
     """The session's state changed. `state` is all of it."""
 
     type: Literal["state_changed"] = _tag("state_changed")
+    # On its way through a stream this is a `State`, which is built only if someone reads it.
     state: Any
     version: int
-
-
-def with_lazy_state(event: StateChanged, state: State) -> StateChanged:
-    """A state may be large, and few readers look at each one, so it is built on first use."""
-    object.__delattr__(event, "state")
-    object.__setattr__(event, "_source", state)
-    return event
-
-
-def state_size_of(event: Event) -> int:
-    """About how many bytes a lazy state will take."""
-    source: State | None = getattr(event, "_source", None)
-    return source.most_bytes if source else 0
 
 
 @attrs.frozen(kw_only=True)
@@ -450,6 +425,15 @@ AnyEvent = (
 )
 
 _BY_TYPE = {attrs.fields(kind).type.default: kind for kind in get_args(AnyEvent)}
+
+
+def with_its_state(event: Any) -> Any:
+    """The event as a user gets it, with a copy of the state if it has one."""
+    if type(event) is ChildEvent:
+        return attrs.evolve(event, event=with_its_state(event.event))
+    if type(event) is StateChanged and isinstance(event.state, State):
+        return attrs.evolve(event, state=event.state.value())
+    return event
 
 
 def event_from_wire(fields: dict[str, Any]) -> Event:

@@ -17,7 +17,7 @@ from cellkeep.store_sqlite.values.errors import (
 from cellkeep.store_sqlite.values.state_tree import StateTree
 
 
-class State:
+class State(codec.Encoded):
     """It never changes, and any thread may use it. Two with the same `token` are equal.
 
     It is either JSON, or another state and a patch, which is applied when someone reads it whole.

@@ -138,12 +138,14 @@ def listed(value: Any) -> Any:
 
 def _adapted(hint: Any) -> Any:
     try:
-        return _adapted_once(hint)
+        return _adapted_once(typing.cast("Any", hint))
     except TypeError:  # As for a hint that cannot be hashed.
         return hints.adapt(hint)
 
 
-_adapted_once: Any = functools.lru_cache(maxsize=1024)(hints.adapt)
+@functools.lru_cache(maxsize=1024)
+def _adapted_once(hint: Any) -> Any:
+    return hints.adapt(hint)
 
 
 def _change(sent: Any, got: Any, hint: Any, where: str, is_a_field: bool = False) -> str | None:

@@ -203,7 +203,7 @@ async def test_a_method_may_catch_a_constraint_or_another_methods_refusal():
         return ctx.sql("SELECT x FROM t"), ctx.state
 
     async with open_test_runtime(cells=[cell]) as runtime:
-        assert await go(runtime.session("s")) == [[{"x": 1}], {}]
+        assert await go(runtime.session("s")) == ([{"x": 1}], {})
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -88,7 +88,7 @@ class Cast:
             key = ctx.idempotency_key
             self.checker.tool_started(name, ctx.session_id, ctx.run_id, ctx.call_id, key)
             self.checker.loop.context_read(ctx)
-            ctx.update_state(lambda state: {"calls": [*state.get("calls", []), key]})
+            ctx.update_state(lambda state: {**state, "calls": [*state.get("calls", []), key]})
             await self.use_other_features(ctx)
             await self.work(lambda: ctx.emit("progress"), times=1)
             is_large = "attachments" in self.features and self.dice.random() < 0.3

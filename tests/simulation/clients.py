@@ -69,7 +69,9 @@ class Clients:
 
     async def begin(self, session_id):
         with self.expected_errors():
-            await self.runtime.session(session_id).save_state({"calls": ["first"]}, 0)
+            # Large enough for its changes to be stored as patches.
+            state = {"calls": ["first"], "padding": "x" * 2000}
+            await self.runtime.session(session_id).save_state(state, 0)
 
     async def enter(self, session, **chosen):
         run_id = f"run{len(self.sent)}"

@@ -1,9 +1,12 @@
 """A custom run with parallel, nested, failing and slow steps. Each turn draws its own."""
 
+import contextlib
+import decimal
 import random
 
 import trio
 
+from cellkeep import CellkeepError
 from tests.simulation.waiting_job import WaitingStages
 
 
@@ -32,13 +35,13 @@ class Job:
             attempt.nested,
             attempt.gathered,
             attempt.undone,
+            attempt.exact,
+            *[attempt.on_a_board] * ("boards" in self.cast.features),
         ]
         stages += [attempt.side_by_side] * 3 + [attempt.twins] * (plan.random() < 0.3)
         if "waits" in self.cast.features:
             stages = stages * ("custom runs" in self.cast.features) + WaitingStages(attempt).all * 2
         chosen = list(enumerate(plan.choices(stages, k=plan.randint(1, 4))))
-        if any(isinstance(stage.__self__, WaitingStages) for _, stage in chosen):
-            attempt.checker.with_waits.add(attempt.turn)
         for number, stage in chosen[::-1] if self.is_changed else chosen:
             await stage(f"stage {number}")
         self.cast.checker.steps.attempt_returned(ctx.run_id, attempt.turn, attempt.noted)
@@ -58,9 +61,8 @@ class Attempt:
     def note(self, label):
         """An event and a change of state, outside any step."""
         self.noted.append(name := f"{self.turn} {label}")
-        self.checker.changers[name].add(self.is_changed)
         self.ctx.emit("noted", name)
-        self.ctx.update_state(lambda state: {"calls": [*state.get("calls", []), name]})
+        self.ctx.update_state(lambda state: state.setdefault("calls", []).append(name))
 
     async def charge(self, label, seconds=(0, 0.3, 2)):
         self.checker.started(self.turn, label, self.ctx.idempotency_key, self.is_changed)
@@ -71,6 +73,25 @@ class Attempt:
     async def in_line(self, stage):
         await self.step("charge", self.charge, stage)
         self.note(stage)
+
+    async def exact(self, stage):
+        async def price(label):
+            return await self.charge(label), decimal.Decimal("19.99"), {7: {b"x"}}
+
+        label, *rest = await self.ctx.step("price", price, stage)
+        is_exact = rest == [decimal.Decimal("19.99"), {7: {b"x"}}]
+        self.checker.returned(self.turn, stage, label if is_exact else rest)
+
+    async def on_a_board(self, stage):
+        """Between steps, where only the run's records keep these from landing again."""
+        name, checker = f"{self.turn} {stage}", self.cast.checker.boards
+        board = self.ctx.board(random.Random(name).choice(["a", None]))
+        with contextlib.suppress(CellkeepError):
+            await board.add_fact(name, True, author="simulation")
+            await board.update_document("list", lambda value: [*(value or []), name])
+            if board.id == self.ctx.session_id:  # Another may be deleted and made anew meanwhile.
+                checker.fact_added(board.id, name)
+                checker.document_updated(board.id, name)
 
     async def side_by_side(self, stage):
         async def serve(label):

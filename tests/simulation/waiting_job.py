@@ -1,6 +1,7 @@
 """The stages of a custom run that sleep, wait for signals, call tools and retry."""
 
 import contextlib
+import functools
 import random
 
 import trio
@@ -27,14 +28,16 @@ class WaitingStages:
         await self.ctx.text(f"<{self.ctx.session_id}>[{self.attempt.turn} {stage}]")
         await self.ctx.sleep(self.seconds(stage))
 
-    async def read(self, name, label, timeout):
-        data = await self.ctx.wait_for(name, timeout=timeout)
+    async def read(self, name, label, timeout, key=None):
+        data = await self.ctx.wait_for(name, timeout=timeout, key=key)
         self.checker.signal_read(self.ctx.session_id, self.ctx.run_id, label, data)
 
     async def listen(self, stage):
-        timeout = self.cast.dice.choice([0, 4, 10, 10 if self.cast.is_calm else None])
+        timeout, key = random.Random(f"{self.attempt.turn} {stage}").choice([0, 4, 10, None]), None
+        if timeout is None:  # With a key, the timeout may differ from one attempt to the next.
+            timeout, key = self.cast.dice.choice([4, 10 if self.cast.is_calm else None]), stage
         try:
-            await self.read("go", stage, timeout)
+            await self.read("go", stage, timeout, key)
         except TimeoutError:
             await self.attempt.step("fallback", self.attempt.charge, f"{stage} fallback")
             self.checker.timed_out(self.ctx.session_id, self.ctx.run_id, stage)
@@ -45,15 +48,15 @@ class WaitingStages:
             winners.append(arguments)
             nursery.cancel_scope.cancel()
 
-        winners = []
+        winners, sleep = [], functools.partial(self.ctx.sleep, key=seconds and stage)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(enter, self.ctx.sleep, seconds or self.seconds(stage))
+            nursery.start_soon(enter, sleep, seconds or self.seconds(stage))
             for name in names:
                 nursery.start_soon(enter, self.read, name, stage, None)
         self.checker.race_ended(self.ctx.session_id, self.ctx.run_id, winners)
 
     async def equal_deadlines(self, stage):
-        """Nothing tells these races' sleeps apart, and a signal may cancel just one."""
+        """Only keys tell these races' sleeps apart, and a signal may cancel just one."""
         seconds = max(self.seconds(f"{stage} {name}") for name in SIGNALS)
         async with trio.open_nursery() as nursery:
             for name in SIGNALS:
@@ -70,12 +73,15 @@ class WaitingStages:
 
     async def retried(self, stage):
         async def flaky(label):
-            await self.attempt.charge(label)
+            await self.attempt.charge(label, seconds=(0, 0.3, 2, 0 if self.cast.is_calm else 50))
             if self.cast.dice.random() < 0.6 and not self.cast.is_calm:
                 raise OSError(f"Planned failure {next(self.cast.numbers)}.")
             return label
 
-        result = await self.ctx.step("retried", flaky, stage, retries=2, backoff=2)
+        options = {"retries": 2, "backoff": 2, "max_backoff": 3, "timeout": 5}
+        result = await self.ctx.step(
+            "retried", flaky, stage, retry_if=lambda error: isinstance(error, OSError), **options
+        )
         self.attempt.checker.returned(self.attempt.turn, stage, result)
 
     async def call(self, stage, key=None):

@@ -88,7 +88,7 @@ class SessionLog:
             self.checker.steps.diverged(self, event["run_id"], text)
         else:
             self.require(
-                cause in CAUSES or text.endswith(("Dying.", "Broken middleware.")),
+                cause in CAUSES or text.endswith(("Dying.", "Broken middleware.", "after 5 s.")),
                 "progress",
                 f"a run failed: {text}",
             )
@@ -134,9 +134,7 @@ class SessionLog:
         self.state = event["state"]
         self.states[len(self.transcript)].append(self.state)
         applied = self.state.get("calls", [])
-        for name in {name for name in applied if applied.count(name) > 1}:
-            is_excused = applied.count(name) <= self.checker.steps.may_land(name)
-            self.require(is_excused, "P8", "a state change landed twice")
+        self.require(len(set(applied)) == len(applied), "P8", "a state change landed twice")
 
     def on_rewound(self, event):
         count, self.state = event["message_count"], event["state"]

@@ -7,9 +7,8 @@ class Steps:
     def __init__(self, checker):
         self.checker, self.require = checker, checker.require
         self.recorded, self.keys, self.labels, self.noted = set(), {}, {}, {}
-        self.mixed_up, self.with_waits = set(), set()
-        # The versions of the code that asked for each change, and the orders that results came in.
-        self.changers, self.orders = collections.defaultdict(set), collections.defaultdict(set)
+        # The orders that results came in.
+        self.orders = collections.defaultdict(set)
         # The versions of the code that each turn has met, and the turns with twin steps.
         self.versions, self.with_twins = collections.defaultdict(set), set()
 
@@ -24,10 +23,6 @@ class Steps:
 
     def may_diverge(self, session_id, run_id):
         self.with_twins.add(self.turn_of(session_id, run_id))
-
-    def may_land(self, change):
-        """How often. Other code may move a change past a wait that looks like the one before."""
-        return len(self.changers[change]) if change.split()[0] in self.with_waits else 1
 
     def results_came(self, session_id, run_id, turn, labels):
         for label in labels:
@@ -54,11 +49,7 @@ class Steps:
         self.recorded.add((turn, label))
 
     def expect(self, condition, turn, label, otherwise):
-        """Nobody can know that a step has a twin until that comes. Then the turn must fail."""
-        if not condition and "twin" in label:
-            self.mixed_up.add(turn)
-        else:
-            self.require(condition, "P13", f"{label} {otherwise}")
+        self.require(condition, "P13", f"{label} {otherwise}")
 
     def diverged(self, log, run_id, text):
         turn = self.turn_of(log.id, run_id)
@@ -68,7 +59,6 @@ class Steps:
     def completed(self, log, run_id):
         """What the function emitted or changed outside its steps is stored exactly once."""
         turn, noted = self.noted.get(run_id, (None, ()))
-        self.require(turn not in self.mixed_up, "P13", "twins were mixed up, and nobody was told")
         if len(self.versions[self.turn_of(log.id, run_id)]) != 1:
             return
         stored = collections.Counter(
