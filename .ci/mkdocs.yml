@@ -21,6 +21,7 @@ nav:
       - guides/turns.md
       - guides/cells.md
       - guides/workflows.md
+      - guides/values.md
       - guides/frameworks.md
       - guides/middleware.md
       - guides/shared-state.md

@@ -138,14 +138,15 @@ def listed(value: Any) -> Any:
 
 def _adapted(hint: Any) -> Any:
     try:
-        return _adapted_once(typing.cast("Any", hint))
-    except TypeError:  # As for a hint that cannot be hashed.
+        key = hash(hint), hint
+    except TypeError:
         return hints.adapt(hint)
+    return _adapted_once(key)
 
 
 @functools.lru_cache(maxsize=1024)
-def _adapted_once(hint: Any) -> Any:
-    return hints.adapt(hint)
+def _adapted_once(key: tuple[int, Any]) -> Any:
+    return hints.adapt(key[1])
 
 
 def _change(sent: Any, got: Any, hint: Any, where: str, is_a_field: bool = False) -> str | None:

@@ -58,7 +58,7 @@ class Steps:
 
     def completed(self, log, run_id):
         """What the function emitted or changed outside its steps is stored exactly once."""
-        turn, noted = self.noted.get(run_id, (None, ()))
+        _, noted = self.noted.get(run_id, (None, ()))
         if len(self.versions[self.turn_of(log.id, run_id)]) != 1:
             return
         stored = collections.Counter(
