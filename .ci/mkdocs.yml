@@ -43,6 +43,7 @@ nav:
       - reference/file-format.md
       - reference/reliability.md
       - reference/performance.md
+  - changelog.md
   - For contributors:
       - contributing.md
       - architecture.md
