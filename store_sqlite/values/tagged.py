@@ -120,7 +120,9 @@ class Writer:
         kind: Any = type(value)
         fields = fields_in(value)
         # Nothing that comes back could equal an object that has only its identity.
-        is_a_value = fields is not None or kind.__eq__ is not object.__eq__
+        is_a_value = (
+            fields is not None or kind.__eq__ is not object.__eq__ or _says_how_to_make_it(kind)
+        )
         is_a_resource = hasattr(kind, "__del__") or isinstance(value, Iterator)
         if is_a_resource or not (is_a_value or self._is_in_an_error):
             return self._refuse(value, where)

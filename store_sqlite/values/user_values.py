@@ -138,22 +138,21 @@ def listed(value: Any) -> Any:
 
 def _adapted(hint: Any) -> Any:
     try:
-        key = hash(hint), hint
-    except TypeError:
+        return _adapted_once(hint)
+    except TypeError:  # As for a hint that cannot be hashed.
         return hints.adapt(hint)
-    return _adapted_once(key)
 
 
 @functools.lru_cache(maxsize=1024)
-def _adapted_once(key: tuple[int, Any]) -> Any:
-    return hints.adapt(key[1])
+def _adapted_once(hint: Any) -> Any:
+    return hints.adapt(hint)
 
 
 def _change(sent: Any, got: Any, hint: Any, where: str, is_a_field: bool = False) -> str | None:
     """How `got` differs from `sent`, unless `hint` asks for that. A record's field was already
     built by its hint once, so it must stay equal.
     """
-    kind = type(sent)
+    kind: Any = type(sent)
     if kind in _SCALARS and kind is type(got) and (sent == got or not is_a_field):
         return None
     if kind is str and codec.repair(sent) == got:

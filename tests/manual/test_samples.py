@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from tests.fakes.server import fake_provider
-from tests.manual.pages import samples
+from tests.manual.pages import released_pages, samples
 from tests.support.helpers import ROOT
 
 NEEDS = {
@@ -33,7 +33,22 @@ def against_the_demo(source, server_process):
     return source.replace("http://127.0.0.1:8484", server.url), server
 
 
-@pytest.mark.parametrize("source", snippets("python"))
+def released_snippets():
+    """The released manual's, but for those that today's manual still has."""
+    today, found = set(samples("python").values()), samples("python", released_pages())
+    changed = [
+        pytest.param(text, id=f"released {name}")
+        for name, text in found.items()
+        if text not in today
+    ]
+    return (
+        changed
+        if found
+        else [pytest.param("", marks=pytest.mark.skip(reason="needs git, and the history"))]
+    )
+
+
+@pytest.mark.parametrize("source", snippets("python") + released_snippets())
 async def test_python(source, tmp_path, server_process):
     for module in (module for word, module in NEEDS.items() if word in source):
         pytest.importorskip(module, reason=f"needs {module}")

@@ -47,7 +47,7 @@ LEAVES = ["step"] * 4 + ["failure", "flaky", "nested", "sleep", "timeout", "sign
 LEAVES += ["change"] * 2 + ["read", "event", "text", "fact", "count", "book", "booked", "call"]
 
 
-def draw(seed, leaves=LEAVES):
+def draw(seed, least=6, most=9):
     """Few names, so that only the rule of identity keeps the steps apart."""
     dice, numbers = random.Random(seed), itertools.count()
 
@@ -61,9 +61,11 @@ def draw(seed, leaves=LEAVES):
         if depth < 2 and luck < 0.4:
             tasks = [block(depth + 1) for _ in range(dice.randint(2, 3))]
             return "tasks", label, tasks, dice.choice([1, 2, 9, 9, 9])
-        return dice.choice(leaves), label, dice.randrange(len(VALUES))
+        return dice.choice(LEAVES), label, dice.randrange(len(VALUES))
 
-    return block(0, least=3)
+    while not least <= len(list(leaves_of(program := block(0, least=3)))) <= most:
+        pass
+    return program
 
 
 def leaves_of(block):
@@ -72,7 +74,7 @@ def leaves_of(block):
             for task in node[2]:
                 yield from leaves_of(task)
         else:
-            yield from leaves_of(node[2]) if node[0] == "loop" else [node]
+            yield from leaves_of(node[2] * 2) if node[0] == "loop" else [node]
 
 
 class DeclinedError(Exception):

@@ -10,9 +10,9 @@ from tests.support.helpers import THOROUGH, stored_events, transcript
 from tests.workflows import programs
 from tests.workflows.conftest import OnAsyncio, OnTrio
 
-SEEDS = int(os.environ.get("CELLKEEP_TEST_SEEDS", 8 if THOROUGH else 3))
+SEEDS = int(os.environ.get("CELLKEEP_TEST_SEEDS", 10 if THOROUGH else 3))
 CASES = [(OnTrio, seed) for seed in range(SEEDS)]
-CASES += [(OnAsyncio, seed) for seed in range(SEEDS, SEEDS + max(1, SEEDS // 3))]
+CASES += [(OnAsyncio, seed) for seed in range(SEEDS, SEEDS + max(1, SEEDS // 4))]
 
 
 async def outcome_of(on, program, *, crash=None, suspend_at=None, stop_at=None):
