@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import attrs
@@ -101,12 +103,27 @@ class Board(BoardOperations, Awaiting):
             yield None
             return
         try:
-            async with renewing(functools.partial(self._keep, item), ttl, taken_at):
-                yield item
+            renew = functools.partial(self._unrecorded()._keep, item)
+            async with renewing(renew, ttl, taken_at):
+                with self._holding(renew):
+                    yield item
         except BaseException as error:
             await tidy_up(functools.partial(self._give_back, item, error))
             raise
         await self._finish(item)
+
+    # A workflow's board records its requests, and needs more of these three.
+
+    def _unrecorded(self) -> Board:
+        """For renewals, since time decides how many there are."""
+        return self
+
+    def _new_holder(self) -> str:
+        return secrets.token_hex(8)
+
+    def _holding(self, renew: Callable[[], Awaitable[object]]) -> AbstractContextManager[None]:
+        """Around the body of a lease that has just been taken."""
+        return contextlib.nullcontext()
 
     async def _keep(self, item: WorkItem) -> None:
         try:

@@ -48,6 +48,8 @@ class BaseOperation:
         self.scope = policy.scope
         self.is_read = policy.scope == "read" or policy.only_reads
         self.repeatable = policy.repeatable or self.is_read or self.starts_a_turn
+        # Whether it would be done twice, or answer otherwise, if a run asked for it again.
+        self.needs_a_receipt = not policy.id_argument and bool(policy.stores or not self.repeatable)
         self._first, *self._parameters = inspect.signature(function).parameters.values()
         if "return" not in function.__annotations__:
             raise TypeError(f"{function.__name__} needs a return type, for clients to read it by.")
@@ -73,7 +75,10 @@ class BaseOperation:
             return await self.function(call, **arguments)
         rule = functools.partial(self.function, **arguments)
         if call.caller.write_id is not None:
-            rule = functools.partial(receipts.once, call.caller.write_id, rule, self.result_type)
+            is_good = self.policy.is_still_held
+            rule = functools.partial(
+                receipts.once, rule=rule, kind=self.result_type, is_good=is_good
+            )
         lane = self.policy.lane_for(arguments) or self.policy.lane
         if self.policy.takes_input:
             write = functools.partial(call.write, lane=lane)

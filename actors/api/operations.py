@@ -44,7 +44,7 @@ class BoardOperations:
     facts = Operation(facts.facts, Policy("read"))
 
     add_work = Operation(claims.add_work, Policy("state", repeatable=True, stores="payload"))
-    claim = Operation(claims.claim, Policy("state"))
+    claim = Operation(claims.claim, Policy("state", is_still_held=claims.is_still_held))
     renew_claim = Operation(claims.renew_claim, Policy("state", repeatable=True))
     release_claim = Operation(claims.release_claim, Policy("state"))
     complete_claim = Operation(
@@ -58,7 +58,7 @@ class BoardOperations:
     escalate = Operation(documents.escalate, Policy("state", stores="value"))
     documents = Operation(documents.documents, Policy("read"))
 
-    acquire_lock = Operation(locks.acquire_lock, Policy("state"))
+    acquire_lock = Operation(locks.acquire_lock, Policy("state", is_still_held=locks.is_still_held))
     renew_lock = Operation(locks.renew_lock, Policy("state", repeatable=True))
     release_lock = Operation(locks.release_lock, Policy("state"))
 

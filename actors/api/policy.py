@@ -35,6 +35,10 @@ class Policy:
     takes_input: bool = attrs.field(default=False, kw_only=True)
     # The argument that is a user's JSON value, which must come back as it went in.
     stores: str | None = attrs.field(default=None, kw_only=True)
+    # For one that grants a lease: whether an earlier answer may be given again.
+    is_still_held: Callable[[Any, Any], bool] = attrs.field(
+        default=lambda tx, answer: True, kw_only=True
+    )
     # It touches only a few rows, so with small arguments it needs no thread.
     is_small: bool = attrs.field(default=False, kw_only=True)
     # It need not wait while the `authorize` hook considers the socket's earlier writes.

@@ -1,7 +1,7 @@
 """How a run reaches a board: through its own fence first, and under its own name."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
@@ -11,22 +11,23 @@ from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values import codec
 
-# Which of a board's writes land only once, beside those that have an id anyway. A step that runs
-# again must not be given its earlier claim or lock, which may have ended.
-Receipts = Literal["none", "values", "all"]
+WriteId = Callable[[Callable[[], str]], str]
 
 
 class RunBackend:
-    """`id_for` gives a request the id that it had in any earlier attempt at the call or step."""
+    """`id_for` gives a request the id that it had in any earlier attempt at the call or step.
+
+    With `write_id`, the writes that take no id land once too. It chooses their id, given the usual.
+    """
 
     def __init__(
         self,
         port: Port,
         check_call_is_open: Callable[[], object],
         id_for: Callable[[str], str],
-        receipts: Receipts = "none",
+        write_id: WriteId | None = None,
     ) -> None:
-        self._receipts = receipts
+        self._write_id = write_id
         self._port = port
         self._check_call_is_open = check_call_is_open
         self._id_for = id_for
@@ -51,11 +52,8 @@ class RunBackend:
 
         operation, caller = find_operation(name), self._caller
         sent = operation.policy.with_id(arguments, new_id)
-        has_receipt = {"none": False, "values": operation.policy.stores, "all": True}[
-            self._receipts
-        ]
-        if has_receipt and not (operation.is_read or operation.policy.id_argument):
-            caller = attrs.evolve(caller, write_id=f"{name} {new_id()}")
+        if self._write_id is not None and operation.needs_a_receipt:
+            caller = attrs.evolve(caller, write_id=f"{name} {self._write_id(new_id)}")
         await self._port.pass_fence()
         self._check_call_is_open()
         return await perform(kernel, caller, session_id, name, sent)

@@ -2,12 +2,14 @@
 
 import abc
 import contextlib
+import functools
 import itertools
 import math
 import secrets
 import threading
 import time
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 
 import anyio
 import attrs
@@ -30,7 +32,7 @@ class LockManager(abc.ABC):
 
     async def acquire(self, resource: str, *, ttl: float = 30, holder: str | None = None) -> Lease:
         """Take the lock if it is free. If not, the lease says who has it and until when."""
-        holder = holder or secrets.token_hex(8)
+        holder = holder or self._new_holder()
         for name in (resource, holder):
             if not (isinstance(name, str) and 0 < len(name) <= 256 and name.isprintable()):
                 raise InvalidRequestError(f"{name!r:.80} is not 1 to 256 printable characters.")
@@ -71,10 +73,18 @@ class LockManager(abc.ABC):
                 )
             await anyio.sleep(_POLL_SECONDS)
         try:
-            async with renewing(lambda: self.renew(lease), ttl, taken_at):
+            async with self._renewing(lease, ttl, taken_at):
                 yield lease
         finally:
             await tidy_up(lambda: self.release(lease))
+
+    def _new_holder(self) -> str:
+        return secrets.token_hex(8)
+
+    def _renewing(
+        self, lease: Lease, ttl: float, taken_at: float
+    ) -> AbstractAsyncContextManager[None]:
+        return renewing(lambda: self.renew(lease), ttl, taken_at)
 
     @abc.abstractmethod
     async def _acquire(self, resource: str, holder: str, ttl: float) -> Lease: ...
@@ -159,6 +169,16 @@ class SessionLockManager(LockManager):
 
     def __init__(self, session: Board) -> None:
         self._session = session
+
+    def _new_holder(self) -> str:
+        return self._session._new_holder()
+
+    @contextlib.asynccontextmanager
+    async def _renewing(self, lease: Lease, ttl: float, taken_at: float) -> AsyncIterator[None]:
+        renew = functools.partial(SessionLockManager(self._session._unrecorded()).renew, lease)
+        async with renewing(renew, ttl, taken_at):
+            with self._session._holding(renew):
+                yield
 
     async def _acquire(self, resource: str, holder: str, ttl: float) -> Lease:
         return await self._session.acquire_lock(resource, holder, ttl)

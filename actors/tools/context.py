@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from cellkeep.actors.api.board import Board
-from cellkeep.actors.api.run_backend import Receipts, RunBackend
+from cellkeep.actors.api.run_backend import RunBackend, WriteId
 from cellkeep.actors.api.signatures import arguments_of
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.blocking import BlockingBoard
@@ -70,6 +70,7 @@ class ToolContext:
     @property
     def state(self) -> Any:
         """A copy of the state as it was when the call began, with this call's changes."""
+        states.check_is_not_editing()
         return self._invocation.state.value()
 
     @property
@@ -87,10 +88,11 @@ class ToolContext:
         if not callable(change) or user_code.is_async(change):
             raise InvalidRequestError("update_state takes a plain function of the state.")
         depth = self._port.kernel.limits.json_depth
-        frozen = states.update(change, self._invocation.freezer, depth)
+        frozen = states.update(change, freezer := self._invocation.freezer, depth)
+        itself = None if freezer.has_an_iterator else change
 
         def make(invocation: Invocation, is_now: bool) -> None:
-            invocation.change(frozen, depth, change if is_now else None)
+            invocation.change(frozen, depth, itself if is_now else None)
 
         self._write(change, make, frozen)
         return OptionalAwait()
@@ -163,13 +165,13 @@ class ToolContext:
         return as_blocking(self._board(id))
 
     def _board(self, id: str | None) -> Board | BlockingBoard:
-        return self._board_for(self._invocation, id, "none")
+        return self._board_for(self._invocation, id, None)
 
     def _board_for(
-        self, invocation: Invocation | None, id: str | None, receipts: Receipts
+        self, invocation: Invocation | None, id: str | None, write_id: WriteId | None
     ) -> Board | BlockingBoard:
         own = invocation or Invocation.begin(self._port, self._port.kernel.platform.new_id())
-        backend = RunBackend(self._port, own.check_is_open, own.id_for, receipts)
+        backend = RunBackend(self._port, own.check_is_open, own.id_for, write_id)
         return self._way_back.board(backend, self.session_id if id is None else id)
 
     def _write(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -25,12 +24,12 @@ class Invocation:
     version: int
     effects: Effects = attrs.Factory(Effects)
     is_open: bool = True
-    freezer: Freezer = attrs.Factory(Freezer)
+    _freezer: Freezer | None = None
     _state: State | None = None
     # The changes of each commit that is on its way, by a rising number.
-    _sent: collections.deque[tuple[int, list[Change]]] = attrs.Factory(collections.deque)
+    _sent: dict[int, list[Change]] = attrs.Factory(dict)
     _commits: int = 0
-    _requests: collections.Counter[str] = attrs.Factory(collections.Counter)
+    _requests: dict[str, int] = attrs.Factory(dict)
 
     @classmethod
     def begin(cls, port: Port, key: str) -> Invocation:
@@ -39,16 +38,21 @@ class Invocation:
 
     def inner(self, port: Port, key: str) -> Invocation:
         """For a step, which sees what was changed before it even if that is not stored yet."""
-        if self.effects.state_changes or any(changes for _, changes in self._sent):
+        if self.effects.state_changes or any(self._sent.values()):
             return Invocation(key, self.state, self.version)
         return Invocation.begin(port, key)
+
+    @property
+    def freezer(self) -> Freezer:
+        self._freezer = self._freezer or Freezer()
+        return self._freezer
 
     @property
     def state(self) -> State:
         if self._state is None:
             state = self.base
             with contextlib.suppress(CellkeepError):  # Their commit will say so.
-                for changes in (*(each for _, each in self._sent), self.effects.state_changes):
+                for changes in (*self._sent.values(), self.effects.state_changes):
                     state, _ = states.applied(state, changes)
             self._state = state
         return self._state
@@ -67,11 +71,11 @@ class Invocation:
         """For a commit. Call the function with the state and the version that this leaves."""
         effects, self.effects = self.effects, Effects()
         number = self._commits = self._commits + 1
-        self._sent.append((number, effects.state_changes))
+        self._sent[number] = effects.state_changes
 
         def confirm(state: State, version: int) -> None:
-            while self._sent and self._sent[0][0] <= number:
-                self._sent.popleft()
+            while self._sent and (first := next(iter(self._sent))) <= number:
+                del self._sent[first]
                 self.base, self.version, self._state = state, version, None
 
         return effects, confirm
@@ -82,5 +86,5 @@ class Invocation:
 
     def id_for(self, request: str) -> str:
         """An id for the next such request, which is the same in every attempt."""
-        self._requests[request] += 1
+        self._requests[request] = self._requests.get(request, 0) + 1
         return codec.digest(self.key, request, self._requests[request])

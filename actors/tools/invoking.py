@@ -70,10 +70,10 @@ async def invoke(
 def _exact(port: Port, tool: Tool, result: Any) -> tuple[str, Any] | None:
     """A workflow gets the very value that the tool returned, and not what a model would read."""
     value, limits = result.value if isinstance(result, ToolResult) else result, port.kernel.limits
-    if user_values.is_plain(value):
+    if (hint := return_hint_of(tool)) in (Any, str) and user_values.is_plain(value):
         return None
     plain, what = json_by_any_means(value, limits.json_depth), "The tool ran, but its result"
-    exact = user_values.exact_result(value, plain, return_hint_of(tool), what, limits)
+    exact = user_values.exact_result(value, plain, hint, what, limits)
     return None if exact is None else (codec.digest(plain), exact)
 
 

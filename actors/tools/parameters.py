@@ -1,5 +1,6 @@
 """A tool's parameters, written as people write them for Pydantic AI, FastAPI or plain Python."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -129,6 +130,13 @@ class Parameters:
         for name in given.keys() & checked.keys():
             hint, about = self._hints.get(name, self._extra_hint), f"{what}: {name}"
             user_values.check_comes_back(given[name], checked[name], hint, about)
+        if not user_values.is_plain(given):
+            # Then `model_dump(exclude_unset=True)` gives the function what it gives the caller.
+            by_alias = {self._aliases.get(name, name): value for name, value in given.items()}
+            with contextlib.suppress(Exception):
+                sparse = user_values.without_unset(by_alias, plain)
+                if sparse != plain and self.check(codec.copy(sparse), what) == checked:
+                    return dict(sparse)
         return plain
 
     def bind(

@@ -11,13 +11,13 @@ from typing import Any, TypeVar, TypeVarTuple, overload
 from cellkeep.actors.api.board import Board
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.blocking import BlockingBoard
+from cellkeep.actors.tasks.tasks import Branch
 from cellkeep.actors.tools.context import OptionalAwait, ToolContext
 from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.workflows.boards import RecordedBoard
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder
 from cellkeep.actors.workflows.steps import Policy, Steps
-from cellkeep.actors.workflows.tasks import Branch
 from cellkeep.actors.workflows.tool_calls import ToolCalls
 from cellkeep.actors.workflows.waits import Duration, Waits, seconds_in, time_in
 from cellkeep.actors.workflows.writes import Write
@@ -89,6 +89,7 @@ class RunContext(ToolContext):
         """A copy of the state, with this run's changes. A replay reads what was read before."""
         if (branch := self._recorder.branch) is None:
             return super().state
+        states.check_is_not_editing()
         state = self._recorder.readings.read(branch, "", lambda: self._state_for(branch))
         branch.last_read = state.digest, branch.last_result
         return state.value()
@@ -110,8 +111,10 @@ class RunContext(ToolContext):
 
     def _state_for(self, branch: Branch) -> State:
         state = branch.invocation.state
+        if branch.enclosing:
+            return state
         with contextlib.suppress(CellkeepError):  # It fails the run when it is no longer held.
-            state, _ = states.applied(state, self._recorder.writes.changes_of(branch))
+            state, _ = states.applied(state, self._recorder.writes.held_changes())
         return state
 
     def update_state(self, change: Callable[[Any], Any]) -> OptionalAwait:
@@ -187,16 +190,17 @@ class RunContext(ToolContext):
         recorder.writes.add(branch, Write(mark_at, make), older)
 
     def _board(self, id: str | None) -> Board | BlockingBoard:
-        def unrecorded(lands_once: bool) -> Any:
+        def unrecorded(write_id: str | None = None) -> Any:
             # A thread that knows no step has no key, so its requests get ids of their own.
             invocation = self._invocation if self._recorder.branch else None
-            return self._board_for(invocation, id, "all" if lands_once else "values")
+            return self._board_for(invocation, id, lambda usual: write_id or usual())
 
-        if not isinstance(board := unrecorded(False), BlockingBoard):
-            return RecordedBoard(self._recorder, self._steps, unrecorded)
+        board = RecordedBoard(self._recorder, self._steps, unrecorded)
+        if not isinstance(unrecorded(), BlockingBoard):
+            return board
         if self._is_between_steps:
             raise InvalidRequestError("A thread can use a board only inside a step.")
-        return board
+        return BlockingBoard(board)
 
     async def text(self, text: str) -> None:
         """Stream text. It becomes a message when the run calls a tool, is suspended, or ends."""

@@ -13,15 +13,15 @@ from cellkeep.actors.models.model import as_written
 from cellkeep.actors.models.window import in_call_order, read_window
 from cellkeep.actors.runtime.history import Bounds
 from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.tasks.tasks import Tasks
+from cellkeep.actors.tasks.trio_tasks import TrioTasks
 from cellkeep.actors.tools.tool import Tool, in_custom_run
 from cellkeep.actors.workflows.context import RunContext
 from cellkeep.actors.workflows.recorder import Recorder
 from cellkeep.actors.workflows.replay import Knowledge, StartAgain
 from cellkeep.actors.workflows.steps import Steps
-from cellkeep.actors.workflows.tasks import Tasks
 from cellkeep.actors.workflows.text import without_own
 from cellkeep.actors.workflows.tool_calls import GatherTools, ToolCalls
-from cellkeep.actors.workflows.trio_tasks import TrioTasks
 from cellkeep.actors.workflows.waits import Waits
 from cellkeep.store_sqlite.rules import transcript, waiting
 from cellkeep.store_sqlite.rules.journal import MESSAGES, Journal
@@ -57,7 +57,7 @@ class CustomRun:
         if not self.is_for_asyncio:
             return TrioTasks(port)
         # Programs that never use asyncio are spared loading it.
-        from cellkeep.actors.workflows.asyncio_tasks import AsyncioTasks
+        from cellkeep.actors.tasks.asyncio_tasks import AsyncioTasks
 
         return AsyncioTasks(port)
 

@@ -24,7 +24,7 @@ def dump(raised: BaseException, name: str, limits: Limits) -> tuple[list[Any], E
 
 def load(record: list[Any], name: str, near: Callable[[], Iterable[Any]] = tuple) -> Exception:
     if isinstance(record[0], list):
-        return older_journals.error_from(*record)
+        return older_journals.error_from(*record, near=near)
     error: Exception = user_values.load(record[2], f"The error that {name!r} raised", near)
     return error
 

@@ -20,7 +20,7 @@ from typing import Any, Literal
 
 import attrs
 
-from cellkeep.actors.workflows.tasks import Branch, Tasks
+from cellkeep.actors.tasks.tasks import Branch, Tasks
 from cellkeep.store_sqlite.disk.older_journals import OlderJournal
 from cellkeep.store_sqlite.values import codec, digests
 
@@ -40,6 +40,8 @@ class Operation:
     # What its record says of it, beside its result.
     note: dict[str, Any] = attrs.Factory(dict)
     deadline: float = math.inf
+    # Whether it may be among the open waits.
+    has_a_row: bool = False
     began: int = 0
     ended: float = math.inf
 

@@ -1,17 +1,19 @@
 """Doing a step, a wait or a call once: running it and recording its end, or repeating that."""
 
+import functools
 import math
+import operator
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
 import attrs
 import trio
 
+from cellkeep.actors.tasks.tasks import Branch, Tasks, current_branch
 from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.workflows import errors
 from cellkeep.actors.workflows.identity import Identities, Operation, variables_of
 from cellkeep.actors.workflows.replay import Knowledge, Replay
-from cellkeep.actors.workflows.tasks import Branch, Tasks, current_branch
 from cellkeep.actors.workflows.text import Text
 from cellkeep.actors.workflows.writes import Readings, Writes
 from cellkeep.store_sqlite.disk.older_journals import OlderJournal
@@ -19,7 +21,7 @@ from cellkeep.store_sqlite.rules import waiting
 from cellkeep.store_sqlite.rules.journal import Journal, Record, name_in
 from cellkeep.store_sqlite.rules.steps import Effects
 from cellkeep.store_sqlite.values import codec, user_values
-from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.values.errors import FencingTokenMismatchError, InvalidRequestError
 
 T = TypeVar("T")
 # A replay that nothing holds up lets other sessions run this often.
@@ -54,6 +56,8 @@ class Recorder:
         self.root = Branch(tasks, Invocation.begin(self.port, key), None)
         tasks.branches[self.root] = None
         self.ends = 0
+        # How to renew each lease that the function holds only by its record. It may have ended.
+        self.replayed_leases: list[Callable[[], Awaitable[object]]] = []
         # Each operation that failed in this attempt, with its error or the deadline that it passed.
         self._failures: dict[str, Exception | float] = {}
         self._failed_waits: set[str] = set()
@@ -84,6 +88,7 @@ class Recorder:
         try:
             if record is not None:
                 await replay.clear_doubt(operation, record)
+            branch.was_replayed = record is not None and record.has_result
             if record is not None and record.has_result:
                 value = await self._repeat(operation, record)
             elif await self._admit(operation, record):
@@ -122,7 +127,7 @@ class Recorder:
             note["follows"] = self.replay.last_path
             if (took := self.tasks.now() - branch.free_since) >= 1 and branch.free_since:
                 note["took"] = math.ceil(took)
-        has_landed = record is not None and record.follows_all_writes
+        has_landed = record is not None and record.follows_all_writes(self.journal.format)
         self.writes.place_before(branch, operation.path, has_landed)
 
     async def _admit(self, operation: Operation, record: Record | None) -> bool:
@@ -136,9 +141,19 @@ class Recorder:
             raise
         self.check_is_open()
         if may_run and "added" not in operation.note:
-            self.writes.release_placed()
-            self.writes.release([operation.branch])
+            self.writes.release()
+        if may_run and self.replayed_leases:
+            await self._renew_leases()
         return may_run
+
+    async def _renew_leases(self) -> None:
+        for renew in list(self.replayed_leases):
+            try:
+                await renew()
+            except FencingTokenMismatchError as error:
+                why = "The run's claim or lock ended while it was not running. Start a new turn."
+                self.replay.refuse(FencingTokenMismatchError(f"{why} {error}", cause="lease_lost"))
+            self.replayed_leases[:] = [each for each in self.replayed_leases if each is not renew]
 
     def _made_up(self, operation: Operation) -> Any:
         """For a trial. The result of a step of the same name is likeliest to suit the code."""
@@ -215,11 +230,10 @@ class Recorder:
         self.readings.drop(operation.path)
         is_in_line = not record.was_cancelled or record.timed_out
         hold = self.replay.line_up(operation, is_new=True) if is_in_line else None
-        name, record = (
-            None if operation.is_wait else operation.name,
-            attrs.evolve(record, note=note),
-        )
-        await self.commit(operation, waiting.record_end, operation.path, name, record, own)
+        name = None if operation.is_wait else operation.name
+        record = Record(record.outcome, record.result, note, record.started_at)
+        rule = waiting.record_end if operation.is_wait or operation.has_a_row else waiting.record
+        await self.commit(operation, rule, operation.path, name, record, own)
         if hold is not None:
             await self.replay.take_turn(hold)
 
@@ -231,15 +245,23 @@ class Recorder:
         with_text: bool = False,
     ) -> T:
         """Apply `rule(tx, run_id, unstored, ...)`, with all that was read and written before."""
-        invocation = (operation.branch if operation else self.root).invocation
-        effects, confirm = invocation.take_effects()
+        branch = operation.branch if operation else self.root
+        if not self.replay.is_behind:
+            self.writes.release()  # A reading may have seen them.
+        # Those of the function and of each step around it, so that the journal has no gaps.
+        around = (
+            [each for each in branch.lineage() if not each.origin] if branch.enclosing else [branch]
+        )
+        taken = [each.invocation.take_effects() for each in reversed(around)]
+        effects = functools.reduce(operator.add, [effects for effects, _ in taken])
         written, marks = self.text.take() if with_text else (None, [])
         effects.marks += marks
         readings = self.readings.take_around(operation.path if operation else "")
         unstored = waiting.Unstored(effects, readings, written)
         with self.tasks.shield():
             committed = await self.tasks.commit(waiting.with_state, rule, unstored, *arguments)
-        confirm(*committed[1:])
+        for _, confirm in taken:
+            confirm(*committed[1:])
         return cast("T", committed[0])
 
     def _note_failure(self, operation: Operation, error: Exception) -> Exception:
@@ -269,4 +291,5 @@ class Recorder:
 
 def _named_by(function: Any) -> list[Any]:
     function = getattr(function, "func", function)
-    return [*getattr(function, "__annotations__", {}).values(), *variables_of(function)]
+    named = getattr(function, "__globals__", {}) | getattr(function, "__annotations__", {})
+    return [*named.values(), *variables_of(function)]

@@ -13,10 +13,10 @@ import trio
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.portal import Portal
 from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.tasks.tasks import Branch, current_branch
 from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder, Result
-from cellkeep.actors.workflows.tasks import Branch, current_branch
 from cellkeep.actors.workflows.waits import Waits
 from cellkeep.store_sqlite.rules import late_results, waiting
 from cellkeep.store_sqlite.rules.journal import Record
@@ -25,7 +25,7 @@ from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestErr
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.stored import OpenWait
 
-_SECONDS_BEFORE_A_NOTE = 0.01
+_FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.02, 0.25
 _NO_ARGUMENTS = {"arguments": digests.of([])}
 
 
@@ -67,13 +67,15 @@ class Steps:
                 keep()
 
     async def note_slow_steps(self) -> NoReturn:
-        tasks = self._tasks
+        tasks, seconds = self._tasks, _FIRST_LOOK_SECONDS
         while True:
             await tasks.wait(self._has_unnoted)
             self._has_unnoted, began = tasks.event(), list(self._unnoted)
-            await tasks.wait(tasks.event(), _SECONDS_BEFORE_A_NOTE)
+            await tasks.wait(tasks.event(), seconds)
+            seconds = min(seconds * 4, _LAST_LOOK_SECONDS)  # While the steps are quick.
             for operation in filter(self._unnoted.__contains__, began):
                 del self._unnoted[operation]
+                seconds = _FIRST_LOOK_SECONDS
                 await self._store_note(operation)
 
     async def _work(
@@ -99,6 +101,7 @@ class Steps:
                 else:
                     return finish()  # The function has done its work, so nothing is tried again.
                 self._unnoted.pop(operation, None)
+                operation.has_a_row = True
                 await recorder.commit(operation, waiting.begin, pause)
         finally:
             self._unnoted.pop(operation, None)
@@ -128,8 +131,13 @@ class Steps:
 
     async def _store_note(self, operation: Operation) -> Any:
         """With the readings that its arguments may have come from."""
-        readings = self._recorder.readings.take_around(operation.path)
-        return await self._tasks.commit(waiting.begin_step, readings, self._note(operation))
+        recorder, note = self._recorder, self._note(operation)
+        operation.has_a_row = True
+        if len(self._tasks.branches) > 1 or operation.branch.enclosing:
+            # Other tasks may come first in a replay, and must then read what this one wrote.
+            return await recorder.commit(operation, waiting.begin_step, note)
+        unstored = waiting.Unstored(readings=recorder.readings.take_around(operation.path))
+        return await self._tasks.commit(waiting.begin_step, unstored, note)
 
     def _note(self, operation: Operation) -> OpenWait:
         note = operation.note | {"run": self._port.run.id}
@@ -147,31 +155,32 @@ class Steps:
             tasks, invocation, outer.task, outer, (*outer.enclosing, path), policy.retries > 0
         )
         branch.after = f"try {pause.failures + 1}" if pause else ""
+        self._recorder.text.begin_attempt(path, branch.after)
         shown = operation.arguments[:1] if operation.kind == "board" else operation.arguments
         port.work_log.begin_step(path, operation.name, outer.within, port.view.head.seq, shown)
         check = self._check_for(operation)
-        returned = concurrent.futures.Future[Any]()
         function = functools.partial(operation.function, *operation.arguments)
-        keep = functools.partial(self._keep_late, self._note(operation), operation.kind, invocation)
-
-        def in_a_thread() -> Any:
-            """It goes on even if its task is cancelled."""
-            returned.set_result(value := function())
-            return value
-
+        is_plain = not user_code.is_async(function)
+        # A plain function's thread goes on even if its task is cancelled.
+        returned = concurrent.futures.Future[Any]() if is_plain else None
         token, self.running[branch], may_end_late = current_branch.set(branch), None, False
+
+        def keep(value: Any) -> None:
+            self._keep_late(self._note(operation), operation.kind, invocation, value)
+
         try:
             if operation.kind == "board":
                 value = await function()
             else:
-                call = function if user_code.is_async(function) else in_a_thread
+                call = functools.partial(_into, returned, function) if returned else function
                 value = await tasks.call(path, call, policy.timeout)
         except tasks.cancelled:
-            may_end_late = not user_code.is_async(function)
-            returned.add_done_callback(lambda _: keep(returned.result()))
+            if returned is not None:
+                may_end_late = True
+                returned.add_done_callback(lambda done: keep(done.result()))
             raise
         finally:
-            invocation.is_open = may_end_late
+            invocation.is_open = may_end_late and not (returned and returned.done())
             del self.running[branch]
             with contextlib.suppress(ValueError):  # The garbage collector is closing the task.
                 current_branch.reset(token)
@@ -209,7 +218,8 @@ class Steps:
             stored, value = user_values.dump(value, what, limits)
         else:
             value = codec.copy(stored := checked_for_storing(value, what, limits))
-        return Result(value, stored, attrs.evolve(invocation.effects, marks=[]))
+        invocation.effects.marks.clear()  # Its record will say that they have landed.
+        return Result(value, stored, invocation.effects)
 
     def _pause_after(
         self, error: Exception, operation: Operation, policy: Policy, last: OpenWait | None
@@ -250,3 +260,8 @@ class Steps:
                 await port.kernel.ask(port.session_id, rule, Lane.UNBOUNDED)
 
         self._trio.start_soon(store)
+
+
+def _into(returned: concurrent.futures.Future[Any], function: Callable[[], Any]) -> Any:
+    returned.set_result(value := function())
+    return value

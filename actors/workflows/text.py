@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterable
 
 from cellkeep.actors.models.model import Reply, as_written
-from cellkeep.actors.workflows.tasks import Branch, Tasks
+from cellkeep.actors.tasks.tasks import Branch, Tasks
 from cellkeep.actors.workflows.writes import Writes
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import RunSupersededError
@@ -39,7 +39,9 @@ class Text:
             raise TypeError(f"ctx.text takes text, not {type(text).__name__}")
         if branch.enclosing:
             await self._write_in(branch.enclosing, text)
-        elif not self._writes.take_mark(mark := f"said {branch.place}"):
+            return
+        mark = f"said {branch.place}"
+        if not (self._writes.has_mark(f"all {mark}") or self._writes.take_mark(mark)):
             self._mark(mark)
             await self.reply.text(text)
 
@@ -55,6 +57,9 @@ class Text:
         for path in paths:
             self._by_step.setdefault(path, []).append(text)
         await self.reply.text(text)
+
+    def begin_attempt(self, path: str, attempt: str) -> None:
+        self._so_far[path] = attempt
 
     def end_step(self, path: str) -> str:
         """The text to record with the step, for a replay to write again."""
@@ -72,7 +77,12 @@ class Text:
         """The message so far, and the marks to store with it. What follows is a new message."""
         if (written := as_written(self.reply)) is None:
             return None, []
-        marks = self._marks
+        # Where no task can still be writing, a text that new code adds must not shift the others.
+        open = {f"said {each.place}" for each in self._tasks.branches if each.operation is None}
+        closed = {
+            f"all {mark}" for mark in self._marks if _is_between_steps(mark) and mark not in open
+        }
+        marks = [*self._marks, *sorted(closed)]
         self._begin_message()
         return written, marks
 
@@ -106,3 +116,7 @@ class Text:
 
         self._tasks.check_fence()
         self._tasks.on_trio_soon(show)
+
+
+def _is_between_steps(mark: str) -> bool:
+    return mark.startswith("said ") and not mark.startswith("said in ")

@@ -8,13 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.tasks.tasks import current_branch
 from cellkeep.actors.tools.artifact_tool import whole_result
 from cellkeep.actors.tools.calls import call_tool
 from cellkeep.actors.tools.side_by_side import plan_for
 from cellkeep.actors.tools.tool import Tool, arguments_as_json, return_hint_of
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder, Result
-from cellkeep.actors.workflows.tasks import current_branch
 from cellkeep.actors.workflows.waits import Waits
 from cellkeep.store_sqlite.rules import steps, waiting
 from cellkeep.store_sqlite.rules.journal import Record

@@ -12,9 +12,9 @@ from typing import Any
 import attrs
 import msgspec
 
+from cellkeep.actors.tasks.tasks import Event
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder, Result, Work
-from cellkeep.actors.workflows.tasks import Event
 from cellkeep.store_sqlite.rules import schedules, waiting
 from cellkeep.store_sqlite.rules.journal import Record
 from cellkeep.store_sqlite.rules.open_waits import Ready
@@ -30,7 +30,8 @@ _SOON_SECONDS = 1.0
 _LONGEST_LINGER_SECONDS = 30.0
 _TIMEOUT_AROUND_A_WAIT = (
     "A durable wait cannot be inside a timeout of trio or asyncio, which every replay would start"
-    " again. Use wait_for(timeout=), a tool's own timeout, or a ctx.sleep in another task."
+    " again. Use wait_for(timeout=), a tool's own timeout, or a ctx.sleep in another task. Nor can"
+    " it be inside claimed() or hold(), since a suspended run renews nothing."
 )
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import attrs
 
+from cellkeep.actors.tasks.tasks import Branch
 from cellkeep.actors.workflows.replay import Replay
-from cellkeep.actors.workflows.tasks import Branch
 from cellkeep.store_sqlite.rules.journal import Journal
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.states import Change, State
@@ -40,6 +40,9 @@ class Writes:
         # Each write with its number, and its mark unless that is yet to be chosen.
         self._held: dict[Branch, list[tuple[int, Write, str | None]]] = {}
 
+    def has_mark(self, mark: str) -> bool:
+        return mark in self._marks
+
     def take_mark(self, mark: str | None) -> bool:
         """Whether an earlier attempt stored what `mark` names."""
         if is_stored := mark is not None and self._marks.get(mark, 0) > 0:
@@ -49,16 +52,18 @@ class Writes:
     def add(self, branch: Branch, write: Write, older_mark: str | None) -> None:
         if self.take_mark(older_mark) or self.take_mark(mark := write.mark_at(branch.place)):
             return
+        if self._held and not (self._replay.is_behind or branch.enclosing):
+            self.release(but=branch if branch.is_new else None)
         if branch.enclosing or not (self._replay.is_behind or branch.is_new):
-            self.release_placed()
             write.make(mark)
         else:
             held = next(self._serial), write, None if branch.is_new else mark
             self._held.setdefault(branch, []).append(held)
             branch.tasks.news.set()
 
-    def changes_of(self, branch: Branch) -> list[Change]:
-        return [write.change for _, write, _ in self._held.get(branch, ()) if write.change]
+    def held_changes(self) -> list[Change]:
+        held = sorted(itertools.chain(*self._held.values()), key=lambda each: each[0])
+        return [write.change for _, write, _ in held if write.change]
 
     def place_before(self, branch: Branch, path: str, has_landed: bool) -> None:
         """The task has come to an operation. If that has a result, all before it is stored."""
@@ -70,15 +75,11 @@ class Writes:
         if held and not has_landed:
             self._held[branch] = list(held)
 
-    def release_placed(self) -> None:
-        if self._held and not self._replay.is_behind:
-            self.release([branch for branch in self._held if not branch.is_new])
-
-    def release(self, branches: list[Branch] | None = None) -> None:
+    def release(self, but: Branch | None = None) -> None:
         held = [
             (serial, write, mark or write.mark_at(branch.place))
-            for branch in (list(self._held) if branches is None else branches)
-            for serial, write, mark in self._held.pop(branch, ())
+            for branch in list(self._held)
+            for serial, write, mark in (self._held.pop(branch) if branch is not but else ())
         ]
         for _, write, mark in sorted(held, key=lambda each: each[0]):
             write.make(mark)

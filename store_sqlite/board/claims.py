@@ -88,6 +88,13 @@ def claim(
     return Claimed(_announce(tx, claimed))
 
 
+def is_still_held(tx: Transaction, earlier: Claimed) -> bool:
+    """A claim that was completed counts, so that its holder does not take another item."""
+    assert earlier.claim is not None
+    item = _get(tx, earlier.claim.item_id)
+    return item.status in ("claimed", "done") and item.fencing_token == earlier.claim.fencing_token
+
+
 def renew_claim(
     tx: Transaction, item_id: Name, fencing_token: Count, ttl: Period | None = None
 ) -> Claimed:

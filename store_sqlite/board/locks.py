@@ -32,6 +32,11 @@ def acquire_lock(
     return _save(tx, lease)
 
 
+def is_still_held(tx: Transaction, earlier: Lease) -> bool:
+    current = _current(tx, earlier.resource)
+    return current is not None and current.fencing_token == earlier.fencing_token
+
+
 def renew_lock(
     tx: Transaction, resource: Name, fencing_token: Count, ttl: Period | None = None
 ) -> Lease:

@@ -39,6 +39,8 @@ class Origin:
     traceparent: str | None = None
     # The caller is Python code, which must get the very value that the method returned.
     is_typed: bool = False
+    # Its caller may see what JSON hides or masks. A session token's bearer may not.
+    is_trusted: bool = True
 
 
 class Frame:

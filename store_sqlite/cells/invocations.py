@@ -11,7 +11,7 @@ from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import user_values
 from cellkeep.store_sqlite.values.arguments import Name
 from cellkeep.store_sqlite.values.cell_code import MethodCode
-from cellkeep.store_sqlite.values.errors import ForbiddenError, MethodError
+from cellkeep.store_sqlite.values.errors import ForbiddenError
 
 
 @attrs.frozen
@@ -46,19 +46,15 @@ def invoke(
     if receipt and (known := receipt.find(tx)):
         return Invoked(*known, replayed=True)
     origin = Origin(
-        subject=caller.subject, claims=caller.claims, traceparent=caller.traceparent, is_typed=typed
+        subject=caller.subject,
+        claims=caller.claims,
+        traceparent=caller.traceparent,
+        is_typed=typed,
+        is_trusted=not caller.has_session_token,
     )
     with failures.as_seen_by(caller):
         returned, wrote = methods.call(tx, code, arguments or {}, origin)
-    result = returned.json
-    if returned.exact is not None:
-        if caller.has_session_token:  # That form has the fields which JSON hides or masks.
-            raise MethodError(
-                f"The return hint of {method} does not rebuild its result from JSON, and a session"
-                " token gets nothing else. Mend the hint, or call it by name with invoke.",
-                cause="bad_result",
-            )
-        result = {user_values.EXACT: returned.exact}
+    result = returned.json if returned.exact is None else {user_values.EXACT: returned.exact}
     if wrote and receipt:
         seconds = max(tx.env.limits.request_id_seconds, LONG_SECONDS * bool(caller.run_id))
         receipt.store(tx, result, seconds)

@@ -102,9 +102,7 @@ def _migrate_and_run(
         changes, first_broadcast = tx.changes, len(tx.broadcasts)
         frame = Frame(tx, method.cell, origin, tx.env.limits.method_seconds)
         value = failures.run(frame, lambda frame: method.run(frame, checked), name)
-        result = Returned(plain := _as_json(tx, value, name))
-        if origin.is_typed:
-            result = Returned(plain, _exact(tx, value, plain, method))
+        result = _returned(tx, value, method, origin)
         if wrote := tx.changes != changes:
             tx.head.cell = method.cell
         if tx.head.cell is not None:
@@ -137,9 +135,21 @@ def _as_json(tx: Transaction, result: Any, name: str) -> Any:
     return result
 
 
-def _exact(tx: Transaction, value: Any, plain: Any, method: MethodCode) -> Any:
-    what = f"The result of {method.name}"
+def _returned(tx: Transaction, value: Any, method: MethodCode, origin: Origin) -> Returned:
+    plain = _as_json(tx, value, f"The method {method.name}")
+    if not origin.is_typed:
+        return Returned(plain)
+    what, limits = f"The result of {method.name}", tx.env.limits
     try:
-        return user_values.exact_result(value, plain, method.returns, what, tx.env.limits)
+        exact = user_values.exact_result(
+            value, plain, method.returns, what, limits, may_show_all=origin.is_trusted
+        )
     except CellkeepError as error:
         raise MethodError(error.message, cause="bad_result") from None
+    if exact is not None and not origin.is_trusted:
+        raise MethodError(
+            f"The return hint of {method.name} does not rebuild its result from JSON, and a session"
+            " token gets nothing else. Mend the hint, or call it by name with invoke.",
+            cause="bad_result",
+        )
+    return Returned(plain, exact)

@@ -45,14 +45,19 @@ class Receipt:
     def store(self, tx: Transaction, result: Any, seconds: float) -> None:
         tx.write(_DROP_SOME_EXPIRED, tx.now)
         row = (self.id, tx.now + seconds, self.digest, codec.to_text(result))
-        tx.write("INSERT INTO _ck_receipts VALUES (?, ?, ?, ?)", *row)
+        tx.write("REPLACE INTO _ck_receipts VALUES (?, ?, ?, ?)", *row)
 
 
-def once(id: str, rule: Callable[[Transaction], T], kind: type[T], tx: Transaction) -> T:
-    """Apply a rule that has no id among its own arguments. `kind` is the type of its answer."""
-    receipt, changes = Receipt.of(tx, "write", id), tx.changes
-    if known := receipt.find(tx):
-        return msgspec.convert(known[0], kind)
+def once(
+    tx: Transaction,
+    rule: Callable[[Transaction], T],
+    kind: type[T],
+    is_good: Callable[[Transaction, T], bool],
+) -> T:
+    """Apply a rule once for the caller's `write_id`. `kind` is the type of its answer."""
+    receipt, changes = Receipt.of(tx, "write", tx.caller.write_id or ""), tx.changes
+    if (known := receipt.find(tx)) and is_good(tx, answer := msgspec.convert(known[0], kind)):
+        return answer
     answer = rule(tx)
     if tx.changes != changes:
         receipt.store(tx, answer, LONG_SECONDS)

@@ -16,7 +16,7 @@ import pathlib
 import types
 import uuid
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -157,11 +157,17 @@ class OlderJournal:
         return f"said {codec.digest(branch.after, ascii(text))}" if is_beside else None
 
 
-def error_from(classes: list[Any], text: str, fields: dict[str, Any] | None = None) -> Exception:
+def error_from(
+    classes: list[Any],
+    text: str,
+    fields: dict[str, Any] | None = None,
+    *,
+    near: Callable[[], Iterable[Any]] = tuple,
+) -> Exception:
     """An exception that the same `except` clauses catch. Format 1 stored no fields."""
     values = {k: _unpacked(v) for k, v in (fields or {"message": text}).items()}
     arguments = values.pop("args", (text,))
-    for kind in filter(None, map(Classes().find, classes)):
+    for kind in filter(None, map(Classes(near).find, classes)):
         ours: dict[str, Any] = {"cause": None, "details": {}}
         with contextlib.suppress(TypeError, ValueError):
             defaults = ours if issubclass(kind, CellkeepError) else {}

@@ -59,11 +59,12 @@ class Record:
         """It came after a failure that a retry forgot, so the retry may take another way."""
         return bool(self.note.get("optional"))
 
-    @property
-    def follows_all_writes(self) -> bool:
+    def follows_all_writes(self, format: int) -> bool:
         """Whether all that its task wrote before it has surely been stored."""
-        is_in_place = self.note.keys().isdisjoint(("optional", "refused", "added"))
-        return self.outcome == "returned" and is_in_place
+        if not self.note.keys().isdisjoint(("optional", "refused", "added")):
+            return False
+        is_only_a_note = self.outcome == "waiting" and self.result == "step"
+        return self.outcome == "returned" or (format > 2 and not is_only_a_note)
 
 
 @attrs.frozen

@@ -59,10 +59,10 @@ def with_state(
     return rule(tx, run_id, *arguments), state.current(tx), tx.head.version
 
 
-def begin_step(tx: Transaction, run_id: str, readings: dict[str, str], step: OpenWait) -> Any:
+def begin_step(tx: Transaction, run_id: str, unstored: Unstored, step: OpenWait) -> Any:
     """Note that a step is about to run. Give its late result, if it has one."""
-    fence(tx.run, run_id)
-    journal.add_readings(tx, readings.items())
+    if not _store(tx, fence(tx.run, run_id), unstored):
+        return None
     if (known := open_waits.find(tx, step.path)) is None:
         open_waits.add(tx, step)
     elif "late" in known.note and known.note.get("arguments") == step.note.get("arguments"):
@@ -73,7 +73,7 @@ def begin_step(tx: Transaction, run_id: str, readings: dict[str, str], step: Ope
 
 
 def begin(tx: Transaction, run_id: str, unstored: Unstored, wait: OpenWait) -> None:
-    if _store(tx, run_id, unstored):
+    if _store(tx, note_progress(tx, run_id), unstored):
         tx.emit(WaitStarted(run_id=run_id, kind=wait.kind, name=wait.name, until=wait.due))
         open_waits.add(tx, wait)
 
@@ -83,7 +83,7 @@ def begin_call(
 ) -> None:
     """`unstored.written` is the message that makes the call."""
     assert unstored.written is not None
-    if _store(tx, run_id, attrs.evolve(unstored, written=None)):
+    if _store(tx, note_progress(tx, run_id), attrs.evolve(unstored, written=None)):
         open_waits.add(tx, wait)
         for call in steps.record_calls(tx, run_id, unstored.written, [plan]):
             open_waits.change(tx, wait.path, call_id=call.id)
@@ -121,6 +121,20 @@ def record_end(
     unstored: Unstored,
     path: str,
     name: str | None,
+    ended: Record,
+    own: Effects | None,
+) -> None:
+    """`record`, for what may have an open wait."""
+    fence(tx.run, run_id)
+    record(tx, run_id, unstored, path, name, _close_wait(tx, run_id, path, ended), own)
+
+
+def record(
+    tx: Transaction,
+    run_id: str,
+    unstored: Unstored,
+    path: str,
+    name: str | None,
     record: Record,
     own: Effects | None,
 ) -> None:
@@ -128,7 +142,7 @@ def record_end(
 
     A failure is stored too, since the run may catch it, and a replay must then go the same way.
     """
-    run, record = fence(tx.run, run_id), _close_wait(tx, run_id, path, record)
+    run = fence(tx.run, run_id)
     if own is not None:
         run = steps.with_progress(tx, run)
     if (refusal := _land(tx, run, unstored.effects + (own or Effects()))) is not None:
@@ -161,7 +175,7 @@ def _close_wait(tx: Transaction, run_id: str, path: str, record: Record) -> Reco
 
 def suspend(tx: Transaction, run_id: str, unstored: Unstored, attended: set[str]) -> None:
     """Every task of the run waits, at the paths `attended`. A wait may be ready even so."""
-    if _store(tx, run_id, unstored):
+    if _store(tx, note_progress(tx, run_id), unstored):
         late = [wait.path for wait in open_waits.all_open(tx) if "late" in wait.note]
         _withdraw_all_but(tx, {*attended, *late})
         if not waits.can_go_on(tx):
@@ -183,19 +197,18 @@ def before_failing(tx: Transaction, run_id: str, unstored: Unstored, blamed: set
     journal.blame(tx, blamed)
 
 
-def note_progress(tx: Transaction, run_id: str) -> None:
-    steps.with_progress(tx, fence(tx.run, run_id))
+def note_progress(tx: Transaction, run_id: str) -> StoredRun:
+    return steps.with_progress(tx, fence(tx.run, run_id))
 
 
-def _store(tx: Transaction, run_id: str, unstored: Unstored) -> bool:
+def _store(tx: Transaction, run: StoredRun, unstored: Unstored) -> bool:
     """`False` means that it was refused, and that the run has failed."""
-    run = steps.with_progress(tx, fence(tx.run, run_id))
     if (refusal := _land(tx, run, unstored.effects)) is not None:
         steps.end(tx, run, "failed", refusal)
         return False
     journal.add_readings(tx, unstored.readings.items())
     if unstored.written is not None:
-        steps.record_text(tx, run_id, unstored.written)
+        steps.record_text(tx, run.id, unstored.written)
     return True
 
 

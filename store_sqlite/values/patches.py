@@ -2,6 +2,7 @@
 
 [PATH, VALUE]                 set the value at PATH, which is a list of keys and positions
 [PATH]                        remove that key
+[PATH, "order", KEYS]         put the keys of the dict at PATH in that order
 [PATH, START, STOP, ITEMS]    replace that slice of the list at PATH
 """
 
@@ -25,6 +26,10 @@ def apply(holder: Any, patch: Patch, adopt: Callable[[Any, Any, Any], Any] = _as
             del parent[key]
         elif len(rest) == 1:
             parent[key] = adopt(rest[0], parent, key)
+        elif len(rest) == 2:
+            pairs = [(name, parent[key][name]) for name in rest[1]]
+            parent[key].clear()
+            parent[key].update(pairs)
         else:
             target, (start, stop, items) = parent[key], rest
             items = [adopt(item, target, at) for at, item in enumerate(items, start)]

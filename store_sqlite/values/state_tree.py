@@ -1,10 +1,10 @@
 """A working copy of the state, which notes what a function does to it.
 
-Its dicts and lists are read as fast as any. Their methods that write mark the way up to the root,
-so the patch is found by looking only there. The function's edits are then undone, and the patch is
+The patch is found by looking only where it wrote. Its edits are then undone, and the patch is
 applied in their place, so the copy never shares an object with the user's code.
 """
 
+import difflib
 import itertools
 import operator
 from collections.abc import Callable, Iterable
@@ -13,170 +13,29 @@ from typing import Any
 from cellkeep.store_sqlite.values import codec, patches, user_values
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.patches import Patch
+from cellkeep.store_sqlite.values.tracked import ABSENT, Log, Place, TrackedDict, TrackedList
 
-_ABSENT: Any = object()
 _Path = list[str | int]
-
-
-class _Log:
-    def __init__(self) -> None:
-        self.written: list[Any] = []
-        # What `pop` and `setdefault` gave, which a lambda returns without meaning to.
-        self.handed_out: list[Any] = []
-
-
-class _Place:
-    """Where a container is, and what has been done to it. It holds no container, so no cycle."""
-
-    __slots__ = ("before", "inner", "is_marked", "is_rearranged", "key", "log", "old", "parent")
-
-    def __init__(self, log: _Log, parent: "_Place | None", key: Any) -> None:
-        self.log, self.parent, self.key = log, parent, key
-        # A list's items, always. A dict's, once it is rearranged.
-        self.before: Any = None
-        self.reset()
-
-    def reset(self) -> None:
-        self.is_marked = False
-        # It has had more done to it than setting keys, or appending.
-        self.is_rearranged = False
-        # The earlier values of the keys that were set, or `None` if nothing was written.
-        self.old: dict[Any, Any] | None = None
-        self.inner: tuple[_Place, ...] | list[_Place] = ()
-
-    def note(self, container: Any) -> dict[Any, Any]:
-        if self.old is None:
-            self.old = {}
-            self.log.written.append(container)
-            place = self
-            while not place.is_marked and (parent := place.parent) is not None:
-                place.is_marked = True
-                if not isinstance(parent.inner, list):
-                    parent.inner = []
-                parent.inner.append(place)
-                place = parent
-        return self.old
-
-
-class _Dict(dict[Any, Any]):
-    __slots__ = ("place",)
-    place: _Place
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.place.note(self).setdefault(key, self.get(key, _ABSENT))
-        super().__setitem__(key, value)
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        if key not in self:
-            self[key] = default
-        self.place.log.handed_out.append(value := self[key])
-        return value
-
-    def update(self, *others: Any, **named: Any) -> None:
-        for key, value in dict(*others, **named).items():
-            self[key] = value
-
-    def __ior__(self, other: Any) -> "_Dict":  # type: ignore[misc]
-        self.update(other)
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (), None, None, iter(self.items())
-
-    def as_before(self) -> dict[Any, Any]:
-        if self.place.is_rearranged:
-            return dict(self.place.before)
-        return {k: v for k, v in (self | (self.place.old or {})).items() if v is not _ABSENT}
-
-    def rearrange(self) -> None:
-        if not (place := self.place).is_rearranged:
-            place.note(self)
-            place.before, place.is_rearranged = self.as_before(), True
-
-    def undo(self) -> None:
-        if self.place.is_rearranged:
-            dict.clear(self)
-            dict.update(self, self.place.before)
-            return
-        for key, value in (self.place.old or {}).items():
-            dict.pop(self, key) if value is _ABSENT else dict.__setitem__(self, key, value)
-
-    def keep(self) -> None:
-        self.place.before = None
-
-
-class _List(list[Any]):
-    __slots__ = ("place",)
-    place: _Place
-
-    def append(self, item: Any) -> None:
-        self.place.note(self)
-        super().append(item)
-
-    def extend(self, items: Iterable[Any]) -> None:
-        self.place.note(self)
-        super().extend(items)
-
-    def __iadd__(self, items: Iterable[Any]) -> "_List":  # type: ignore[misc]
-        self.extend(items)
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, (), None, iter(self)
-
-    def rearrange(self) -> None:
-        self.place.note(self)
-        self.place.is_rearranged = True
-
-    def undo(self) -> None:
-        start = 0 if self.place.is_rearranged else len(self.place.before)
-        list.__setitem__(self, slice(start, None), self.place.before[start:])
-
-    def keep(self) -> None:
-        start = 0 if self.place.is_rearranged else len(self.place.before)
-        self.place.before[start:] = self[start:]
-
-
-def _rearranging(method: Callable[..., Any]) -> Callable[..., Any]:
-    def noted(self: Any, *arguments: Any, **named: Any) -> Any:
-        self.rearrange()
-        self.place.log.handed_out.append(result := method(self, *arguments, **named))
-        return result
-
-    return noted
-
-
-for _name in ("__delitem__", "clear", "pop", "popitem"):
-    setattr(_Dict, _name, _rearranging(getattr(dict, _name)))
-for _name in (
-    "__delitem__",
-    "__imul__",
-    "__setitem__",
-    "clear",
-    "insert",
-    "pop",
-    "remove",
-    "reverse",
-    "sort",
-):
-    setattr(_List, _name, _rearranging(getattr(list, _name)))
 
 
 class StateTree:
     """Only one thread may use it at a time. After an error, it must not be used again."""
 
     def __init__(self, state: Any) -> None:
-        self._log = _Log()
-        self._lists: list[_List] = []
+        self._log = Log()
+        self._lists: list[TrackedList] = []
         self._lists_before: list[list[Any]] = []
-        self._holder = _Dict()
-        self._holder.place = _Place(self._log, None, "")
+        self._holder = dict.__new__(TrackedDict)
+        self._holder.place = Place(self._log, None, "")
         dict.__setitem__(self._holder, "", self._adopt(state, self._holder, ""))
 
     @property
     def is_intact(self) -> bool:
         """A function may have kept a part of it, and written to that later."""
         return not self._log.written
+
+    def json(self) -> bytes:
+        return codec.encode(self._holder[""])
 
     def edit(self, change: Callable[[Any], Any], depth: int, *, may_edit: bool = True) -> bytes:
         """Apply a function of the state, and give the JSON of its patch."""
@@ -195,20 +54,23 @@ class StateTree:
         is_by_product = any(returned is each for each in self._log.handed_out)
         if returned is None or returned is state or is_by_product:
             return state
-        is_part = isinstance(returned, _Dict | _List)
-        is_container = isinstance(returned, dict | list)
+        is_part = isinstance(returned, TrackedDict | TrackedList)
+        is_alike = isinstance(returned, dict if isinstance(state, dict) else list)
         if self._log.written:
-            if is_part or not is_container or returned == state:
+            if is_part or not is_alike or returned == state:
                 return state
             problem = "edits the state, and also returns another"
         elif not isinstance(state, dict | list):
             return returned
-        elif isinstance(returned, bool):  # As `item in cart or cart.append(item)` does.
+        elif isinstance(returned, bool) or (state and not is_alike and returned == []):
+            # As from `item in cart or cart.append(item)`, or a loop that found nothing.
             return state
         elif is_part:
             problem = "returns a part of the state"
-        elif state and not is_container:
+        elif state and not is_alike:
             problem = f"returns a {type(returned).__name__} in place of the whole state"
+        elif state and not returned and self._log.has_given_a_default:
+            problem = "returns an empty value, which may only be a default"
         else:
             return returned
         raise InvalidRequestError(
@@ -234,16 +96,20 @@ class StateTree:
                 place = place.parent
         self._log.written.clear()
         self._log.handed_out.clear()
+        self._log.has_given_a_default = False
 
     def _adopt(self, value: Any, parent: Any, key: Any) -> Any:
         node: Any
+        parts: Iterable[tuple[Any, Any]]
         if type(value) is dict:
-            node, parts = _Dict(value), value.items()
+            dict.update(node := dict.__new__(TrackedDict), value)
+            parts = value.items()
         elif type(value) is list:
-            node, parts = _List(value), enumerate(value)  # type: ignore[assignment]
+            list.extend(node := list.__new__(TrackedList), value)
+            parts = enumerate(value)
         else:
             return value
-        node.place = _Place(self._log, parent.place, key)
+        node.place = Place(self._log, parent.place, key)
         for at, part in parts:
             if type(part) is dict or type(part) is list:
                 type(value).__setitem__(node, at, self._adopt(part, node, at))
@@ -264,56 +130,58 @@ class _PatchFinder:
     def compare(self, old: Any, new: Any, path: _Path) -> None:
         if new is old and not _is_marked(old):
             return
-        if type(old) is _Dict and isinstance(new, dict):
+        if type(old) is TrackedDict and isinstance(new, dict):
             self._compare_dicts(old, new, path)
-        elif type(old) is _List and isinstance(new, list):
+        elif type(old) is TrackedList and isinstance(new, list):
             self._compare_lists(old, new, path)
         elif type(old) is not type(new) or old != new:
             self.patch.append([path, self._checked(new, path)])
 
-    def _compare_dicts(self, old: _Dict, new: dict[Any, Any], path: _Path) -> None:
-        place = old.place
+    def _compare_dicts(self, old: TrackedDict, new: dict[Any, Any], path: _Path) -> None:
+        place, order = old.place, None
         if new is old and not place.is_rearranged:
             before = {each.key: old[each.key] for each in place.inner if each.key in old}
             before |= place.old or {}
-            keys = [key for key, value in before.items() if value is not _ABSENT]
-            added = [key for key in place.old or () if before[key] is _ABSENT]
+            keys = [key for key, value in before.items() if value is not ABSENT]
+            added = [key for key in place.old or () if before[key] is ABSENT]
         else:
-            # A key that has lost its place in the order is removed, and added again.
-            before, order = old.as_before(), list(new)
-            remaining = iter(before)
-            keys = list(itertools.takewhile(lambda key: key in remaining, order))
-            added, kept = order[len(keys) :], set(keys)
-            self.patch += [[[*path, key]] for key in before if key not in kept]
+            before = old.as_before()
+            keys, added = [k for k in new if k in before], [k for k in new if k not in before]
+            self.patch += [[[*path, key]] for key in before if key not in new]
+            order = list(new) if list(new) != [*(k for k in before if k in new), *added] else None
         for key in keys:
             if before[key] is not new[key] or place.inner:
                 self.compare(before[key], new[key], [*path, key])
         for key in added:
             ((text, value),) = self._checked({key: new[key]}, path).items()
             self.patch.append([[*path, text], value])
+        if order is not None:
+            self.patch.append([path, "order", self._checked(order, path)])
 
-    def _compare_lists(self, old: _List, new: list[Any], path: _Path) -> None:
-        before = old.place.before
+    def _compare_lists(self, old: TrackedList, new: list[Any], path: _Path) -> None:
+        before, kept = old.place.before, []
         if new is old and not old.place.is_rearranged:
-            start, end = len(before), 0
+            runs = [(0, 0, len(before)), (len(before), len(new), 0)]
         else:
-            if before and new and (dropped := _position(new[0], before)):  # As from a queue.
-                self.patch.append([path, 0, dropped, []])
-                before = before[dropped:]
-            start = _shared(before, new)
-            end = min(_shared(before[::-1], new[::-1]), min(len(before), len(new)) - start)
-        # Items that are equal but not the same, as in a copy, are compared one by one.
-        paired = min(len(before), len(new)) - start - end
-        if len(before) != len(new):
-            pairs = zip(before[start : start + paired], new[start:], strict=False)
-            paired = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        for at in range(start, start + paired):
-            self.compare(before[at], new[at], [*path, at])
-        if len(before) != len(new):
-            items = self._checked(new[start + paired : len(new) - end], path)
-            self.patch.append([path, start + paired, len(before) - end, items])
-        for at in _marked_among(new, old.place.inner, start, len(new) - end):
+            runs = _shared_runs(before, new)
+        taken = at = 0
+        for old_start, new_start, length in runs:
+            self._replace(before[taken:old_start], new[at:new_start], path, at)
+            taken, at = old_start + length, new_start + length
+            kept.append(range(new_start, at))
+        for at in _marked_among(new, old.place.inner, kept):
             self.compare(new[at], new[at], [*path, at])
+
+    def _replace(self, old: list[Any], new: list[Any], path: _Path, start: int) -> None:
+        """Items that are not the very same, as in a copy, may still be much alike."""
+        paired = len(old)
+        if len(old) != len(new):
+            paired = _first(map(operator.ne, old, new), min(len(old), len(new)))
+        for at in range(paired):
+            self.compare(old[at], new[at], [*path, start + at])
+        if len(old) != len(new):
+            items = self._checked(new[paired:], path)
+            self.patch.append([path, start + paired, start + len(old), items])
 
     def _checked(self, value: Any, path: _Path) -> Any:
         what = "The state" + "".join(f"[{step!r:.40}]" for step in path)
@@ -322,32 +190,35 @@ class _PatchFinder:
 
 
 def _is_marked(value: Any) -> bool:
-    return isinstance(value, _Dict | _List) and value.place.is_marked
+    return isinstance(value, TrackedDict | TrackedList) and value.place.is_marked
 
 
 def _first(flags: Iterable[bool], default: int) -> int:
     return next(itertools.compress(itertools.count(), flags), default)
 
 
-def _position(item: Any, items: list[Any]) -> int:
-    return _first(map(operator.is_, items, itertools.repeat(item)), 0)
+def _shared_runs(old: list[Any], new: list[Any]) -> list[tuple[int, int, int]]:
+    """Where the very same items are in both, in order: two starts and a length."""
+    most = min(len(old), len(new))
+    start = _first(map(operator.is_not, old, new), most)
+    end = min(_first(map(operator.is_not, reversed(old), reversed(new)), most), most - start)
+    ones, others = (list(map(id, each[start : len(each) - end])) for each in (old, new))
+    *inner, _ = difflib.SequenceMatcher(None, ones, others).get_matching_blocks()
+    runs = [(start + one, start + other, length) for one, other, length in inner]
+    return [(0, 0, start), *runs, (len(old) - end, len(new) - end, end)]
 
 
-def _shared(one: list[Any], other: list[Any]) -> int:
-    """How many of their first items are the very same."""
-    return _first(map(operator.is_not, one, other), min(len(one), len(other)))
-
-
-def _marked_among(items: list[Any], places: Iterable[_Place], start: int, stop: int) -> list[int]:
-    """The positions of the items that have these places, but for those from `start` to `stop`."""
+def _marked_among(items: list[Any], places: Iterable[Place], kept: list[range]) -> list[int]:
+    """The positions among `kept` of the items that have these places."""
     places = list(places)
     for place in places:
-        is_there = place.key < len(items) and getattr(items[place.key], "place", None) is place
-        if not is_there or start <= place.key < stop:  # Items have moved.
-            found = [
-                at for at in (*range(start), *range(stop, len(items))) if _is_marked(items[at])
-            ]
+        if not (any(place.key in each for each in kept) and _place_of(items[place.key]) is place):
+            found = [at for at in itertools.chain(*kept) if _is_marked(items[at])]  # They moved.
             for at in found:
                 items[at].place.key = at
             return found
     return [place.key for place in places]
+
+
+def _place_of(value: Any) -> Place | None:
+    return value.place if isinstance(value, TrackedDict | TrackedList) else None

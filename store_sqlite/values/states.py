@@ -16,6 +16,8 @@ from cellkeep.store_sqlite.values.errors import (
 )
 from cellkeep.store_sqlite.values.state_tree import StateTree
 
+_is_editing = contextvars.ContextVar("is_editing", default=False)
+
 
 class State(codec.Encoded):
     """It never changes, and any thread may use it. Two with the same `token` are equal.
@@ -39,6 +41,10 @@ class State(codec.Encoded):
         return later
 
     def json(self) -> bytes:
+        tree = self._spare.pop(self.token, None) if isinstance(self._source, tuple) else None
+        if tree is not None and tree.is_intact:
+            self._source = json = tree.json()
+            self.most_bytes, self._spare[self.token] = len(json), tree
         later, state = [], self
         while isinstance(source := state._source, tuple):
             state = source[0]
@@ -122,14 +128,24 @@ def made(change: Change, state: State, later: State, patch: bytes) -> Change:
 
 def edited(state: State, function: Callable[[Any], Any], depth: int) -> tuple[State, bytes]:
     def contained(value: Any) -> Any:
+        token = _is_editing.set(True)
         try:
             return function(value)
         except BaseException as error:
             raise InvalidRequestError(
-                f"The function given to update_state raised {describe(error)}."
+                f"The function given to update_state raised {describe(error).removesuffix('.')}."
             ) from error
+        finally:
+            _is_editing.reset(token)
 
     return state.edited(contained, depth)
+
+
+def check_is_not_editing() -> None:
+    if _is_editing.get():
+        raise InvalidRequestError(
+            "In update_state, read the function's argument. ctx.state may be older than that."
+        )
 
 
 def applied(state: State, changes: Iterable[Change]) -> tuple[State, list[Change]]:

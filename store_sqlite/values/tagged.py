@@ -34,6 +34,7 @@ _DEEPEST = 100
 _MOST_PARTS_OF_AN_ERROR = 5000
 _LARGEST_PART_OF_AN_ERROR = 256 * 1024
 _CREDENTIAL = re.compile(r"password|secret|api.?key|authorization|cookie|(^|_)token$", re.I)
+_CREDENTIAL_HEADER = re.compile(r"api.?key|authorization|cookie", re.I)
 _SENT_BY_A_REQUEST = re.compile(r"_?(headers|body|content|data|unredirected_hdrs)")
 
 
@@ -181,8 +182,8 @@ class Writer:
         if not self._is_in_an_error:
             raise UnstorableError(f"{what}{where and ', at '}{where:.200}")
         # An error's text is made from its arguments, and must stay the same.
-        shown = f"<{type(value).__name__}>"
-        if re.search(r"\.args\[\d+\]$", where):
+        shown = None
+        if re.search(r"\.args(\[\d+\])+$", where):
             with contextlib.suppress(Exception):
                 shown = codec.repair(str(value)[:10_000])
         return {"$": "left out", "_what": codec.repair(f"{where:.200}, {what}"), "_shown": shown}
@@ -191,11 +192,14 @@ class Writer:
 class LeftOut:
     """Stands for a part of an error that was not stored. Any use of it is refused by name."""
 
-    def __init__(self, what: str, shown: str) -> None:
+    def __init__(self, what: str, shown: str | None) -> None:
         self._what, self._shown = what, shown
 
     def __repr__(self) -> str:
-        return self._shown
+        return "<left out>" if self._shown is None else self._shown
+
+    def __str__(self) -> str:
+        return self._refuse() if self._shown is None else self._shown
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
@@ -209,6 +213,7 @@ class LeftOut:
         )
 
     __bool__ = __call__ = __contains__ = __eq__ = __getitem__ = __iter__ = __len__ = _refuse
+    __add__ = __radd__ = __sub__ = __mul__ = __lt__ = __gt__ = __int__ = __float__ = _refuse
     __hash__ = object.__hash__
 
 
@@ -314,9 +319,14 @@ def _fields_of_error(error: BaseException) -> dict[str, Any]:
 
 
 def _is_private(owner: object, name: object) -> bool:
-    """An HTTP error holds its request, and an AttributeError the whole object that it is about."""
+    """An HTTP error holds its request, and an AttributeError the whole object that it is about.
+
+    What else an error itself has is there for its handler to read.
+    """
     if not isinstance(name, str):
         return False
+    if isinstance(owner, BaseException):
+        return isinstance(owner, AttributeError) and name == "obj"
     if type(owner).__name__.endswith("Request") and _SENT_BY_A_REQUEST.fullmatch(name):
         return True
-    return bool(_CREDENTIAL.search(name)) or (isinstance(owner, AttributeError) and name == "obj")
+    return bool((_CREDENTIAL_HEADER if owner is None else _CREDENTIAL).search(name))

@@ -9,9 +9,11 @@ or is refused by name.
 
 import collections.abc
 import contextlib
+import datetime
 import enum
 import functools
 import itertools
+import math
 import sqlite3
 import types
 import typing
@@ -19,7 +21,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from cellkeep.store_sqlite.values import codec, hints, tagged
-from cellkeep.store_sqlite.values.classes import Classes, fields_in
+from cellkeep.store_sqlite.values.classes import Classes, fields_in, is_pydantic_model
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, TooLargeError
 from cellkeep.store_sqlite.values.limits import Limits
 
@@ -29,7 +31,7 @@ _SCALARS = (str, int, float, bool, types.NoneType)
 _DEEPEST_JSON = 256
 _LAZY = (collections.abc.Iterator, collections.abc.MappingView)
 _DEEPEST_LAZY, _LOOKED_AT, _MOST_LAZY_ITEMS = 3, 30, 1_000_000
-_USE_A_HINT = "Give it a type hint that names that type, or convert it first."
+_USE_A_HINT = "It travels as JSON, so its type hint must rebuild it from that."
 _CONVERT_IT = "It must be JSON: dicts with text keys, lists, text, numbers, booleans and None."
 
 
@@ -80,7 +82,7 @@ def check_is_json(value: Any, what: str) -> None:
 
 def check_comes_back(sent: Any, got: Any, hint: Any, what: str, advice: str = _USE_A_HINT) -> None:
     """`got` is what `hint` builds from the JSON of `sent`. The hint may ask for another type."""
-    if not is_plain(sent) and (change := _change(sent, got, hint, "")) is not None:
+    if not (is_plain(sent) and is_plain(got)) and (change := _change(sent, got, hint, "")):
         raise InvalidRequestError(f"{what} would not come back as it went in: {change}. {advice}")
 
 
@@ -91,18 +93,45 @@ def by_hint(plain: Any, hint: Any) -> Any:
     return plain
 
 
-def exact_result(value: Any, plain: Any, hint: Any, what: str, limits: Limits) -> Any:
+def exact_result(
+    value: Any, plain: Any, hint: Any, what: str, limits: Limits, *, may_show_all: bool = True
+) -> Any:
     """`None` if `by_hint` rebuilds `value` from its JSON, `plain`. If not, what `dump` stores."""
-    looks_exact = isinstance(plain, dict) and EXACT in plain
-    if not looks_exact and is_plain(value):
-        return None
     try:
         got = codec.convert(plain, _adapted(hint))
     except Exception:
         got, hint = plain, Any
-    if looks_exact or _change(value, got, hint, "") is not None:
+    if isinstance(plain, dict) and EXACT in plain:
+        return dump(value, what, limits)[0]
+    if is_plain(value) and is_plain(got):
+        return None
+    if _change(value, got, hint, "") or (may_show_all and without_unset(value, plain) != plain):
         return dump(value, what, limits)[0]
     return None
+
+
+def without_unset(value: Any, plain: Any) -> Any:
+    """The JSON of `value`, less the defaults that its pydantic models know were never set."""
+    if isinstance(value, list | tuple) and isinstance(plain, list) and len(value) == len(plain):
+        return list(map(without_unset, value, plain))
+    parts = value if isinstance(value, dict) else fields_in(value)
+    if parts is None or not isinstance(plain, dict):
+        return plain
+    unset = _unset_defaults(value) if is_pydantic_model(value) else ()
+    return {k: without_unset(parts.get(k), v) for k, v in plain.items() if k not in unset}
+
+
+def _unset_defaults(model: Any) -> set[str]:
+    """A `Literal` may be what tells a union's members apart, and a factory may make an id."""
+    return {
+        name
+        for name, info in type(model).model_fields.items()
+        if name not in model.model_fields_set
+        and typing.get_origin(info.annotation) is not typing.Literal
+        and info.default_factory in (None, list, dict, set)
+        and not info.is_required()
+        and getattr(model, name) == info.get_default(call_default_factory=True)
+    }
 
 
 def is_plain(value: Any, depth: int = _DEEPEST_JSON) -> bool:
@@ -110,7 +139,7 @@ def is_plain(value: Any, depth: int = _DEEPEST_JSON) -> bool:
     if (kind := type(value)) is dict and all(type(key) is str for key in value):
         value = value.values()
     elif kind is not list:
-        return kind in _SCALARS
+        return math.isfinite(value) if kind is float else kind in _SCALARS
     return depth > 0 and all(type(item) is str or is_plain(item, depth - 1) for item in value)
 
 
@@ -162,9 +191,11 @@ def _change(sent: Any, got: Any, hint: Any, where: str, is_a_field: bool = False
     at, options, fields = where and f" at {where:.200}", _options(hint), fields_in(sent)
     if kind is not type(got) and not _is_wanted(sent, got, options, fields is not None):
         return f"the {kind.__name__}{at} would become a {type(got).__name__}"
+    if kind is type(got) and (lost := _lost_by_json(sent, got)):
+        return f"the {kind.__name__}{at} would lose its {lost}"
     inner: Iterable[tuple[Any, Any, Any, str]] = ()
     if fields is not None and kind is type(got):
-        own, built = _field_hints(kind), fields_in(got) or {}
+        own, built = _field_hints(typing.cast("Any", kind)), fields_in(got) or {}
         inner = [(v, built.get(k), own.get(k, Any), f"{where}.{k}") for k, v in fields.items()]
     elif isinstance(sent, Mapping) and isinstance(got, Mapping):
         key_hint, _ = _arguments(options, Mapping, 2)
@@ -180,6 +211,14 @@ def _change(sent: Any, got: Any, hint: Any, where: str, is_a_field: bool = False
         return f"the {kind.__name__}{at} would have another value"
     is_a_field = is_a_field or fields is not None
     return next(filter(None, (_change(*each, is_a_field) for each in inner)), None)
+
+
+def _lost_by_json(sent: Any, got: Any) -> str | None:
+    if isinstance(sent, datetime.datetime) and sent.tzinfo and sent.tzinfo.utcoffset(None) is None:
+        return None if got.tzinfo == sent.tzinfo else "named time zone (convert it to UTC first)"
+    if is_pydantic_model(sent) and sent.__pydantic_private__ != got.__pydantic_private__:
+        return "private attributes"
+    return None
 
 
 def _is_wanted(sent: Any, got: Any, options: list[Any], is_a_record: bool) -> bool:

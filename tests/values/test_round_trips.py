@@ -283,6 +283,61 @@ async def test_pydantic_s_aliases_and_secrets_arrive_and_are_not_shown(autojump_
     assert seen == [settings] * 7
 
 
+async def test_a_model_knows_which_fields_were_set(autojump_clock):
+    pydantic = pytest.importorskip("pydantic", reason="needs pydantic")
+
+    class Edit(pydantic.BaseModel):
+        name: str | None = None
+        email: str | None = None
+        id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+    cell, sent = Cell("profile"), Edit(name="new")
+
+    @cell.method
+    def echo(ctx, edit: Edit) -> Edit:
+        return edit
+
+    async with open_test_runtime(cells=[cell]) as runtime:
+        got = await echo(runtime.session("s"), sent)
+    assert got.model_dump(exclude_unset=True) == {"name": "new", "id": sent.id}
+
+
+OSLO = datetime.datetime(2030, 3, 30, 9, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo"))
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "complaint"),
+    [(datetime.datetime, OSLO, "named time zone"), (decimal.Decimal | str, "007", "a Decimal")],
+)
+async def test_what_a_hint_would_change_is_refused_going_in_and_exact_coming_out(
+    autojump_clock, hint, value, complaint
+):
+    cell = Cell("hinted")
+
+    @cell.method
+    def take(ctx, value: hint) -> None: ...
+
+    @cell.method
+    def give(ctx) -> hint:
+        return value
+
+    async with open_test_runtime(cells=[cell]) as runtime:
+        with pytest.raises(InvalidRequestError, match=complaint):
+            await take(runtime.session("s"), value)
+        assert repr(await give(runtime.session("s"))) == repr(value)
+
+
+async def test_a_call_s_result_may_be_infinite(autojump_clock):
+    def distance() -> float:
+        return math.inf
+
+    async def flow(ctx, input):
+        return repr(await ctx.call("distance"))
+
+    async with open_test_runtime([Agent("flow", run=flow, tools=[distance])]) as runtime:
+        assert (await finish(runtime.session("s"))).output == "inf"
+
+
 async def test_an_output_is_validated_once(autojump_clock):
     pydantic = pytest.importorskip("pydantic", reason="needs pydantic")
 

@@ -1,6 +1,7 @@
 """`update_state` does to the state what it would do to a plain value, and stores only that."""
 
 import asyncio
+import collections
 import copy
 import functools
 import heapq
@@ -162,7 +163,7 @@ def add_item(item, state):
 
 
 @pytest.mark.parametrize(
-    "style", ["lambda", "shared dict", "object", "method", "partial", "helper"]
+    "style", ["lambda", "shared dict", "object", "method", "partial", "helper", "iterator", "deque"]
 )
 @pytest.mark.parametrize("at_once", [1, 2])
 async def test_a_function_sees_its_variables_as_they_were_when_it_was_given(
@@ -173,8 +174,11 @@ async def test_a_function_sees_its_variables_as_they_were_when_it_was_given(
             return name
 
         row, cart, holder = {}, Cart(), types.SimpleNamespace()
+        latest = collections.deque(maxlen=1)
         for name in names:
             row["name"] = cart.item = holder.name = name
+            once = map(str, name)
+            latest.append(name)
             ctx.update_state(
                 {
                     "lambda": lambda state: {"cart": [*state.get("cart", []), name]},  # noqa: B023
@@ -183,6 +187,8 @@ async def test_a_function_sees_its_variables_as_they_were_when_it_was_given(
                     "method": cart.add,
                     "partial": functools.partial(add_item, row),
                     "helper": lambda state: state.setdefault("cart", []).append(name_now()),
+                    "iterator": lambda state: state.setdefault("cart", []).extend(once),  # noqa: B023
+                    "deque": lambda state: state.setdefault("cart", []).extend(latest),
                 }[style]
             )
         await trio.sleep(1)
@@ -216,6 +222,8 @@ async def test_the_state_shares_no_object_with_the_function(autojump_clock):
         (lambda s: {"was": s.pop("coupon")}, "edits the state, and also returns another"),
         (lambda s: s["carts"], "returns a part of the state"),
         (lambda s: s["coupon"], "returns a str"),
+        (lambda s: list(s["carts"]), "returns a list"),
+        (lambda s: s.get("orders", {}), "may only be a default"),
         (lambda s: s["carts"].update({7: []}), "int key 7"),
         (lambda s: s["carts"]["ann"].append((1, 2)), "tuple"),
         (lambda s: s["missing"], "KeyError"),

@@ -11,6 +11,7 @@ import pytest
 import trio
 
 from cellkeep import Agent, InvalidRequestError, open_runtime
+from cellkeep.locks import SessionLockManager
 from cellkeep.testing import crash_everywhere, open_test_runtime
 from tests.cells.bank import account, balance, deposit
 from tests.support.helpers import dump, eventually, finish, stored_events, transcript
@@ -53,6 +54,95 @@ async def test_a_board_s_writes_land_once_through_any_crash(autojump_clock):
         assert [item.status for item in (await board.work()).items] == ["done", "ready"]
 
     await crash_everywhere(scenario, [Agent("flow", run=flow)])
+
+
+@pytest.mark.parametrize("is_in_a_step", [False, True])
+async def test_claims_locks_and_updates_happen_once_through_any_crash(autojump_clock, is_in_a_step):
+    async def flow(ctx, input):
+        board = ctx.board("board")
+
+        async def work():
+            async with SessionLockManager(board).hold("count", ttl=1000), board.claimed(ttl=1000):
+                await board.update_document("count", lambda count: (count or 0) + 1)
+
+        await (ctx.step("work", work) if is_in_a_step else work())
+        await ctx.sleep(100)
+
+    async def scenario(runtime):
+        for name in "ab":
+            await (board := runtime.session("board")).add_work(name)
+        assert (await finish(runtime.session("s"))).error is None
+        assert (await board.read_document("count")).value == 1
+        assert [item.status for item in (await board.work()).items] == ["done", "ready"]
+
+    await crash_everywhere(scenario, [Agent("flow", run=flow)])
+
+
+async def test_no_step_runs_under_a_claim_that_ended_during_an_outage(autojump_clock):
+    done = []
+
+    async def work(name):
+        await trio.sleep(20)
+        done.append(name)
+
+    async def flow(ctx, input):
+        async with ctx.board("board").claimed(ttl=30):
+            for name in "ab":
+                await ctx.step("work", work, name)
+
+    async with open_test_runtime([Agent("flow", run=flow)]) as runtime:
+        await runtime.session("board").add_work("item")
+        turn = await runtime.session("s").execute("go")
+        await runtime.skip(22)
+        await runtime.crash(down_for=120)
+        assert ((await turn.result()).error.cause, done) == ("lease_lost", ["a"])
+
+
+async def test_a_replayed_task_sees_the_changes_of_those_beside_it(autojump_clock):
+    issued = {}
+
+    async def flow(ctx, input):
+        async def invoice(number):
+            issued[ctx.idempotency_key] = number
+
+        async def bill(name):
+            await ctx.step("fetch", trio.sleep, 2, key=name)
+            ctx.update_state(lambda state: {"n": state.get("n", 0) + 1})
+            await ctx.step("invoice", invoice, ctx.state["n"], key=name)
+
+        async with trio.open_nursery() as nursery:
+            for name in "abc":
+                nursery.start_soon(bill, name)
+
+    async def scenario(runtime):
+        issued.clear()
+        assert (await finish(runtime.session("s"))).error is None
+        assert sorted(issued.values()) == [1, 2, 3]
+
+    await crash_everywhere(scenario, [Agent("flow", run=flow)])
+
+
+async def test_writes_that_a_deploy_adds_to_the_past_repeat_no_others(autojump_clock):
+    is_deployed = False
+
+    async def flow(ctx, input):
+        await ctx.step("charge", list)
+        if is_deployed:
+            ctx.update_state(lambda state: state.update(status="charged"))
+            await ctx.text("Thanks. ")
+        ctx.update_state(lambda state: state.update(cents=state.get("cents", 0) + 500))
+        await ctx.text("Charged.")
+        await ctx.sleep(100)
+
+    async with open_test_runtime([Agent("flow", run=flow)]) as runtime:
+        turn = await (session := runtime.session("s")).execute("go")
+        await runtime.skip(50)
+        is_deployed = True
+        await runtime.restart()
+        assert (await turn.result()).error is None
+        snapshot = await session.snapshot()
+    assert snapshot.state == {"cents": 500}
+    assert [message.text for message in snapshot.messages] == ["go", "Charged."]
 
 
 async def test_the_messages_are_those_of_the_first_run(autojump_clock):

@@ -11,7 +11,7 @@ from trio.lowlevel import Task
 
 from cellkeep.actors.background import open_background
 from cellkeep.actors.runtime.port import Port
-from cellkeep.actors.workflows.tasks import BlockedOn, Branch, Helper, Tasks, current_branch
+from cellkeep.actors.tasks.tasks import BlockedOn, Branch, Helper, Tasks, current_branch
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ import abc
 import contextvars
 import itertools
 import math
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal, NoReturn, Protocol, TypeVar
@@ -61,9 +60,11 @@ class Branch:
     # The step or wait that it is in, and whether the replay holds it there.
     operation: Any = None
     is_held: bool = False
+    # Whether its last operation's result came from a record.
+    was_replayed: bool = False
     # A digest of the state that it last read, and its `last_result` then.
     last_read: tuple[Callable[[], str], int] | None = None
-    started: Counter[str] = attrs.Factory(Counter)
+    started: dict[str, int] = attrs.Factory(dict)
 
     @property
     def within(self) -> str:
@@ -100,7 +101,7 @@ class Tasks(abc.ABC):
         self.news = self.event()
 
     def note_start(self, parent: Branch, task: Any) -> Branch:
-        parent.started[parent.after] += 1
+        parent.started[parent.after] = parent.started.get(parent.after, 0) + 1
         origin = f"{parent.origin}.{parent.started[parent.after]}"
         branch = Branch(
             self, parent.invocation, task, parent, parent.enclosing, parent.may_retry, origin
