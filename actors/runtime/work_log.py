@@ -29,7 +29,7 @@ class WorkLog:
     ) -> None:
         if (note := self._open.pop(path, None)) is not None:
             output = excerpt(result) if outcome == "ok" else ""
-            self._end(replace(note, outcome=outcome, output=output), error)
+            self._end(note, error, outcome=outcome, output=output)
 
     def end_attempt(self, path: str, error: BaseException) -> None:
         if (note := self._open.pop(path, None)) is not None:
@@ -50,6 +50,6 @@ class WorkLog:
     def unstored(self) -> tuple[WorkNote, ...]:
         return (*self._ended, *self._open.copy().values())
 
-    def _end(self, note: WorkNote, error: BaseException | None) -> None:
+    def _end(self, note: WorkNote, error: BaseException | None, **fields: Any) -> None:
         raised = None if error is None else raised_by(error)
-        self._ended.append(replace(note, ended_at=round(self._now(), 3), raised=raised))
+        self._ended.append(replace(note, ended_at=round(self._now(), 3), raised=raised, **fields))

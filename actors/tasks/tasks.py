@@ -189,6 +189,10 @@ class Tasks(abc.ABC):
         """`Port.commit`. Rules are applied in the order of these calls."""
         return await self.port.commit(rule, *arguments)
 
+    async def commit_shielded(self, rule: Callable[..., T], *arguments: Any) -> T:
+        with self.shield():
+            return await self.commit(rule, *arguments)
+
     async def call(self, name: str, function: Callable[[], Any], timeout: float | None) -> Any:
         """Call a user's plain or async function, if the run still has its session."""
         port, timer = self.port, trio.CancelScope()

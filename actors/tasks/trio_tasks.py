@@ -134,6 +134,16 @@ class TrioTasks(Tasks):
     def shield(self) -> trio.CancelScope:
         return trio.CancelScope(shield=True)
 
+    async def commit_shielded(self, rule: Callable[..., T], *arguments: Any) -> T:
+        """A scope would cost a twentieth of each step, so there is none until it is needed."""
+        outcome = self.port.submit(rule, *arguments)
+        try:
+            answer = await outcome()
+        except trio.Cancelled:  # The next checkpoint raises it again.
+            with self.shield():
+                answer = await outcome()
+        return answer
+
     async def on_trio(self, function: Callable[[], Awaitable[T]]) -> T:
         return await function()
 

@@ -29,12 +29,9 @@ class RecordedBoard(Board):
         return board._board if isinstance(board, BlockingBoard) else board
 
     def _new_holder(self) -> str:
-        branch = self._recorder.branch
-        return (
-            codec.digest(branch.invocation.key, branch.place)[:16]
-            if branch
-            else super()._new_holder()
-        )
+        if (branch := self._recorder.branch) is None:
+            return super()._new_holder()
+        return codec.digest(branch.invocation.key, branch.place)[:16]
 
     @contextlib.contextmanager
     def _holding(self, renew: Callable[[], Awaitable[object]]) -> Iterator[None]:

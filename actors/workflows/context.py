@@ -60,11 +60,9 @@ class RunContext(ToolContext):
     @property
     def _branch(self) -> Branch | None:
         """A thread that a step started itself belongs to that step, if no other is running."""
-        if (branch := self._recorder.branch) is None and len(
-            running := [*self._steps.running]
-        ) == 1:
-            return running[0]
-        return branch
+        if (branch := self._recorder.branch) is not None:
+            return branch
+        return running[0] if len(running := list(self._steps.running)) == 1 else None
 
     @property
     def _is_between_steps(self) -> bool:

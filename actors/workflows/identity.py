@@ -37,6 +37,8 @@ class Operation:
     # The rest is filled in as it goes.
     branch: Branch = attrs.field(init=False)
     path: str = ""
+    # The values that count as its arguments.
+    given: list[Any] = attrs.Factory(list)
     # What its record says of it, beside its result.
     note: dict[str, Any] = attrs.Factory(dict)
     deadline: float = math.inf
@@ -64,6 +66,7 @@ class Identities:
         """Fill in its path and note. `False` means that another task's has the same identity."""
         branch, older = operation.branch, self._older
         base = f"{branch.within}{codec.to_text(operation.name)}"
+        operation.given = self._arguments(operation)
         if older is not None:
             base, operation.note = older.identify(base, operation)
         elif operation.key is not None:
@@ -71,9 +74,9 @@ class Identities:
         elif branch.origin:
             # These have little in their arguments, so they add what their task last did.
             after = branch.after if operation.kind in ("sleep", "board") else None
-            base += f"@{digests.of([self.arguments(operation), after])}"
+            base += f"@{digests.of([operation.given, after])}"
         else:
-            operation.note["arguments"] = digests.of(self.arguments(operation))
+            operation.note["arguments"] = digests.of(operation.given)
         if older is None and (variables := self.variables(operation)):
             operation.note["variables"] = variables
         self._uses[base] += 1
@@ -101,13 +104,13 @@ class Identities:
             return self._older.is_in_doubt(operation)
         return recorded.get("variables") not in (None, operation.note.get("variables"))
 
-    def arguments(self, operation: Operation) -> list[Any]:
+    def _arguments(self, operation: Operation) -> list[Any]:
         """With those of a `partial`, a frozen `self`, and what a lambda captures that is fixed."""
         function, given = _unwrapped(operation.function, operation.arguments)
-        fixed = [getattr(function, "__self__", None)]
+        others = [getattr(function, "__self__", None)]
         if getattr(function, "__name__", None) == "<lambda>":
-            fixed += self._captured(function)
-        given += filter(digests.is_fixed, filter(lambda each: each is not None, fixed))
+            others += self._captured(function)
+        given += [each for each in others if each is not None and digests.is_fixed(each)]
         return self._without_deps(given)
 
     def variables(self, operation: Operation) -> str | None:

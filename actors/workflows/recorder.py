@@ -108,7 +108,7 @@ class Recorder:
                 label = self.older.label(operation) if self.older else operation.path
                 branch.after, branch.is_new = f"{label} failed" if has_failed else label, False
             branch.last_result = next(tasks.clock)
-            operation.arguments, operation.function = (), None
+            operation.arguments, operation.function, operation.given = (), None, []
 
     def _own_branch(self, operation: Operation) -> Branch:
         branch, task = self.branch, self.tasks.current()
@@ -249,17 +249,16 @@ class Recorder:
         if not self.replay.is_behind:
             self.writes.release()  # A reading may have seen them.
         # Those of the function and of each step around it, so that the journal has no gaps.
-        around = (
-            [each for each in branch.lineage() if not each.origin] if branch.enclosing else [branch]
-        )
+        around = [branch]
+        if branch.enclosing:
+            around = [each for each in branch.lineage() if not each.origin]
         taken = [each.invocation.take_effects() for each in reversed(around)]
         effects = functools.reduce(operator.add, [effects for effects, _ in taken])
         written, marks = self.text.take() if with_text else (None, [])
         effects.marks += marks
         readings = self.readings.take_around(operation.path if operation else "")
         unstored = waiting.Unstored(effects, readings, written)
-        with self.tasks.shield():
-            committed = await self.tasks.commit(waiting.with_state, rule, unstored, *arguments)
+        committed = await self.tasks.commit_shielded(waiting.with_state, rule, unstored, *arguments)
         for _, confirm in taken:
             confirm(*committed[1:])
         return cast("T", committed[0])

@@ -58,9 +58,8 @@ class Steps:
     async def take(self, operation: Operation, policy: Policy) -> Any:
         ended: list[Callable[[], None]] = []
         try:
-            return await self._recorder.take(
-                operation, functools.partial(self._work, policy, ended)
-            )
+            work = functools.partial(self._work, policy, ended)
+            return await self._recorder.take(operation, work)
         finally:
             self._waits.settle(operation)
             for keep in () if self._port.is_live else ended:  # Its commit may have come too late.
@@ -105,12 +104,8 @@ class Steps:
                 await recorder.commit(operation, waiting.begin, pause)
         finally:
             self._unnoted.pop(operation, None)
-            variables = operation.note.get("variables")
-            if (
-                variables
-                and not operation.branch.origin
-                and recorder.identities.variables(operation) != variables
-            ):
+            variables = not operation.branch.origin and operation.note.get("variables")
+            if variables and recorder.identities.variables(operation) != variables:
                 del operation.note["variables"]  # To change them is the step's effect.
 
     async def _begin(self, operation: Operation, record: Record | None) -> Any:
@@ -158,7 +153,7 @@ class Steps:
         self._recorder.text.begin_attempt(path, branch.after)
         shown = operation.arguments[:1] if operation.kind == "board" else operation.arguments
         port.work_log.begin_step(path, operation.name, outer.within, port.view.head.seq, shown)
-        check = self._check_for(operation)
+        before = self._changeable(operation)
         function = functools.partial(operation.function, *operation.arguments)
         is_plain = not user_code.is_async(function)
         # A plain function's thread goes on even if its task is cancelled.
@@ -186,31 +181,26 @@ class Steps:
                 current_branch.reset(token)
 
         def finish() -> Result:
-            check()
+            self._check_is_unchanged(operation, before)
             ended.append(functools.partial(keep, value))
             return self._result(operation.kind, path, value, invocation)
 
         return finish
 
-    def _check_for(self, operation: Operation) -> Callable[[], None]:
+    def _check_is_unchanged(self, operation: Operation, before: str | None) -> None:
         """A replay skips the step, and with it any change to what the step was given."""
-        identities = self._recorder.identities
+        if before is not None and before != self._changeable(operation):
+            why = (
+                f"An argument of the step {operation.name!r} changed while it ran. A replay skips"
+                " the step, and would miss that. Return the new value instead."
+            )
+            self._recorder.replay.refuse(InvalidRequestError(why, cause="argument_changed"))
+
+    def _changeable(self, operation: Operation) -> str | None:
         if self._recorder.older is not None or operation.kind == "board":
-            return lambda: None
-        given = [each for each in identities.arguments(operation) if not digests.is_fixed(each)]
-        before = given and digests.of(given)
-
-        def check() -> None:
-            if given and digests.of(given) != before:
-                self._recorder.replay.refuse(
-                    InvalidRequestError(
-                        f"An argument of the step {operation.name!r} changed while it ran. A replay"
-                        " skips the step, and would miss that. Return the new value instead.",
-                        cause="argument_changed",
-                    )
-                )
-
-        return check
+            return None
+        given = [each for each in operation.given if not digests.is_fixed(each)]
+        return digests.of(given) if given else None
 
     def _result(self, kind: str, path: str, value: Any, invocation: Invocation) -> Result:
         what, limits = f"The result of step {path}", self._port.kernel.limits

@@ -76,6 +76,8 @@ class Writes:
             self._held[branch] = list(held)
 
     def release(self, but: Branch | None = None) -> None:
+        if not self._held:
+            return
         held = [
             (serial, write, mark or write.mark_at(branch.place))
             for branch in list(self._held)
@@ -112,11 +114,10 @@ class Readings:
     def take_around(self, path: str) -> dict[str, str]:
         """The rows to store with the operation at `path`."""
         rows: dict[str, str] = {}
-        for within in [
-            each for each in self._unsaved if path.startswith(each) and not (each and each == path)
-        ]:
-            for name, state in self._unsaved.pop(within).items():
-                rows |= self._row(name, state)
+        for within in list(self._unsaved):
+            if not within or (path.startswith(within) and path != within):
+                for name, state in self._unsaved.pop(within).items():
+                    rows |= self._row(name, state)
         return rows
 
     def _row(self, name: str, state: State) -> dict[str, str]:

@@ -290,6 +290,8 @@ def with_progress(tx: Transaction, run: StoredRun) -> StoredRun:
 
 def apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
     """Apply all of the effects, or give the reason why none was."""
+    if not (effects.state_changes or effects.alarms or effects.events):
+        return None
     try:
         if effects.alarms:
             alarms.check_room(tx, {name for name, alarm in effects.alarms.items() if alarm})

@@ -38,9 +38,11 @@ def of(value: Any) -> str:
 
 def is_fixed(value: Any) -> bool:
     """Whether it is data that nothing can change."""
+    if isinstance(value, _SCALARS):
+        return True
     if isinstance(value, tuple | frozenset):
         return all(map(is_fixed, value))
-    return isinstance(value, _SCALARS) or (is_frozen(value) and fields_in(value) is not None)
+    return is_frozen(value) and fields_in(value) is not None
 
 
 def is_frozen(value: Any) -> bool:
