@@ -74,7 +74,7 @@ PLANTS = [
     Plant("P12", "method as a tool", "cells/test_with_agents stopped_turn",
           "store_sqlite/values/stored.py", "= self.plan.is_method or ", "= "),
     Plant("P13", "steps side by side", "actors/test_replay side_by_side",
-          f"{WORKFLOWS}/identity.py", '[self.arguments(operation), after]', '[after]'),
+          f"{WORKFLOWS}/identity.py", '[operation.given, after]', '[after]'),
     Plant("P13", "changed arguments", "actors/test_replay changed_code",
           f"{WORKFLOWS}/identity.py", 'recorded.get("arguments") != operation.note.get("arguments")', 'False'),
     Plant("P13", "two tasks alike", "actors/test_replay nothing_tells_apart",

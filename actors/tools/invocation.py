@@ -24,6 +24,8 @@ class Invocation:
     version: int
     effects: Effects = attrs.Factory(Effects)
     is_open: bool = True
+    # The work item that a step last claimed. The same request for another item is another request.
+    claimed: str = ""
     _freezer: Freezer | None = None
     _state: State | None = None
     # The changes of each commit that is on its way, by a rising number.
@@ -86,5 +88,6 @@ class Invocation:
 
     def id_for(self, request: str) -> str:
         """An id for the next such request, which is the same in every attempt."""
+        request += self.claimed
         self._requests[request] = self._requests.get(request, 0) + 1
         return codec.digest(self.key, request, self._requests[request])

@@ -9,10 +9,10 @@ import msgspec
 from cellkeep.actors.api.board import Board, LoserPath, Updated
 from cellkeep.actors.api.operation import BaseOperation
 from cellkeep.actors.bridges.blocking import BlockingBoard
-from cellkeep.actors.workflows.identity import Operation
+from cellkeep.actors.workflows.identity import Operation, variables_of
 from cellkeep.actors.workflows.recorder import Recorder
 from cellkeep.actors.workflows.steps import Policy, Steps
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import codec, digests
 
 
 class RecordedBoard(Board):
@@ -54,7 +54,8 @@ class RecordedBoard(Board):
         async def update(*_: object) -> Updated:
             # A step that runs again derives another value, and must still find its first write.
             branch = self._recorder.branch
-            write_id = branch.invocation.id_for(codec.digest(self.id, key)) if branch else None
+            request = codec.digest(self.id, key, digests.of(variables_of(derive)))
+            write_id = branch.invocation.id_for(request) if branch else None
             board = self._unrecorded(write_id)
             return await board.update_document(
                 key, derive, on_conflict=on_conflict, attempts=attempts
@@ -71,7 +72,16 @@ class RecordedBoard(Board):
             )
 
         async def perform(*_: object) -> Any:
-            return await self._unrecorded()._perform(operation, arguments)
+            answer = await self._unrecorded()._perform(operation, arguments)
+            if (
+                operation.name == "claim"
+                and answer.claim
+                and branch
+                and branch.enclosing
+                and not older
+            ):
+                branch.invocation.claimed = answer.claim.item_id
+            return answer
 
         name = arguments.get("method", f"ctx.board {operation.name}")
         return await self._once(name, arguments, perform, operation.result_type)

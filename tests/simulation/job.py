@@ -56,7 +56,12 @@ class Attempt:
 
     async def step(self, name, function, label, argument=None):
         result = await self.ctx.step(name, function, argument or label)
-        self.checker.returned(self.turn, label, result)
+        self.returned(label, result)
+
+    def returned(self, label, result):
+        # After a deploy, a replay that does nothing may try an added step with a made-up result.
+        if not self.ctx._recorder.replay.is_trial:
+            self.checker.returned(self.turn, label, result)
 
     def note(self, label):
         """An event and a change of state, outside any step."""
@@ -80,7 +85,7 @@ class Attempt:
 
         label, *rest = await self.ctx.step("price", price, stage)
         is_exact = rest == [decimal.Decimal("19.99"), {7: {b"x"}}]
-        self.checker.returned(self.turn, stage, label if is_exact else rest)
+        self.returned(stage, label if is_exact else rest)
 
     async def on_a_board(self, stage):
         """Between steps, where only the run's records keep these from landing again."""
@@ -179,7 +184,7 @@ class Attempt:
         try:
             await self.step("missing", missing, stage)
         except OSError as error:
-            self.checker.returned(self.turn, stage, error.filename)
+            self.returned(stage, error.filename)
             await self.step("fallback", self.charge, f"{stage} fallback")
 
     async def slow(self, stage):

@@ -82,7 +82,7 @@ class WaitingStages:
         result = await self.ctx.step(
             "retried", flaky, stage, retry_if=lambda error: isinstance(error, OSError), **options
         )
-        self.attempt.checker.returned(self.attempt.turn, stage, result)
+        self.attempt.returned(stage, result)
 
     async def call(self, stage, key=None):
         name = random.Random(f"{self.attempt.turn} {stage}").choice(self.cast.tools_for_jobs)

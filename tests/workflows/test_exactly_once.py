@@ -78,6 +78,29 @@ async def test_claims_locks_and_updates_happen_once_through_any_crash(autojump_c
     await crash_everywhere(scenario, [Agent("flow", run=flow)])
 
 
+async def test_a_step_that_runs_again_counts_each_item_that_it_claims_once(autojump_clock):
+    async def flow(ctx, input):
+        board = ctx.board("board")
+
+        async def work():
+            while item := (await board.claim(ttl=30)).claim:
+                await board.update_document("count", lambda count: (count or 0) + 1)
+                await trio.sleep(10)
+                await board.complete_claim(item.item_id, item.fencing_token)
+
+        await ctx.step("work", work)
+
+    async with open_test_runtime([Agent("flow", run=flow)]) as runtime:
+        for name in "abc":
+            await (board := runtime.session("board")).add_work(name)
+        turn = await runtime.session("s").execute("go")
+        await runtime.skip(5)
+        await runtime.crash(down_for=60)
+        assert (await board.claim("another", ttl=1000)).claim.item_id == "a"
+        assert (await turn.result()).error is None
+        assert (await board.read_document("count")).value == 3
+
+
 async def test_no_step_runs_under_a_claim_that_ended_during_an_outage(autojump_clock):
     done = []
 
