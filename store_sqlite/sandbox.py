@@ -114,6 +114,8 @@ class Sandbox:
         self._refusal: str | None = None
         self._own_tables: set[tuple[str]] = set()
         self._allowed_bytes = math.inf
+        # The file's size when `_other_bytes` were last counted, and their number.
+        self._measured = (0, 0)
         # Whether any table has ever had a deferred foreign key on this connection.
         self._may_defer = False
 
@@ -126,11 +128,19 @@ class Sandbox:
         if not self._page_size:
             self._install()
         usual = self._allowed_bytes
-        self._allow(self._limits.cell_bytes * (2 if with_headroom else 1))
+        self._allow(self._limits.cell_bytes * (2 if with_headroom else 1) + self._other_bytes())
         try:
             yield
         finally:
             self._allow(usual)
+
+    def _other_bytes(self) -> int:
+        """What the file holds beside the cell's rows. It takes a scan, so only near the limit."""
+        size = self._db.execute("PRAGMA page_count").fetchone()[0] * self._page_size
+        slack = self._limits.cell_bytes // 16
+        if size > self._limits.cell_bytes - slack and size > self._measured[0] + slack:
+            self._measured = size, max(0, size - _bytes_in_users_tables(self._db))
+        return self._measured[1]
 
     def _allow(self, size: float) -> None:
         self._allowed_bytes = size
@@ -338,3 +348,20 @@ def _objection(action: int, first: str, second: str, schema: str | None) -> str 
     if action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH):
         return "A method cannot attach another file."
     return "A method cannot make anything TEMP, since that would vanish when the session sleeps."
+
+
+def _bytes_in_users_tables(db: sqlite3.Connection) -> int:
+    """A virtual table keeps its rows in ordinary ones."""
+    query = """SELECT t.name, c.name FROM sqlite_master AS t, pragma_table_info(t.name) AS c
+        WHERE t.type = 'table' AND t.rootpage AND t.name NOT GLOB '_ck_*'"""
+    total = 0.0
+    for table, rows in itertools.groupby(db.execute(query).fetchall(), lambda row: row[0]):
+        sizes = ", ".join(f"total(length(CAST({quoted(name)} AS BLOB)))" for _, name in rows)
+        total += sum(db.execute(f"SELECT count(*) * 8, {sizes} FROM {quoted(table)}").fetchone())
+    return int(total)
+
+
+def quoted(name: str) -> str:
+    from sqlite_utils.db import quote_identifier  # Late, as in `schema.migrate`.
+
+    return quote_identifier(name)

@@ -39,7 +39,8 @@ class Environment:
 
     limits: Limits
     agents: tuple[str, ...]
-    hooked_agents: frozenset[str]
+    # Each agent and status for which there is a hook.
+    hooks: frozenset[tuple[str, str]]
     new_id: Callable[[], str]
     replicated: bool = False
     cells: Mapping[str, CellCode] = attrs.Factory(dict)
@@ -70,6 +71,7 @@ class Caller:
     # What the back end signed into the token.
     claims: dict[str, Any] | None = None
     traceparent: str | None = None
+    may_approve: bool = True
 
     @property
     def has_session_token(self) -> bool:
@@ -111,7 +113,7 @@ class Transaction(msgspec.Struct):
     # Whether an earlier request of this batch changed anything.
     wrote: bool = False
     events: list[NumberedEvent] = msgspec.field(default_factory=list)
-    # Runs that closed here, by agent, for the closing hooks.
+    # The hooks to call after the commit: an agent, and what its hook is given.
     closed: list[tuple[str, TurnResult]] = msgspec.field(default_factory=list)
     # Artifacts' bytes by hash, to be made durable before the commit.
     blobs: list[tuple[str, bytes | Path]] = msgspec.field(default_factory=list)

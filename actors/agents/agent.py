@@ -25,7 +25,10 @@ Hook = Callable[[TurnResult], object]
 
 @attrs.frozen(kw_only=True)
 class Hooks:
-    """At most one fires per run, after its closing commit. Each may be plain or async."""
+    """One is called after a run's closing commit. Each may be plain or async.
+
+    A hook that raises or is cut off is called again, so use `result.run_id` as its idempotency key.
+    """
 
     on_complete: Hook | None = None
     on_fail: Hook | None = None

@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Awaitable, Callable
 
-from cellkeep.actors import logs
-from cellkeep.actors.agents.agent import Agent, Hooks, OwnDriver
+from cellkeep.actors.agents.agent import Agent, Hook, OwnDriver
 from cellkeep.actors.agents.loop import run_loop
 from cellkeep.actors.agents.toolbox import gather_tools
 from cellkeep.actors.bridges import user_code
@@ -33,9 +32,13 @@ def driver_for(agent: Agent) -> Driver:
         with user_code.contained():
             await work(port)
 
-    on_closed = None if agent.hooks is None else functools.partial(_fire_hook, agent.hooks)
+    hooks = {
+        status: functools.partial(_call_hook, name, hook)
+        for status, name in _HOOK_BY_STATUS.items()
+        if (hook := getattr(agent.hooks, name, None)) is not None
+    }
     on_input = hooks_for("on_input", agent.middleware)
-    return Driver(drive, on_closed, functools.partial(screen, on_input) if on_input else None)
+    return Driver(drive, hooks, functools.partial(screen, on_input) if on_input else None)
 
 
 def _work_of(agent: Agent) -> Callable[[Port], Awaitable[None]]:
@@ -49,10 +52,5 @@ def _work_of(agent: Agent) -> Callable[[Port], Awaitable[None]]:
     return functools.partial(run_loop, agent, resolve_model(agent.model))
 
 
-async def _fire_hook(hooks: Hooks, kernel: Kernel, result: TurnResult) -> None:
-    name = _HOOK_BY_STATUS[result.status]
-    if (hook := getattr(hooks, name)) is not None:
-        try:
-            await user_code.call(kernel, result.session_id, name, functools.partial(hook, result))
-        except Exception:
-            logs.about(result.session_id, result.run_id).exception("The hook %s raised.", name)
+async def _call_hook(name: str, hook: Hook, kernel: Kernel, result: TurnResult) -> None:
+    await user_code.call(kernel, result.session_id, name, functools.partial(hook, result))

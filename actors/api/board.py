@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import attrs
 
+from cellkeep.actors import logs
 from cellkeep.actors.api.backends import Calls
 from cellkeep.actors.api.operation import Awaiting, BaseOperation
 from cellkeep.actors.api.operations import BoardOperations
@@ -21,7 +22,6 @@ from cellkeep.store_sqlite.values.errors import (
     FencingTokenMismatchError,
     InvalidRequestError,
     StaleStateError,
-    describe,
 )
 from cellkeep.store_sqlite.values.session_ids import check_session_id
 
@@ -136,7 +136,9 @@ class Board(BoardOperations, Awaiting):
         await self.complete_claim(item.item_id, item.fencing_token or 0)
 
     async def _give_back(self, item: WorkItem, error: BaseException) -> None:
-        reason = codec.repair(describe(error))[:1000] if isinstance(error, Exception) else None
+        reason, what = None, f"The work on {item.item_id!r}, in claim {item.fencing_token},"
+        if isinstance(error, Exception):
+            reason = logs.for_everyone(error, what, logs.about(self.id))[:1000]
         await self.release_claim(item.item_id, item.fencing_token or 0, error=reason)
 
     async def _perform(self, operation: BaseOperation, arguments: dict[str, Any]) -> Any:

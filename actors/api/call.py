@@ -37,7 +37,7 @@ class Call(msgspec.Struct, frozen=True):
             raise OverloadedError("The server is shutting down. Try again.", cause="shutting_down")
 
         def as_caller(tx: Transaction) -> R:
-            if tx.head.deleting and not lane.deletes:
+            if tx.head.deleting and not (lane.deletes or lane is Lane.DELIVERY):
                 raise OverloadedError("The session is being deleted. Try again.", cause="deleting")
             if self.caller.run_session == self.session_id:
                 fence(tx.run, self.caller.run_id or "")

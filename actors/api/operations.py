@@ -20,6 +20,7 @@ from cellkeep.store_sqlite.rules import (
     labels,
     model_calls,
     reads,
+    redelivery,
     signals,
     state,
     stops,
@@ -102,6 +103,9 @@ class Operations(BoardOperations):
     compare_and_set_status = Operation(state.compare_and_set_status, Policy("admin"))
     set_alarm = Operation(alarms.set_alarm, Policy("state", takes_input=True))
     cancel_alarm = Operation(alarms.cancel_alarm, Policy("state"))
+    deliveries = Operation(redelivery.deliveries, Policy("admin", only_reads=True))
+    retry_delivery = Operation(redelivery.retry_delivery, Policy("admin", Lane.DELIVERY))
+    drop_delivery = Operation(redelivery.drop_delivery, Policy("admin", Lane.DELIVERY))
     set_labels = Operation(labels.set_labels, Policy("admin", repeatable=True))
     fork = Operation(procedures.fork, Policy("admin"))
     delete = Operation(

@@ -45,6 +45,19 @@ async def present(call: Call, cell: str | None) -> AsyncIterator[Connection]:
             await _disconnect(call, socket)
 
 
+async def check_is_welcome(call: Call) -> None:
+    """A cell that would refuse a token's socket refuses its requests over HTTP too."""
+    kernel, caller = call.kernel, call.caller
+    if any(each.on_connect for each in kernel.cells.values()):
+        socket = Socket(Connection(kernel.platform.new_id(), caller.subject), claims=caller.claims)
+
+        def check(tx: Transaction) -> None:
+            tx.caller = caller
+            sockets.check(tx, socket, caller.cell)
+
+        await kernel.ask(call.session_id, check, Lane.REQUEST)
+
+
 async def _connect(call: Call, socket: Socket, cell: str | None) -> None:
     def connect(tx: Transaction) -> None:
         tx.caller = call.caller

@@ -41,11 +41,11 @@ async def contained(function: Callable[[], Awaitable[T]]) -> T:
     try:
         return await function()
     except SystemExit as error:
-        raise RuntimeError(f"The function called exit({error.code!r}).") from None
+        raise RuntimeError(f"The function called exit({error.code!r}).") from error
     except (KeyboardInterrupt, GeneratorExit) as error:
         if threading.current_thread() is threading.main_thread():
             raise  # On the embedding program's loop, it may be a real Ctrl-C.
-        raise RuntimeError(f"The function raised {error!r}.") from None
+        raise RuntimeError(f"The function raised {error!r}.") from error
 
 
 @contextlib.asynccontextmanager

@@ -85,7 +85,13 @@ class CellContext:
     def emit(self, name: str, data: Any = None) -> None:
         """Store a `custom` event. Subscribers get it after the commit, or when they catch up."""
         origin, (name, data) = self._frame.origin, self._event(name, data)
-        event = CustomEvent(run_id=origin.run_id, name=name, data=data, call_id=origin.call_id)
+        event = CustomEvent(
+            run_id=origin.run_id,
+            name=name,
+            data=data,
+            call_id=origin.call_id,
+            cell=self._frame.cell,
+        )
         self._frame.apply(lambda tx: tx.emit(event))
 
     def broadcast(self, name: str, data: Any = None) -> None:
@@ -130,7 +136,7 @@ class CellContext:
 
         def store(tx: Transaction) -> None:
             alarms.check_room(tx, {alarm.name})
-            alarms.store(tx, alarm, self._frame.origin.run_id)
+            alarms.put(tx, alarm, self._frame.origin.run_id)
 
         self._frame.apply(store)
 

@@ -9,7 +9,7 @@ Apart from `write`, everything here runs on the trio loop. Other threads use `Li
 
 import collections
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -17,6 +17,7 @@ import msgspec
 
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.past import Origin, Past, origin_of
+from cellkeep.actors.middleware import budget
 from cellkeep.actors.models.model import ToolSpec, read_arguments
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.tools.invoking import json_by_any_means
@@ -46,6 +47,8 @@ class Request:
     instructions: str
     tools: Sequence[ToolSpec]
     message_count: int
+    # Gives about how many characters it has.
+    size: Callable[[], int]
 
 
 @attrs.define(eq=False)
@@ -96,10 +99,12 @@ class Mirror:
         draft.message_id = platform.new_id()
         notes = CallNotes(platform.now, draft.message_id if is_shown else None, None)
         notes.instructions, notes.tools = codec.repair(request.instructions), request.tools
-        notes.sent = Sent((), 0, added=request.message_count)
+        notes.sent, notes.input_size = Sent((), 0, added=request.message_count), request.size
         notes.trying(codec.repair(request.model), request.provider, {})
         self._port.model_calls.append(notes)
         draft.notes = notes
+        if self._port.run.parent is not None:
+            self._link.post(budget.check_ancestors, self._port)
 
     def write(self, draft: Draft, text: str, is_reasoning: bool) -> None:
         """From any thread. Pieces that come while the trio loop is busy are shown as one."""
@@ -117,7 +122,7 @@ class Mirror:
             if draft is self._floor:
                 self._show(draft, text, ReasoningDelta if is_reasoning else TextDelta)
         if pieces and draft.notes is not None:
-            draft.notes.note_output()
+            draft.notes.note_output(sum(len(text) for _, text in pieces))
         if pieces and draft is not self._floor and draft not in self._waiting:
             self._waiting.append(draft)
             self._pass_the_floor()

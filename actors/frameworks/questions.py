@@ -26,6 +26,8 @@ class Questions:
         # A turn may have failed because of an answer, so a retry asks again.
         self.has_used_its_answers = link.port.run.entry == "retry"
         self._unasked: dict[str, tuple[Kind, Said | None]] = {}
+        # The keys of the client tools that only an approver may answer.
+        self.guarded: set[str] = set()
 
     def about_call(self, key: str, kind: Kind, name: str, arguments: Any) -> CallEnding | None:
         """`key` is that of a call in the transcript."""
@@ -59,4 +61,4 @@ class Questions:
         for key, (kind, said) in self._unasked.items():
             if said is not None:
                 self._mirror.say(said)
-            self._link.stage(mirroring.ask, key, kind)
+            self._link.stage(mirroring.ask, key, kind, key in self.guarded)

@@ -58,6 +58,7 @@ def from_langgraph(
     context: Any = None,
     input: Callable[[str], Any] | None = None,
     output: Callable[[Any], Any] | None = None,
+    users_answer_interrupts: bool = False,
     on_crash: OnCrash | Mapping[str, OnCrash] = "report",
     middleware: Iterable[object] = (),
     hooks: Hooks | None = None,
@@ -70,6 +71,8 @@ def from_langgraph(
     input: a function from the turn's text to the graph's input. A graph whose state has
         `messages` needs none.
     output: a function from the graph's final state to the turn's `output`.
+    users_answer_interrupts: whether a token without the scope "approve" may give the `result` of
+        an `interrupt()`. Set it only if no such question guards an action.
     on_crash, middleware: as for `from_pydantic_ai`.
 
     Raises `InvalidRequestError` if LangGraph is missing or its version is not supported.
@@ -78,7 +81,9 @@ def from_langgraph(
     from cellkeep.actors.frameworks.langgraph.graph_run import GraphRun
     from cellkeep.actors.frameworks.langgraph.settings import Settings
 
-    settings = Settings(graph, context, input, output, CrashPolicy(on_crash))
+    settings = Settings(
+        graph, context, input, output, CrashPolicy(on_crash), users_answer_interrupts
+    )
     run = functools.partial(GraphRun, settings)
     return _as_agent(run, name or graph.name, description, middleware, hooks)
 

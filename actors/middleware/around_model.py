@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import trio
 from msgspec.structs import replace
 
+from cellkeep.actors.middleware import budget
 from cellkeep.actors.middleware.context import MiddlewareContext
 from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook, hooks_for
 from cellkeep.actors.models.calls import Answer, ModelCall, ModelStep, why_unfinished
@@ -21,6 +23,7 @@ from cellkeep.store_sqlite.values.records import Message
 
 async def call_model(port: Port, call: ModelCall) -> tuple[Answer, frozenset[str] | None]:
     """Give the answer and, if middleware had a say in them, the names of the tools on offer."""
+    await budget.check_ancestors(port)
     step = await ModelStep.prepare(port, call)
     if not (hooks := hooks_for("around_model", port.middleware)):
         return await step.ask(step.request, port.preview), None
@@ -40,6 +43,7 @@ class _Chain:
         self._innermost_request = step.request
         # Only the newest streaming call may write, or two replies would be joined.
         self._streaming: object = None
+        self._dry_run: trio.CancelScope | None = None
 
     async def run(self) -> tuple[Answer, frozenset[str]]:
         message = await self._pass_on(0, self._step.request, True)
@@ -63,12 +67,17 @@ class _Chain:
     async def _pass_on(self, index: int, request: ModelRequest, may_stream: bool) -> Message:
         self._innermost_request = request
         if index == len(self._hooks):
+            if self._dry_run is not None:
+                self._dry_run.cancel()
+                await trio.lowlevel.checkpoint()
             return await self._ask(request, may_stream)
-        port, hook = self._port, self._hooks[index]
+        port, hook, has_passed_on = self._port, self._hooks[index], False
         timer = Timer(port.kernel.limits.middleware_seconds)
 
         async def call_next(changed: ModelRequest, *, stream: bool = True) -> Message:
+            nonlocal has_passed_on
             self._check(changed)
+            has_passed_on = True
             with timer.paused():
                 return await self._pass_on(index + 1, changed, may_stream and stream)
 
@@ -85,7 +94,18 @@ class _Chain:
             codec.checked(codec.repair(message), "Its message", port.kernel.limits.json_depth)
         except InvalidRequestError as error:
             raise hook.failure(f"returned what cannot be stored. {error}") from None
+        if message.tool_calls and not has_passed_on:
+            await self._find_the_tools(index + 1, request)
         return message
+
+    async def _find_the_tools(self, index: int, request: ModelRequest) -> None:
+        """A cache must not get round a filter behind it, so the rest runs up to the model."""
+        outer, self._dry_run = self._dry_run, trio.CancelScope()
+        try:
+            with self._dry_run:
+                await self._pass_on(index, request, False)
+        finally:
+            self._dry_run = outer
 
     def _check(self, request: Any) -> None:
         if not isinstance(request, ModelRequest):

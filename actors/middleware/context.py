@@ -92,17 +92,10 @@ class MiddlewareContext(_Context):
         return self._port.view.state.value()
 
     async def usage(self, per: Literal["turn", "session"] = "turn") -> Usage:
-        """The tokens spent so far, with those of sub-agents that have finished."""
+        """The tokens spent so far, with those of sub-agents."""
         if per not in ("turn", "session"):
             raise InvalidRequestError(f"per is 'turn' or 'session', not {per!r}.")
-        port = self._port
-        if per not in port.earlier_usage:
-            port.earlier_usage[per] = await port.read(
-                lambda tx: runs.usage_of_other_runs(tx, port.run, of_its_turn=per == "turn")
-            )
-        run = port.check_fence()
-        stored = port.earlier_usage[per] + run.usage + run.child_usage
-        return sum((call.usage for call in port.model_calls), stored)
+        return await spent_by(self._port, per)
 
     async def remember(self, key: str, value: Any) -> None:
         """Store JSON under `key` now. A rewind past this point brings the old value back."""
@@ -128,6 +121,16 @@ class MiddlewareContext(_Context):
             message = await super()._ask(model, request, reply)
             record.end(message.finish_reason)
         return message
+
+
+async def spent_by(port: Port, per: str) -> Usage:
+    if per not in port.earlier_usage:
+        port.earlier_usage[per] = await port.read(
+            lambda tx: runs.usage_of_other_runs(tx, port.run, of_its_turn=per == "turn")
+        )
+    run = port.check_fence()
+    stored = port.earlier_usage[per] + run.usage + run.child_usage
+    return sum((call.spent for call in port.model_calls), stored)
 
 
 def _between(after: str | None, before: str | None, limit: int, tx: Transaction) -> list[Message]:

@@ -10,6 +10,7 @@ import trio
 from cellkeep.actors import logs
 from cellkeep.actors.models.model import Model, ModelRequest, Reply
 from cellkeep.actors.models.repairs import is_about_history, may_be_about_history
+from cellkeep.actors.models.window import text_size
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.values import codec
@@ -59,6 +60,7 @@ async def ask_patiently(
 async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelError | None:
     if (notes := reply._notes) is not None:
         notes.instructions, notes.tools = request.instructions, request.tools
+        notes.input_size = lambda: len(request.instructions) + sum(map(text_size, request.messages))
         notes.trying(
             name_of(model),
             getattr(model, "_recorded_provider", type(model).__name__),

@@ -66,7 +66,14 @@ class ModelStep:
     def __init__(self, port: Port, call: ModelCall, window: Window, instructions: str) -> None:
         self._port, self._call, self._window = port, call, window
         identity = _identity(port.run.agent, call.model, window.bounds)
-        self._carried = omissions.carried_over(port.check_fence().omissions, identity, window)
+        run = port.check_fence()
+        self._carried = omissions.carried_over(run.omissions, identity, window)
+        self._guess: Omissions | None = None
+        if self._carried.is_a_guess and not run.steps:
+            self._guess, self._carried = (
+                self._carried,
+                omissions.carried_over(None, identity, window),
+            )
         self.all_tools = call.tools
         self.message_id = port.kernel.platform.new_id()
         messages = window.messages[max(0, self._carried.messages_before - window.start) :]
@@ -98,6 +105,10 @@ class ModelStep:
         shown = Shown(self._window, self._carried, self.request.messages, request.messages)
         window, before = shown.window, shown.omissions
         sent, repairs, refusals = before, None, []
+        guess = (
+            self._guess
+            and Shown(self._window, self._guess, self.request.messages, request.messages).omissions
+        )
         request, reply = _asking_for_output(request), Reply(port.run.id, self.message_id, show)
         with recorded(port, reply) as notes:
             while True:
@@ -114,7 +125,9 @@ class ModelStep:
                 refusal = unfinished if unfinished and unfinished.cause != "length" else error
                 if refusal is None:
                     break
-                repairs = repairs or Repairs(window, before, is_retry=port.run.entry == "retry")
+                repairs = repairs or Repairs(
+                    window, before, guess, is_retry=port.run.entry == "retry"
+                )
                 if not repairs.after(refusal):
                     if error is None:
                         break
@@ -126,7 +139,7 @@ class ModelStep:
                 sent = repairs.omissions
             notes.end(message.finish_reason)
         repair = None
-        if sent != before:
+        if sent not in (before, guess):
             left_out = omissions.difference(window, before, sent)
             repair = RequestRepaired(
                 run_id=port.run.id,
@@ -136,6 +149,8 @@ class ModelStep:
             )
         # What did not help is not left out again.
         kept = shown.to_carry_over(sent if refusal is None else before)
+        if repairs and repairs.has_guessed and kept != self._carried:
+            kept = attrs.evolve(kept, is_a_guess=True)
         return Answer(Written(message, self._worth_storing(kept), repair, True), unfinished)
 
     def _needed(

@@ -140,7 +140,7 @@ class Reply:
 
     async def tool_call(self, name: str, arguments: Any = None, *, id: str | None = None) -> None:
         """Add a whole call. `arguments` is an object, or JSON text as the model wrote it."""
-        self._note_output()
+        self._note_output(len(arguments) if isinstance(arguments, str) else 0)
         self._calls.append(
             ToolCall(
                 id=codec.repair(id or ""),
@@ -179,6 +179,7 @@ class Reply:
             text = text if text.isascii() else codec.repair(text)
             self._show(kind(run_id=self._run_id, message_id=self._message_id, text=text))
             self._open_part(kind is ReasoningDelta).chunks.append(text)
+            self._note_output(len(text))
         self._deltas += 1
         if self._deltas % _DELTAS_PER_YIELD == 0 and trio.lowlevel.in_trio_task():
             await trio.lowlevel.checkpoint()
@@ -187,12 +188,11 @@ class Reply:
         last = self._parts[-1] if self._parts else None
         if last is None or last.is_reasoning != is_reasoning or last.signature is not None:
             self._parts.append(last := _OpenPart(is_reasoning))
-            self._note_output()
         return last
 
-    def _note_output(self) -> None:
+    def _note_output(self, size: int) -> None:
         if self._notes is not None:
-            self._notes.note_output()
+            self._notes.note_output(size)
 
     def _take_back(self) -> None:
         if self._parts:

@@ -6,7 +6,8 @@ stands. Only the omissions of the request that is answered are kept.
 
 A refusal that names no known cause may have nothing to do with the history. So the same request
 goes once more before anything is left out. Whole exchanges go only if the turn before got no
-answer either, since then the session may be jammed.
+answer either, since then the session may be jammed. What is left out so is a guess. Each later
+turn sends the whole history first, and goes straight back to the guess if that is refused again.
 """
 
 import itertools
@@ -64,8 +65,12 @@ class _Piece:
 class Repairs:
     """The repairs of one model call."""
 
-    def __init__(self, window: Window, omissions: Omissions, *, is_retry: bool) -> None:
+    def __init__(
+        self, window: Window, omissions: Omissions, guess: Omissions | None, *, is_retry: bool
+    ) -> None:
         self.omissions = omissions
+        self.has_guessed = False
+        self._guess = guess
         self._window = window
         self._tried = [omissions]
         self._cause: str | None = None
@@ -82,6 +87,12 @@ class Repairs:
     def after(self, error: ModelError) -> bool:
         """Move `omissions` on to the next thing to try, if there is one."""
         cause = error.cause if is_about_history(error) or error.cause == "refusal" else "unlikely"
+        if cause not in (*_REMEDIES, "refusal"):
+            self.has_guessed = True
+            if self._guess is not None and self._guess not in self._tried:
+                self._tried.append(self._guess)
+                self.omissions, self._cause = self._guess, None
+                return True
         if cause != self._cause:
             self._cause, self._ladder = cause, self._ladder_for(cause, self.omissions)
         untried = next((each for each in self._ladder if each not in self._tried), None)

@@ -39,9 +39,9 @@ class Log(Observer):
 
     def run_raised(self, session_id: str, run_id: str, error: BaseException) -> None:
         if isinstance(error, CellkeepError):
-            about(session_id, run_id).warning("The run failed: %s", error)
+            about(session_id, run_id).warning("The run %s failed: %s", run_id, error)
         else:
-            about(session_id, run_id).error("The run raised.", exc_info=error)
+            about(session_id, run_id).error("The run %s raised.", run_id, exc_info=error)
 
     def run_lacks_driver(self, session_id: str, run: Run) -> None:
         message = "A run waits for the agent %r, which is not registered."

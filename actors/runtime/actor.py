@@ -161,8 +161,10 @@ class Actor:
         if self._state is State.UNOPENED:
             await self._open()
         await self._transact(self.mailbox.take_batch())
-        if self.view.head.deleting and not self.view.owes_letters:
+        if self.view.can_be_removed:
             await self._remove()
+        elif self._deleters and not self.view.owes_letters:
+            self.release_deleters()
 
     async def _open(self) -> None:
         await self._platform.in_storage_thread(self._file.open)
@@ -245,8 +247,7 @@ class Actor:
         if batch.wrote and self._task is not None:
             self._task.note_change()
         for name, result in batch.closed:
-            if on_closed := around.drivers[name].on_closed:
-                around.tasks.start_work(on_closed, around.kernel, result)
+            around.hooks.start(name, result)
         if self.view.owes_letters and (self.view.head.deleting or not around.is_passive):
             self._courier.start(self)
 

@@ -9,7 +9,14 @@ import attrs
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.store_sqlite.values.model_calls import CallFacts, ModelAttempt, NewModelCall, Sent
-from cellkeep.store_sqlite.values.records import NO_USAGE, FinishReason, Usage, failure_of
+from cellkeep.store_sqlite.values.records import (
+    NO_USAGE,
+    FinishReason,
+    Usage,
+    estimated,
+    failure_of,
+    tokens_in,
+)
 
 _NEWEST_ATTEMPTS = 50
 _ERROR_CHARS = 1000
@@ -34,6 +41,10 @@ class CallNotes:
         self._first_token: float | None = None
         self._failures: list[ModelAttempt] = []
         self._finish_reason: FinishReason | None = None
+        # Gives the request's size in characters. It is called only if an attempt is cut off.
+        self.input_size: Callable[[], int] = int
+        self._output_size = 0
+        self._usage_before = self._estimate = NO_USAGE
 
     @property
     def is_over(self) -> bool:
@@ -42,14 +53,30 @@ class CallNotes:
     def trying(self, model: str, provider: str, settings: dict[str, Any]) -> None:
         self._model, self._provider, self._settings = model, provider, settings
         self._attempt_began, self._first_token = self._now(), None
+        self._output_size, self._usage_before = 0, self.usage
 
-    def note_output(self) -> None:
+    @property
+    def spent(self) -> Usage:
+        """An attempt that is under way is paid for, whether or not it will ever report."""
+        is_cut_off = self._attempt_began is not None and self._finish_reason is None
+        return self.usage + self._estimate + (self._unreported() if is_cut_off else NO_USAGE)
+
+    def _unreported(self) -> Usage:
+        usage, before = self.usage, self._usage_before
+        input = 0 if usage.input_tokens > before.input_tokens else tokens_in(self.input_size())
+        output = tokens_in(self._output_size) - (usage.output_tokens - before.output_tokens)
+        return estimated(input, max(0, output))
+
+    def note_output(self, size: int) -> None:
+        self._output_size += size
         if self._first_token is None and self._attempt_began is not None:
             self._first_token = round(self._now() - self._attempt_began, 3)
 
     def failed(self, error: CellkeepError) -> None:
         """It does nothing if the failure is noted already, as a `Fallback`'s are."""
         if (attempt := self._open_attempt(self._now())) is not None:
+            if self._output_size:  # A refusal costs nothing, but a stream that breaks does.
+                self._estimate += self._unreported()
             failure = failure_of(error)
             failure = attrs.evolve(failure, message=failure.message[:_ERROR_CHARS])
             self._failures.append(attrs.evolve(attempt, error=failure))
@@ -67,7 +94,7 @@ class CallNotes:
             round(self._started_at, 3),
             round(now - self._started_at, 3),
             self._first_token,
-            _counts(self.usage),
+            _counts(self.spent),
             self._finish_reason,
             self.sent,
             (*self._failures, last) if last else tuple(self._failures),

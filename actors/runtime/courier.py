@@ -123,7 +123,10 @@ class _Round:
     async def _deliver(self, bundle: Bundle, ended: trio.Event) -> None:
         try:
             received = await self._hand_over(bundle)
-            if not received.count:
+            if not (received.count or received.failure):
+                await self._actor.mailbox.put(
+                    lambda tx: sends.hold_again(tx, min(bundle))
+                ).outcome()
                 raise OverloadedError(f"{bundle[min(bundle)].to!r} cannot take the call yet.")
             await self._actor.mailbox.put(lambda tx: _settle(tx, bundle, received)).outcome()
         except Exception as error:
@@ -156,8 +159,9 @@ class _Round:
 
 
 def _settle(tx: Transaction, bundle: Bundle, received: Received) -> None:
-    numbers = list(bundle)[: received.count]
-    for number in numbers:
-        outbox.acknowledge(tx, number)
+    if (letter := bundle[min(bundle)]).kind == "send":
+        sends.settle(tx, bundle, received)
+        return
+    outbox.acknowledge(tx, min(bundle))
     if received.refusal is not None:
-        letters.bounce(tx, bundle[numbers[-1]], received.refusal)
+        letters.bounce(tx, letter, received.refusal)

@@ -18,6 +18,7 @@ class FencedStream(Stream):
         super().__init__()
         self.session_id = session_id
         self.run: StoredRun | None = None
+        self.has_had_an_agent = False
         self.parent: FencedStream | None = None
         # The open websockets. It is replaced, never changed, since methods read it in a thread.
         self.sockets: tuple[Socket, ...] = ()
@@ -33,6 +34,7 @@ class FencedStream(Stream):
     ) -> None:
         """Publish what is now durable, then the held previews that the fence still allows."""
         self.run, self._children = view.run, view.children
+        self.has_had_an_agent |= view.head.agent is not None
         self.move_to(view.head.epoch, view.head.seq - len(events))
         held, self._held = self._held or (), None
         if events or broadcasts:

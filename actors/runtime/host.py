@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from cellkeep.actors.runtime.fenced_stream import FencedStream
+from cellkeep.actors.runtime.hook_calls import HookCalls
 from cellkeep.actors.runtime.mailbox import Lane, closed_error
 from cellkeep.actors.runtime.observer import Observer, all_of
 from cellkeep.actors.runtime.platform import Platform, frequent_thread_switches
@@ -66,7 +67,9 @@ class Host:
         self.wake_index = WakeIndex(self.index, folder)
         # A stream lasts while its session is awake, or has a subscriber.
         self.streams = weakref.WeakValueDictionary[str, FencedStream]()
-        hooked = frozenset(name for name, driver in drivers.items() if driver.on_closed)
+        hooked = frozenset(
+            (name, status) for name, each in drivers.items() for status in each.hooks
+        )
         replicated = os.path.exists(folder.replicated_mark)
         screens = {n: functools.partial(d.screen, self) for n, d in drivers.items() if d.screen}
         self.screener = Screener(screens, platform, self.services, limits.mailbox)
@@ -85,6 +88,7 @@ class Host:
             kernel=self,
             drivers=drivers,
             tasks=tasks,
+            hooks=HookCalls(self, drivers, tasks),
             scheduler=Scheduler(platform, self._wake, observer),
             wake_index=self.wake_index,
             observer=observer,

@@ -30,6 +30,8 @@ class Lane(enum.Enum):
     DELETE = enum.auto()
     # A deletion that has a condition, and so always needs its rule to run.
     DELETE_IF_IDLE = enum.auto()
+    # A session that is being deleted takes it, since a parked send may be holding that up.
+    DELIVERY = enum.auto()
     # For runs, couriers and subscribers, which bound themselves. A subscriber's read may wake a
     # session when the pool is full.
     UNBOUNDED = enum.auto()

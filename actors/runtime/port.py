@@ -10,7 +10,7 @@ find its place from what it has committed.
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import attrs
@@ -195,12 +195,12 @@ class Port:
 class Driver:
     """`drive` does one run's work.
 
-    `on_closed` gets a task of its own after each commit that ends or suspends such a run.
+    `hooks` are by status. One is called after the commit that ends or suspends such a run.
     `screen` sees each input for it, and gives the messages to store.
     """
 
     drive: Callable[[Port], Awaitable[None]]
-    on_closed: Callable[[Kernel, TurnResult], Awaitable[None]] | None = None
+    hooks: Mapping[str, Callable[[Kernel, TurnResult], Awaitable[None]]] = attrs.Factory(dict)
     screen: Callable[[Kernel, NewInput], Awaitable[tuple[Message, ...]]] | None = None
 
 

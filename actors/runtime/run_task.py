@@ -10,7 +10,7 @@ from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.actors.runtime.port import Driver, Port
 from cellkeep.actors.runtime.surroundings import Surroundings
 from cellkeep.store_sqlite.rules import letters, recovery, steps, stops
-from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, describe, first_in
+from cellkeep.store_sqlite.values.errors import CellkeepError, first_in
 from cellkeep.store_sqlite.values.records import failure_of
 from cellkeep.store_sqlite.values.stored import Draft, Parent, StoredRun
 
@@ -68,7 +68,8 @@ class RunTask:
         """Ask each ancestor whether it still waits, and link the streams on the way up."""
         kernel, stream = self._around.kernel, self._actor.stream
         while parent is not None:
-            stream.parent = kernel.stream(parent.session_id)
+            above = kernel.stream(parent.session_id)
+            stream.parent = None if parent.is_wrapped else above
             question = functools.partial(letters.awaits, call_id=parent.call_id)
             try:
                 wanted, parent = await kernel.ask(
@@ -81,7 +82,7 @@ class RunTask:
                 continue
             if not wanted:
                 return False
-            stream = stream.parent
+            stream = above
         return True
 
     async def _count_attempt(self) -> None:
@@ -105,8 +106,6 @@ class RunTask:
             return  # It lost the session, or its file; neither is a failure of the run.
         self._around.observer.run_raised(self._actor.session_id, self.run.id, error)
         self._port.work_log.failed("run", self.run.id, error)
-        if not isinstance(error, CellkeepError):
-            error = RunFailedError(describe(error), cause="exception")
         try:
             await self._port.commit(steps.fail, failure_of(error))
         except Exception:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import attrs
 
+from cellkeep.actors.runtime.hook_calls import HookCalls
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.runtime.port import Driver
@@ -18,6 +19,7 @@ class Surroundings:
     kernel: Kernel
     drivers: Mapping[str, Driver]
     tasks: Tasks
+    hooks: HookCalls
     scheduler: Scheduler
     wake_index: WakeIndex
     observer: Observer

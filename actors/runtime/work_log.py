@@ -19,9 +19,10 @@ class WorkLog:
     def begin_step(
         self, path: str, name: str, within: str, seq: int, arguments: tuple[Any, ...]
     ) -> None:
-        began = round(self._now(), 3)
+        """An argument may be a secret, so only its type is kept."""
+        began, types = round(self._now(), 3), ", ".join([type(each).__name__ for each in arguments])
         self._open[path] = WorkNote(
-            "step", name, began, path=path, within=within, seq=seq, input=excerpt(*arguments)
+            "step", name, began, path=path, within=within, seq=seq, input=types[:2000]
         )
 
     def end_step(

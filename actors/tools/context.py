@@ -132,8 +132,8 @@ class ToolContext:
 
     def cancel_alarm(self, name: str) -> OptionalAwait:
         """Remove an alarm of this session, with this call's result."""
-        gone = {codec.repair(str(name)): None}
-        self._write(name, lambda invocation, _: invocation.effects.alarms.update(gone))
+        gone = codec.repair(str(name))
+        self._write(name, lambda invocation, _: invocation.effects.cancel_alarm(gone))
         return OptionalAwait()
 
     def emit(self, name: str, data: Any = None) -> OptionalAwait:

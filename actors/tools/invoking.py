@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 
+from cellkeep.actors import logs
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.context import ToolContext
@@ -17,7 +18,6 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.board.artifacts import EncodedResult, check_size
 from cellkeep.store_sqlite.values import codec, user_values
 from cellkeep.store_sqlite.values.board_records import Artifact
-from cellkeep.store_sqlite.values.errors import describe
 from cellkeep.store_sqlite.values.records import Outcome
 from cellkeep.store_sqlite.values.stored import OpenCall
 
@@ -60,7 +60,7 @@ async def invoke(
         if not timer.cancel_called:
             port.work_log.failed("tool", call.id, error)
             is_async = bound is not None and user_code.is_async(bound.function)
-            return "error", _complaint(port, tool.name, error, is_async)
+            return "error", _complaint(port, call, error, is_async)
     finally:
         invocation.is_open = False
     assert bound is not None
@@ -77,13 +77,12 @@ def _exact(port: Port, tool: Tool, result: Any) -> tuple[str, Any] | None:
     return None if exact is None else (codec.digest(plain), exact)
 
 
-def _complaint(port: Port, name: str, error: Exception, is_async: bool) -> str:
-    port.log.debug("The tool %s raised.", name, exc_info=error)
-    complaint: str = codec.repair(describe(error))[:10_000]
+def _complaint(port: Port, call: OpenCall, error: Exception, is_async: bool) -> str:
     if is_async and user_code.needs_asyncio(error):
-        complaint = f"The tool {name} uses asyncio. Mark it with @tool(asyncio=True)."
+        complaint = f"The tool {call.name} uses asyncio. Mark it with @tool(asyncio=True)."
         port.log.error("%s", complaint)
-    return complaint
+        return complaint
+    return logs.for_everyone(error, f"The tool {call.name}, in the call {call.id},", port.log)
 
 
 async def as_json(port: Port, result: Any) -> Any:

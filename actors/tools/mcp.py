@@ -20,15 +20,16 @@ from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.tools.results import ToolResult
 from cellkeep.actors.tools.tool import Approval, CutOffError, Tool
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError, describe
+from cellkeep.store_sqlite.values.errors import (
+    InvalidRequestError,
+    RunFailedError,
+    ToolError,
+    describe,
+)
 
 _CONNECT_SECONDS = 60
 # The SDK words these itself, when a proxy answers for the server or the answer is unreadable.
 _NO_ANSWER = re.compile("Server returned an error response|Failed to parse|Unexpected content type")
-
-
-class MCPToolError(Exception):
-    """The server said that a call failed."""
 
 
 class MCPServer:
@@ -111,7 +112,7 @@ class MCPServer:
             result = await client.call_tool(name, arguments)
         value = _value_of(result)
         if result.is_error:
-            raise MCPToolError(value if isinstance(value, str) else codec.to_text(value))
+            raise ToolError(value if isinstance(value, str) else codec.to_text(value))
         images = [
             {"data": base64.b64decode(block.data), "media_type": block.mime_type}
             for block in result.content
@@ -128,15 +129,15 @@ class MCPServer:
         except Exception as error:
             if isinstance(error, errors.SessionNotFoundError):
                 kernel.services.discard(self, client)
-                raise MCPToolError("The MCP server had restarted, and did nothing.") from None
+                raise ToolError("The MCP server had restarted, and did nothing.") from None
             if type(error) is RuntimeError:  # How the SDK refuses an answer, as for its schema.
                 raise CutOffError(f"The MCP server's answer was not valid ({error}).") from None
             lost = (errors.ConnectionClosedError, errors.RequestTimeoutError)
             if isinstance(error, lost) or not isinstance(error, errors.MCPError):
                 kernel.services.discard(self, client)
             elif not _NO_ANSWER.match(error.message):
-                raise
-            raise CutOffError(f"The MCP server gave no answer ({describe(error)}).") from None
+                raise ToolError(describe(error)) from error  # The server's answer to the model.
+            raise CutOffError(f"The MCP server gave no answer ({type(error).__name__}).") from None
 
     @contextlib.asynccontextmanager
     async def _connect(self, kernel: Kernel) -> AsyncIterator[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import trio
 from msgspec.structs import replace
 
+from cellkeep.actors.middleware import budget
 from cellkeep.actors.middleware.around_tool import wraps_tools
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
@@ -68,5 +69,7 @@ async def plan_for(port: Port, tools: Mapping[str, Tool], call: ToolCall) -> Pla
     deepest = port.kernel.limits.child_depth
     if plan.child and port.run.parent and port.run.parent.depth >= deepest:
         return Plan(refusal=f"Sub-agents can be nested only {deepest} deep. Do this yourself.")
+    if plan.child:
+        plan = replace(plan, budget=await budget.for_sub_agents(port))
     is_run_elsewhere = plan.child or plan.client or plan.is_method
     return replace(plan, is_wrapped=True) if is_run_elsewhere and wraps_tools(port) else plan

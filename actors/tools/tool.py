@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import logging
 import re
 import types
 from collections.abc import Awaitable, Callable
@@ -11,6 +12,7 @@ from typing import Any, Literal, overload
 import attrs
 import msgspec
 
+from cellkeep.actors import logs
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.bridges.user_code import is_async
 from cellkeep.actors.logs import log
@@ -18,7 +20,7 @@ from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.tools.context import ToolContext
 from cellkeep.actors.tools.parameters import Parameters
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError
 from cellkeep.store_sqlite.values.stored import Plan
 
 Approval = bool | Callable[..., bool | Awaitable[bool]]
@@ -146,8 +148,14 @@ def method_of(tool: Tool) -> Any:
 async def plan_call(tool: Tool, given: Any) -> Plan:
     try:
         arguments = check_arguments(tool, given)
-    except Exception as error:
+    except (ValueError, TypeError, CellkeepError) as error:  # How a validator refuses.
         return Plan(refusal=codec.repair(str(error)))
+    except Exception as error:
+        return Plan(
+            refusal=logs.for_everyone(
+                error, f"Checking the arguments of {tool.name}", logging.LoggerAdapter(logs.log)
+            )
+        )
     return Plan(
         approval=await _needs_approval(tool, arguments),
         client=tool._client,

@@ -151,7 +151,7 @@ class Steps:
         )
         branch.after = f"try {pause.failures + 1}" if pause else ""
         self._recorder.text.begin_attempt(path, branch.after)
-        shown = operation.arguments[:1] if operation.kind == "board" else operation.arguments
+        shown = () if operation.kind == "board" else operation.arguments
         port.work_log.begin_step(path, operation.name, outer.within, port.view.head.seq, shown)
         before = self._changeable(operation)
         function = functools.partial(operation.function, *operation.arguments)

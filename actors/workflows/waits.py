@@ -183,6 +183,8 @@ class Waits:
         if not self._only_waits(waiters):
             if quiet >= _SOON_SECONDS and self._port.check_fence().recoveries:
                 await tasks.commit(waiting.note_progress)  # It has not crashed the process.
+            if quiet >= _SOON_SECONDS and any(each.is_for_a_caller for each in waiters):
+                await tasks.commit(waiting.note_blocked)
             return max(0.001, quiet)  # A task may become blocked without a word, so keep looking.
         linger = self._seconds_to_linger(waiters)
         dues = [waiter.wait.due for waiter in waiters if waiter.wait.due is not None]

@@ -1,6 +1,7 @@
 """References to large things. The commit that adds a reference first makes its bytes durable."""
 
 import hashlib
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import attrs
 
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values import codec, file_types
 from cellkeep.store_sqlite.values.arguments import Name
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError, TooLargeError
@@ -110,7 +111,7 @@ def check_size(size: int, limit: int) -> None:
 
 def attach(tx: Transaction, artifact: Artifact, content: bytes | Path) -> Artifact:
     check_size(artifact.size, tx.env.limits.artifact_bytes)
-    row = artifact.id, artifact.hash, codec.pack(artifact)
+    row = artifact.id, artifact.hash, codec.pack(artifact, _why_unreadable(artifact, content))
     if tx.write("INSERT OR IGNORE INTO _ck_artifacts VALUES (?, ?, 0, ?)", *row):
         tx.emit(
             ArtifactChanged(run_id=tx.caller.run_id, artifact_id=artifact.id, artifact=artifact)
@@ -120,6 +121,36 @@ def attach(tx: Transaction, artifact: Artifact, content: bytes | Path) -> Artifa
     if tx.env.replicated:
         keep_copy(tx, artifact.hash, content)
     return artifact
+
+
+def _why_unreadable(artifact: Artifact, content: bytes | Path) -> dict[str, str] | None:
+    """Any bytes may be stored. They are at hand only now, and a message may name them later."""
+    if file_types.may_be_text(artifact.media_type):
+        try:
+            file = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+            with file:
+                file_types.read_text(file, artifact.media_type)
+        except OSError:
+            pass  # The commit fails for a file that is lost, and says so.
+        except file_types.UnreadableTextError as error:
+            return {"unreadable": str(error)}
+    return None
+
+
+def check_is_readable(tx: Transaction, artifact_id: str) -> None:
+    query = "SELECT json_extract(body, '$.unreadable') FROM _ck_artifacts WHERE id = ?"
+    if why := tx.value(query, artifact_id):
+        name = find(tx, artifact_id).name or artifact_id
+        raise InvalidRequestError(f"The file {name!r} {why}", cause="unreadable_text")
+
+
+def when_added(tx: Transaction) -> dict[str, int]:
+    """The event that added each, or the newest that retention has dropped."""
+    query = """SELECT json_extract(body, '$.artifact_id'), max(seq) FROM _ck_events WHERE seq > ?
+        AND instr(body, '"artifact_changed"') AND json_extract(body, '$.type') = 'artifact_changed'
+        GROUP BY 1"""
+    known = dict.fromkeys(tx.values("SELECT id FROM _ck_artifacts"), tx.head.trimmed_seq)
+    return known and known | dict(tx.db.execute(query, (tx.head.trimmed_seq,)))
 
 
 def keep_copy(tx: Transaction, hash: str, content: bytes | Path) -> None:

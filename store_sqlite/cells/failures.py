@@ -23,6 +23,7 @@ _PASSING_CAUSES = ("queue_full", "too_many_signals")
 _OF_MIGRATIONS = ("migration_failed", "migration_edited", "migration_unknown")
 # The causes whose messages may quote the app's code or data.
 _PRIVATE_CAUSES = ("exception", *_OF_MIGRATIONS)
+_UNMEANT_CAUSES = (*_PRIVATE_CAUSES, "timeout", "too_large", "bad_result", "file_full")
 
 
 def run(
@@ -43,7 +44,7 @@ def run(
     except Exception as error:
         if error is frame.doom and sandbox.hit_size_limit(error):
             raise MethodError(
-                f"{name} failed: the session's file would pass {tx.env.limits.cell_bytes} bytes."
+                f"{name} failed: the cell's tables would pass {tx.env.limits.cell_bytes} bytes."
                 " Delete rows, or raise the limit cell_bytes.",
                 cause="file_full",
             ) from error
@@ -66,6 +67,13 @@ def awaits_a_deploy(error: CellkeepError) -> bool:
     if isinstance(error, NotFoundError):
         return error.cause == "unknown_cell"
     return error.cause in _OF_MIGRATIONS
+
+
+def is_a_refusal(error: CellkeepError) -> bool:
+    """Whether the recipient of a send means no. Any other failure may pass, as a bug does."""
+    if isinstance(error, MethodError):
+        return error.cause not in _UNMEANT_CAUSES
+    return error.cause in ("wrong_cell", "deleting")
 
 
 def for_session_tokens(error: CellkeepError) -> CellkeepError:

@@ -35,7 +35,8 @@ def invoke(
     method: the cell's name and the method's, as in "sensor.record".
     arguments: by name. They are checked against the method's type hints.
     request_id: if the method wrote, the same request with the same id gets the first result, for
-        `limits.request_id_seconds`. Clients make one up, and send again after a break.
+        `limits.request_id_seconds`. After that it may be refused, and it never runs again. Clients
+        make one up, and send again after a break.
     typed: set by a direct call of a method from Python. If the return hint does not rebuild the
         result from its JSON, the result then names its own types, in a form that only Python reads.
 

@@ -14,7 +14,9 @@ T = TypeVar("T")
 
 # A run repeats a request when it recovers or is retried, and a webhook may do so for days.
 LONG_SECONDS = 30 * 86400
-_DROP_SOME_EXPIRED = """DELETE FROM _ck_receipts
+# The id stays for good, so that a repeat is recognised however late it comes.
+_DROP_SOME_RESULTS = """UPDATE _ck_receipts
+    SET expires_at = 9e999, result = iif(result = 'null', result, '')
     WHERE id IN (SELECT id FROM _ck_receipts WHERE expires_at < ? LIMIT 100)"""
 
 
@@ -40,10 +42,15 @@ class Receipt:
                 f"That {self.argument} was used for a different request. Use a new one.",
                 cause="idempotency_mismatch",
             )
+        if not row[1]:
+            raise InvalidRequestError(
+                f"That {self.argument} was applied long ago, and its result is no longer kept.",
+                cause="already_applied",
+            )
         return (codec.decode(row[1]),)
 
     def store(self, tx: Transaction, result: Any, seconds: float) -> None:
-        tx.write(_DROP_SOME_EXPIRED, tx.now)
+        tx.write(_DROP_SOME_RESULTS, tx.now)
         row = (self.id, tx.now + seconds, self.digest, codec.to_text(result))
         tx.write("REPLACE INTO _ck_receipts VALUES (?, ?, ?, ?)", *row)
 

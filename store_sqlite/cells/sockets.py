@@ -1,10 +1,16 @@
 """The methods that run when a websocket opens and closes."""
 
+import contextlib
+
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.cell_code import Socket
 from cellkeep.store_sqlite.values.errors import OverloadedError
+
+
+class _AdmittedError(Exception):
+    pass
 
 
 def connect(tx: Transaction, socket: Socket, wanted: str | None) -> None:
@@ -17,6 +23,13 @@ def connect(tx: Transaction, socket: Socket, wanted: str | None) -> None:
         with failures.as_seen_by(tx.caller):
             methods.call(tx, cell.on_connect, {"given": socket.connection}, _origin(socket))
     socket.is_admitted = True
+
+
+def check(tx: Transaction, socket: Socket, wanted: str | None) -> None:
+    """For a request over HTTP: raise if `connect` would, and keep nothing that it does."""
+    with contextlib.suppress(_AdmittedError), tx.savepoint():
+        connect(tx, socket, wanted)
+        raise _AdmittedError
 
 
 def disconnect(tx: Transaction, socket: Socket) -> None:

@@ -6,7 +6,7 @@ import sqlite3
 import attrs
 import msgspec
 
-from cellkeep.store_sqlite.sandbox import RESERVED
+from cellkeep.store_sqlite.sandbox import RESERVED, quoted
 from cellkeep.store_sqlite.transaction import Transaction
 
 _ROWS_IN_A_CHUNK = 1000
@@ -31,12 +31,6 @@ class TablesCopy:
     # Each object's kind, name and CREATE statement.
     objects: list[tuple[str, str, str]]
     rows: list[_Rows]
-
-
-def quoted(name: str) -> str:
-    from sqlite_utils.db import quote_identifier  # Late, as in `schema.migrate`.
-
-    return quote_identifier(name)
 
 
 def read_copy(tx: Transaction) -> TablesCopy | None:

@@ -56,6 +56,8 @@ def configure(db: sqlite3.Connection, env: Environment, *, sync: bool) -> None:
         -- macOS only reaches the platter when asked this way.
         PRAGMA fullfsync = {int(sync)};
         PRAGMA cache_size = 64;
+        -- What was dropped must not stay in free space. Builds of SQLite differ in their default.
+        PRAGMA secure_delete = ON;
         -- A short log is soon written over, and a sync is cheaper when the file has not grown.
         -- Under a replicator, it alone checkpoints.
         PRAGMA wal_autocheckpoint = {0 if env.replicated else 200};

@@ -87,6 +87,8 @@ class Index:
         self._lock = threading.Lock()
         self._waiting: list[_Write] = []
         self._db: sqlite3.Connection
+        # The log still has the rows of a session that was deleted.
+        self._has_residue = False
 
     def open(self) -> list[tuple[str, float]]:
         """Return each session that has work, and when. A lost or damaged index is rebuilt."""
@@ -110,6 +112,7 @@ class Index:
         # Each wake rewrites a few pages for one small row. An existing file keeps its size of page.
         self._db.execute("PRAGMA page_size = 1024")
         self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA secure_delete = ON")
         if self._folder.replicated_mark.exists():
             self._db.execute("PRAGMA wal_autocheckpoint = 0")
         self._db.execute(f"PRAGMA synchronous = {'FULL' if self._sync else 'NORMAL'}")
@@ -171,6 +174,8 @@ class Index:
             for write in writes:
                 self._write(write)
             self._db.commit()
+            if self._has_residue:
+                self._empty_the_log()
             if self._is_exclusive:  # There is room again, so let backups and readers back in.
                 self.close()
                 self._connect()
@@ -178,6 +183,15 @@ class Index:
             failure = self._failure(error)
         for write in writes:
             write.done, write.error = True, failure
+
+    def _empty_the_log(self) -> None:
+        """If a reader or a full disk is in the way, the next commit tries again."""
+        (patience,) = self._db.execute("PRAGMA busy_timeout").fetchone()
+        self._db.execute("PRAGMA busy_timeout = 0")
+        with contextlib.suppress(sqlite3.Error):
+            is_busy, _, _ = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            self._has_residue = bool(is_busy)
+        self._db.execute(f"PRAGMA busy_timeout = {patience}")
 
     def _write(self, write: _Write) -> None:
         db, id = self._db, write.session_id
@@ -187,7 +201,8 @@ class Index:
         db.execute("DELETE FROM labels WHERE id = ?", (id,))
         db.execute("DELETE FROM pending WHERE id = ?", (id,))
         if write.view is None:
-            db.execute("DELETE FROM sessions WHERE id = ?", (id,))
+            if db.execute("DELETE FROM sessions WHERE id = ?", (id,)).rowcount:
+                self._has_residue = not self._folder.replicated_mark.exists()
             return
         is_mark_with_file = write.wake_at == AT_ONCE and not write.is_new
         entry = IndexEntry.of(write.view, _MARK_WITH_FILE if is_mark_with_file else write.wake_at)

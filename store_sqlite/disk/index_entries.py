@@ -119,5 +119,7 @@ def scan(path: Path) -> View:
     """As much of a session's view as the index needs, from a file that may be in use."""
     with durable.storage_errors(path), contextlib.closing(connect(path, read_only=True)) as db:
         head = begin_reading(db, path)
-        due, owes_letters, *_ = db.execute(OUTLOOK).fetchone()
-        return View(head, due=due, owes_letters=owes_letters, inbox=read_inbox(db, head))
+        due, owes, holds, *_ = db.execute(OUTLOOK).fetchone()
+        return View(
+            head, due=due, owes_letters=owes, holds_letters=holds, inbox=read_inbox(db, head)
+        )

@@ -102,6 +102,12 @@ CREATE INDEX _ck_saved_by_name ON _ck_saved (space, name) WHERE name NOT NULL;
 CREATE TABLE _ck_rewound (
     seq INTEGER PRIMARY KEY, position INTEGER NOT NULL, id TEXT NOT NULL, until INTEGER NOT NULL)
 """
+_FORMAT_3 = """
+ALTER TABLE _ck_children ADD usage TEXT;
+CREATE TABLE _ck_deliveries (
+    id TEXT NOT NULL UNIQUE, due REAL, holds TEXT, body TEXT NOT NULL, payload TEXT);
+CREATE TABLE _ck_kept_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID
+"""
 
 
 def _run(db: sqlite_utils.Database, script: str) -> None:
@@ -122,7 +128,8 @@ def _to_format_2(db: sqlite_utils.Database) -> None:
 
 
 def _to_format_3(db: sqlite_utils.Database) -> None:
-    """The tables stay. Their rows gain forms that an older release would misread."""
+    """Rows gain forms too, which an older release would misread."""
+    _run(db, _FORMAT_3)
 
 
 _MIGRATIONS = (_to_format_1, _to_format_2, _to_format_3)
@@ -155,12 +162,18 @@ def migrate(db: sqlite3.Connection) -> None:
 
 def disguise(version: int) -> list[str]:
     """Statements after which a read-only connection sees an older file as the current format."""
-    if version >= 2:
+    if version >= 3:
         return []
+    since_2 = [
+        "PRAGMA temp_store = MEMORY",
+        "CREATE TEMP VIEW _ck_deliveries AS SELECT NULL AS due, NULL AS holds WHERE 0",
+    ]
+    if version == 2:
+        return since_2
     added = {"session": ", NULL AS cell, 0 AS last_letter, '{}' AS labels"}
     without_rowid = re.findall(r"CREATE TABLE (\w+)[^;]*WITHOUT ROWID", _FORMAT_1)
     return [
-        "PRAGMA temp_store = MEMORY",
+        *since_2,
         "CREATE TEMP VIEW _ck_waits AS SELECT NULL AS due, NULL AS ready_at WHERE 0",
         *(
             f"CREATE TEMP VIEW _ck_{table} AS SELECT *{added.get(table, '')}"

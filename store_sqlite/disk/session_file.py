@@ -10,7 +10,7 @@ import msgspec
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, connections, durable, schema
-from cellkeep.store_sqlite.rules import retention, state, timers
+from cellkeep.store_sqlite.rules import outbox, retention, state, timers
 from cellkeep.store_sqlite.sandbox import Sandbox
 from cellkeep.store_sqlite.transaction import (
     ANYONE,
@@ -38,7 +38,8 @@ _SAVE_HEAD = (
     f"REPLACE INTO _ck_session (rowid, {', '.join(HEAD_COLUMNS)})"
     f" VALUES (1{', ?' * len(HEAD_COLUMNS)})"
 )
-OUTLOOK = f"""SELECT ({timers.NEXT_DUE}), EXISTS (SELECT 1 FROM _ck_outbox),
+OUTLOOK = f"""SELECT ({timers.NEXT_DUE}), EXISTS (SELECT 1 FROM {outbox.NOT_HELD}),
+    EXISTS (SELECT 1 FROM _ck_deliveries WHERE holds NOT NULL),
     (SELECT group_concat(child, '/') FROM _ck_open_calls),
     (SELECT min(position) FROM _ck_messages), EXISTS (SELECT 1 FROM _ck_queue)"""
 _ABOUT_QUESTIONS = {CallPending, CallAnswered}
@@ -55,6 +56,8 @@ class View(msgspec.Struct, frozen=True):
     stored_state: StoredState = msgspec.field(default_factory=lambda: StoredState(0, State()))
     due: float | None = None
     owes_letters: bool = False
+    # It has other letters, which wait for their next try or for an operator.
+    holds_letters: bool = False
     children: frozenset[str] = frozenset()
     # Retention has dropped the messages before it.
     first_position: int = 0
@@ -66,9 +69,13 @@ class View(msgspec.Struct, frozen=True):
         return self.stored_state.state
 
     @property
+    def can_be_removed(self) -> bool:
+        return bool(self.head.deleting) and not (self.owes_letters or self.holds_letters)
+
+    @property
     def wake_at(self) -> float | None:
         """When the session must next be awake, even if nobody asks it anything."""
-        has_work = self.head.status == "active" or self.owes_letters or self.head.deleting
+        has_work = self.head.status == "active" or self.owes_letters or self.can_be_removed
         return AT_ONCE if has_work else self.due
 
 
@@ -253,7 +260,7 @@ class SessionFile:
         return error
 
     def _view_of(self, tx: Transaction, *, is_first: bool = False) -> View:
-        due, owes_letters, children, first_position, has_queued = tx.db.execute(OUTLOOK).fetchone()
+        due, owes, holds, children, first_position, has_queued = tx.db.execute(OUTLOOK).fetchone()
         inbox = self.view.inbox
         if is_first or not _ABOUT_QUESTIONS.isdisjoint(map(type, tx.events)):
             inbox = read_inbox(tx.db, tx.head)
@@ -263,7 +270,8 @@ class SessionFile:
             tx.run,
             state.stored(tx),
             due,
-            bool(owes_letters),
+            bool(owes),
+            bool(holds),
             children,
             first_position or 0,
             bool(has_queued),

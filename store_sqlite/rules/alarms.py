@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import operator
 import re
 from typing import Any
 
@@ -9,7 +10,8 @@ import attrs
 
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
-from cellkeep.store_sqlite.rules import queue, runs, schedules, screening
+from cellkeep.store_sqlite.rules import deliveries, queue, runs, schedules, screening
+from cellkeep.store_sqlite.rules.deliveries import Delivery
 from cellkeep.store_sqlite.rules.inputs import messages_from
 from cellkeep.store_sqlite.rules.run_start import check_agent, start_run
 from cellkeep.store_sqlite.transaction import Transaction
@@ -20,9 +22,9 @@ from cellkeep.store_sqlite.values.events import AlarmChanged, AlarmFailed
 from cellkeep.store_sqlite.values.records import Alarm, failure_of
 from cellkeep.store_sqlite.values.stored import Entry
 
-# A method that fails is tried again after each of these waits, in seconds.
-_RETRY_WAITS = (2, 4, 8, 16, 32, 64)
-_WAIT_FOR_A_DEPLOY = 60
+# Readers are told of so many failures, and not of three days' worth.
+_ANNOUNCED_FAILURES = 6
+_WAIT_FOR_A_DEPLOY = 60.0
 
 
 @attrs.frozen
@@ -53,6 +55,8 @@ def set_alarm(
 ) -> AlarmSet:
     """Queue `input` as a turn at a later time. An alarm replaces any other of the same name.
 
+    One that repeats keeps its next time if its schedule is the same. Cancel it to start it anew.
+
     Give one of `at` (a time in ISO 8601), `delay` (seconds), `every` (seconds) and `cron`.
     `timezone`, such as "Europe/Paris", applies to `cron`, and to an `at` that has no offset.
     `agent` is the agent to run; by default it is the session's current one.
@@ -63,8 +67,7 @@ def set_alarm(
     alarm = plan(tx.now, name, input, at=at, delay=delay, every=every, cron=cron, timezone=timezone)
     check_room(tx, {alarm.name})
     alarm = screening.screened_alarm(tx, attrs.evolve(alarm, agent=agent), None)
-    store(tx, alarm, None)
-    return AlarmSet(alarm)
+    return AlarmSet(put(tx, alarm, None))
 
 
 def cancel_alarm(tx: Transaction, name: Name) -> AlarmCancelled:
@@ -96,7 +99,19 @@ def check_room(tx: Transaction, names: set[str]) -> None:
         raise TooLargeError(f"A session can have {limit} alarms. Cancel some first.")
 
 
-def store(tx: Transaction, alarm: Alarm, run_id: str | None) -> None:
+def put(tx: Transaction, alarm: Alarm, run_id: str | None) -> Alarm:
+    """Code that sets an hourly alarm on every visit must not put it off for ever."""
+    known = _find(tx, alarm.name) if alarm.every or alarm.cron else None
+    schedule = operator.attrgetter("every", "cron", "timezone")
+    if known is None or schedule(known) != schedule(alarm):
+        _store(tx, alarm, run_id)
+    elif (alarm := attrs.evolve(alarm, due=known.due, failures=known.failures)) != known:
+        tx.write("UPDATE _ck_alarms SET body = ? WHERE name = ?", codec.pack(alarm), alarm.name)
+        tx.emit(AlarmChanged(run_id=run_id, name=alarm.name, alarm=alarm))
+    return alarm
+
+
+def _store(tx: Transaction, alarm: Alarm, run_id: str | None) -> None:
     tx.write("REPLACE INTO _ck_alarms VALUES (?, ?, ?)", alarm.name, alarm.due, codec.pack(alarm))
     tx.emit(AlarmChanged(run_id=run_id, name=alarm.name, alarm=alarm))
 
@@ -128,7 +143,7 @@ def _move_on(tx: Transaction, alarm: Alarm) -> bool:
     if (due := schedules.next_due(alarm, tx.now)) is None:
         remove(tx, alarm.name, None)
     else:
-        store(tx, attrs.evolve(alarm, due=due, failures=0), None)
+        _store(tx, attrs.evolve(alarm, due=due, failures=0), None)
     return due is not None
 
 
@@ -158,17 +173,33 @@ def _call_method(tx: Transaction, alarm: Alarm, method: str) -> None:
         _after_failure(tx, alarm, method, error)
 
 
+def ring_parked(tx: Transaction, delivery: Delivery) -> None:
+    alarm = codec.unpack(deliveries.payload_of(tx, delivery), Alarm)
+    try:
+        with tx.savepoint():
+            methods.call(tx, methods.find(tx, delivery.name), alarm.arguments or {}, Origin())
+            deliveries.remove(tx, delivery.id)
+    except methods.REFUSALS as error:
+        deliveries.put_off(tx, attrs.evolve(delivery, error=failure_of(error)))
+
+
 def _after_failure(tx: Transaction, alarm: Alarm, method: str, error: CellkeepError) -> None:
     log = logging.LoggerAdapter(logging.getLogger("cellkeep"), {"session_id": tx.head.id})
     if failures.awaits_a_deploy(error):
         wait = _WAIT_FOR_A_DEPLOY
-    elif alarm.failures < len(_RETRY_WAITS):
-        wait = _RETRY_WAITS[alarm.failures]
-        store(tx, attrs.evolve(alarm, failures=alarm.failures + 1), None)
+    elif (tries := alarm.failures + 1) < deliveries.MOST_TRIES:
+        wait, failed = deliveries.wait_after(tries), attrs.evolve(alarm, failures=tries)
+        tx.write("UPDATE _ck_alarms SET body = ? WHERE name = ?", codec.pack(failed), alarm.name)
+        if tries <= _ANNOUNCED_FAILURES:
+            tx.emit(AlarmChanged(name=alarm.name, alarm=failed))
     else:
-        log.error("The alarm %r failed for the last time. %s", alarm.name, error)
         refusal = failure_of(failures.for_session_tokens(error))
         tx.emit(AlarmFailed(name=alarm.name, method=method, error=refusal))
+        id = f"alarm-{codec.digest(alarm.name, alarm.due)[:16]}"
+        parked = Delivery(
+            id=id, kind="alarm", name=method, tries=alarm.failures, error=failure_of(error)
+        )
+        deliveries.put_off(tx, parked, alarm)
         _move_on(tx, alarm)
         return
     log.warning("The alarm %r will ring again in %d s. %s", alarm.name, wait, error)

@@ -13,6 +13,7 @@ from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     AnswerConflictError,
+    ForbiddenError,
     InvalidRequestError,
     NotFoundError,
     RunSupersededError,
@@ -49,7 +50,10 @@ def submit(
     answer: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if result is not UNSET:
         answer["result"] = result
-    _check_agent_is_here(tx, _question_for(tx, call_id, answer))
+    question = _question_for(tx, call_id, answer)
+    if question.is_guarded and not tx.caller.may_approve:
+        raise ForbiddenError("To answer this call needs the scope 'approve'.", cause="scope")
+    _check_agent_is_here(tx, question)
     return take(tx, call_id, answer)
 
 

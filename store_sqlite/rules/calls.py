@@ -78,12 +78,18 @@ def hand_over(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     # Both ids derive from the call, so a repeated spawn is a replay.
     child = child_id(tx.head.id, call.key)
     post_spawn(tx, run, call, child)
-    tx.write("INSERT OR IGNORE INTO _ck_children VALUES (?)", child)
+    tx.write("INSERT OR IGNORE INTO _ck_children (id) VALUES (?)", child)
     tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=call.plan.child))
     return save(tx, replace(call, stage="delegated", child=child))
 
 
-def ask(tx: Transaction, call: OpenCall, kind: Literal["approval", "client_tool"]) -> OpenCall:
+def ask(
+    tx: Transaction,
+    call: OpenCall,
+    kind: Literal["approval", "client_tool"],
+    *,
+    is_guarded: bool = False,
+) -> OpenCall:
     timeout = call.plan.answer_timeout
     pending = PendingCall(
         call_id=call.id,
@@ -92,7 +98,7 @@ def ask(tx: Transaction, call: OpenCall, kind: Literal["approval", "client_tool"
         arguments=call.arguments,
         deadline=None if timeout is None else tx.now + timeout,
     )
-    questions.ask(tx, pending)
+    questions.ask(tx, pending, is_guarded=is_guarded)
     return save(tx, replace(call, stage="asking"))
 
 
@@ -115,7 +121,14 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
         "caller": run.caller,
         "claims": run.claims,
         "context": run.context,
-        "parent": Parent(session_id=tx.head.id, call_id=call.id, depth=depth, run_id=run.id),
+        "parent": Parent(
+            session_id=tx.head.id,
+            call_id=call.id,
+            depth=depth,
+            run_id=run.id,
+            is_wrapped=call.plan.is_wrapped,
+            budget=call.plan.budget,
+        ),
     }
     if span := traces.span_of(tx, call):
         body["traceparent"] = span.id
@@ -168,7 +181,10 @@ def give_up(tx: Transaction, why: str, only: list[OpenCall] | None = None) -> No
         if call.child is not None:
             outbox.post(tx, Letter(to=call.child, kind="stop", body={"turn_id": call.key}))
             announce_child_finished(tx, call, "interrupted")
-        if call.may_have_happened:
+        if call.plan.is_method and call.ending is not None:
+            withheld = f"The call ended, but middleware had not passed its result on when {why}."
+            close(tx, call, call.ending.outcome, withheld)
+        elif call.may_have_happened:
             close(tx, call, "unknown", f"Cut off because {why}. It may or may not have happened.")
         else:
             close(tx, call, "not_executed", f"Not executed, because {why}.")

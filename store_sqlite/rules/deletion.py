@@ -27,7 +27,7 @@ def delete(tx: Transaction, *, idle_for: Seconds | None = None) -> Deleted:
         tx.wrote
         or tx.live_run
         or tx.value(timers.NEXT_DUE)
-        or tx.value("SELECT 1 FROM _ck_outbox")
+        or tx.value("SELECT 1 FROM _ck_outbox UNION ALL SELECT 1 FROM _ck_deliveries")
         or tx.head.updated_at > tx.now - idle_for
     ):
         return Deleted(False)
@@ -36,6 +36,7 @@ def delete(tx: Transaction, *, idle_for: Seconds | None = None) -> Deleted:
         tx.head.deleting = 1
         tx.write("DELETE FROM _ck_queue")
         tx.write("DELETE FROM _ck_alarms")
+        tx.write("DELETE FROM _ck_deliveries WHERE payload NOT NULL")  # What it sent is still owed.
         stops.abort(tx, reason="The session was deleted.")
         for child in children(tx):
             outbox.post(tx, Letter(to=child, kind="delete", body={}))

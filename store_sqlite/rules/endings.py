@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import (
     calls,
+    hooks,
     journal,
     model_calls,
     outbox,
@@ -29,6 +30,8 @@ def end(tx: Transaction, run: StoredRun, status: Ending, error: Failure | None =
         calls.give_up(tx, "the run was stopped" if status == "interrupted" else "the run failed")
     runs.set_session_status(tx, status)
     ended = replace(runs.with_status(run, status), error=error, ended_at=tx.now)
+    if run.parent is not None:  # Its parent takes this ending as its result.
+        ended = runs.without_what_was_lent(ended)
     traces.turn_ended(tx, ended)
     if run.status == "running":
         closing = RunFinished(run_id=run.id, status=status, error=error, usage=run.usage)
@@ -89,7 +92,7 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
         ended = replace(runs.with_status(run, "superseded"), end_seq=seq, ended_at=tx.now)
         runs.save(tx, ended)
         if not goes_on:
-            _note_for_hook(tx, ended)
+            hooks.owe(tx, ended)
     if not goes_on:
         report_to_parent(tx)
 
@@ -103,14 +106,9 @@ def _with_its_records(tx: Transaction, run: StoredRun) -> StoredRun:
 
 def _close(tx: Transaction, run: StoredRun) -> StoredRun:
     runs.save(tx, run)
-    _note_for_hook(tx, run)
+    hooks.owe(tx, run)
     report_to_parent(tx)
     return run
-
-
-def _note_for_hook(tx: Transaction, run: StoredRun) -> None:
-    if run.agent in tx.env.hooked_agents:
-        tx.closed.append((run.agent, runs.result_of(tx, run)))
 
 
 def report_to_parent(tx: Transaction) -> None:
@@ -118,11 +116,13 @@ def report_to_parent(tx: Transaction) -> None:
     run = tx.run
     if run is None or run.parent is None:
         return
+    asked = questions.open_questions(tx)
     body = {
         "call_id": run.parent.call_id,
         "run_id": run.parent.run_id,
         "child": tx.head.id,
-        "pending": [question.pending for question in questions.open_questions(tx)],
+        "pending": [question.pending for question in asked],
+        "guarded": [question.pending.call_id for question in asked if question.is_guarded],
         "result": None if run.live else runs.result_of(tx, run),
     }
     outbox.post(tx, Letter(to=run.parent.session_id, kind="report", body=body))

@@ -73,14 +73,17 @@ def resume(
     client_tools: ClientTools | None = None,
     context: Json = None,
     agent: Name | None = None,
+    on_busy: Literal["interrupt", "supersede"] | None = None,
 ) -> Started:
     """Continue an interrupted turn, or rewind to a checkpoint and start a turn from there.
 
     input: a message to add before the turn goes on.
-    checkpoint_id: cut the messages and state back to this checkpoint. 0 is the empty transcript.
+    checkpoint_id: cut the messages back to this checkpoint. 0 is the empty transcript. What runs
+        have done to the state since is undone too, unless a session token asks.
     mode: optional, since it follows from the other two arguments. If given, it must fit them.
     context: a turn that goes on keeps its own unless you give another.
     agent: the agent to run from the checkpoint. By default it is the session's last one.
+    on_busy: for a rewind, how to end a run that has the session. Queued inputs follow the new turn.
 
     The other arguments and the errors are those of `execute`. With no checkpoint, it raises
     `RunStartRejectedError` unless the session is interrupted.
@@ -101,7 +104,8 @@ def resume(
     if checkpoint_id is None:
         return enter(statuses=("interrupted",), continues_turn=True)
     statuses = ("active", "paused", "completed", "failed", "interrupted")
-    return enter(statuses=statuses, checkpoint_id=checkpoint_id, agent=agent)
+    busy = {"on_busy": on_busy} if on_busy else {}
+    return enter(statuses=statuses, checkpoint_id=checkpoint_id, agent=agent, **busy)
 
 
 def retry(
@@ -171,6 +175,9 @@ def _enter(
     for fields in said:
         fields.pop("source_data", None)
     digest = codec.digest(kind, said, expect or {}, sent)
+    caller, claims = tx.caller.subject, tx.caller.claims
+    if options.get("continues_turn") and tx.run and not tx.caller.has_session_token:
+        caller, claims = tx.run.caller, tx.run.claims  # An operator acts for the turn's own caller.
     entry = Entry(
         run_id=run_id or tx.env.new_id(),
         kind=kind,
@@ -178,8 +185,8 @@ def _enter(
         messages=messages,
         files=files,
         expect=dict(expect) if expect else None,
-        caller=tx.caller.subject,
-        claims=tx.caller.claims,
+        caller=caller,
+        claims=claims,
         traceparent=traceparent or tx.caller.traceparent,
         client_tools=tuple(map(dict, client_tools or ())),
         **options,

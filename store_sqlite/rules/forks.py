@@ -1,5 +1,7 @@
 """Copying a session, as it was at a checkpoint, into a new one."""
 
+import bisect
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,12 +48,19 @@ class SessionCopy:
     notes: tuple[notes.Note, ...]
     labels: str
     saved: tuple[saved.Row, ...]
+    # How many messages came before each artifact, and each key that no rewind undoes.
+    artifact_places: dict[str, int]
+    key_places: dict[str, int]
 
 
 def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
     if tx.head.epoch is None:
         raise NotFoundError(f"There is no session {tx.head.id!r} to fork.")
-    count, state_seq = tx.head.message_count, tx.head.state_seq
+    count, state_seq, is_earlier = (
+        tx.head.message_count,
+        tx.head.state_seq,
+        checkpoint_id is not None,
+    )
     if checkpoint_id is None and tx.value("SELECT 1 FROM _ck_open_calls"):
         # Mid-step, the end of the transcript has calls without results.
         checkpoint_id = tx.head.checkpoint_id
@@ -59,16 +68,29 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         count, state_seq = transcript.locate(tx, checkpoint_id)
     messages = tx.values(transcript.MESSAGES_BETWEEN, 0, count)
     dropped = count - len(messages)
+    seqs = tx.values("SELECT seq FROM _ck_messages WHERE position < ? ORDER BY position", count)
+    added, then = artifacts.when_added(tx), transcript.state_at(tx, state_seq)
+    # Whoever gets a fork at a checkpoint must not read later uploads.
+    until = max([state_seq, *seqs[-1:]]) if is_earlier else tx.head.seq
+    places = {id: bisect.bisect(seqs, seq) for id, seq in added.items() if seq <= until}
+    if doubtful := [
+        id for id, seq in added.items() if seq == tx.head.trimmed_seq and id not in places
+    ]:
+        named = "".join([*messages, codec.to_text(then)])
+        places |= {id: 0 for id in doubtful if id in named}
+    keys = state.kept_keys(tx, 0).items()
     return SessionCopy(
         tuple(messages),
         _checkpoints_before(tx, count, dropped),
-        transcript.state_at(tx, state_seq),
+        then,
         tx.head.agent,
-        artifacts.list_artifacts(tx).artifacts,
+        tuple(each for each in artifacts.list_artifacts(tx).artifacts if each.id in places),
         tables.read_copy(tx),
         tuple((key, max(0, at - dropped), body) for key, at, body in notes.up_to(tx, count)),
         tx.head.labels,
         saved.up_to(tx, count, dropped),
+        {id: 0 if added[id] == tx.head.trimmed_seq else at for id, at in places.items()},
+        {key: bisect.bisect(seqs, seq) for key, seq in keys if seq <= state_seq},
     )
 
 
@@ -97,16 +119,19 @@ def write_copy(tx: Transaction, copy: SessionCopy, source_blobs: Path) -> Forked
     tx.head.agent, tx.head.labels = copy.agent, copy.labels
     if copy.tables is not None:
         tables.write_copy(tx, copy.tables)
-    for artifact in copy.artifacts:
-        artifacts.attach(tx, artifact, source_blobs / artifact.hash)
     for note in copy.notes:
         notes.store(tx, note)
     saved.add(tx, copy.saved)
     messages = copy.messages
     held: Any = UNSET
     for count, then in (*copy.checkpoints, (len(messages), copy.state)):
+        start, end = tx.head.message_count, count if count < len(messages) else math.inf
+        for artifact in copy.artifacts:
+            if start <= copy.artifact_places[artifact.id] < end:
+                artifacts.attach(tx, artifact, source_blobs / artifact.hash)
         if then is not held:
             state.store(tx, held := then, None)
+        state.keep(tx, [key for key, at in copy.key_places.items() if start <= at < end])
         _append(tx, messages[tx.head.message_count : count])
         if messages:
             transcript.checkpoint(tx, "step" if count < len(messages) else "input")

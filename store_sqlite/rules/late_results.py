@@ -33,6 +33,7 @@ def keep(tx: Transaction, turn_id: str, step: OpenWait, late: dict[str, Any]) ->
 
 def of(result: Any, base: State, effects: Effects) -> dict[str, Any]:
     late = {"result": result, "alarms": codec.copy(effects.alarms), "events": effects.events}
+    late["cancelled"] = effects.cancelled
     if effects.state_changes:
         _, changes = states.applied(base, effects.state_changes)
         patch = codec.decode(patches.joined([change.patch for change in changes]))
@@ -50,7 +51,8 @@ def effects_of(late: dict[str, Any]) -> Effects:
         return state.patched(patch := codec.encode(late["patch"])), patch
 
     alarms = msgspec.convert(late["alarms"], dict[str, Alarm | None])
-    return Effects([Change(edit)] * ("patch" in late), alarms, [], list(map(tuple, late["events"])))
+    changes, events = [Change(edit)] * ("patch" in late), list(map(tuple, late["events"]))
+    return Effects(changes, alarms, events=events, cancelled=tuple(late["cancelled"]))
 
 
 def _digest_of_touched(state: State, patch: patches.Patch) -> str:

@@ -1,11 +1,10 @@
 """What a session does with a letter from its parent or child. Each may arrive twice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import attrs
 import msgspec
-from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import (
     answers,
@@ -14,8 +13,7 @@ from cellkeep.store_sqlite.rules import (
     endings,
     outbox,
     questions,
-    runs,
-    sends,
+    spending,
     stops,
     transcript,
 )
@@ -32,9 +30,7 @@ def receive(tx: Transaction, letter: Letter) -> None:
 
 def bounce(tx: Transaction, letter: Letter, refusal: Failure) -> None:
     """A letter was refused for good. A spawn leaves a call that would wait for ever."""
-    if letter.kind == "send":
-        sends.note_refusal(tx, letter, refusal)
-    elif (
+    if (
         letter.kind == "spawn"
         and (call := calls.find(tx, letter.body["parent"]["call_id"]))
         and call.child
@@ -97,31 +93,32 @@ def _answer(tx: Transaction, call_id: str, answer: dict[str, Any], caller: str |
 
 
 def _report(
-    tx: Transaction, call_id: str, child: str, pending: Any, result: Any, run_id: str | None = None
+    tx: Transaction,
+    call_id: str,
+    child: str,
+    pending: Any,
+    result: Any,
+    run_id: str | None = None,
+    guarded: Container[str] = (),
 ) -> None:
     call = calls.find(tx, call_id)
     ended = msgspec.convert(result, TurnResult) if result is not None else None
     if ended is not None:
-        _count_usage(tx, run_id or (tx.head.run_id if call else None), ended)
+        # A report in format 1 has no total.
+        total = ended.usage if ended.total_usage == NO_USAGE else ended.total_usage
+        spending.count_child(tx, run_id or (tx.head.run_id if call else None), child, total)
     if call is None or call.child != child:
         return
-    changed = _mirror_questions(tx, child, msgspec.convert(pending, list[PendingCall]))
+    changed = _mirror_questions(tx, child, msgspec.convert(pending, list[PendingCall]), guarded)
     if ended is not None:
         _take_result(tx, call, ended)
     if changed or ended is not None:
         continue_if_ready(tx)
 
 
-def _count_usage(tx: Transaction, run_id: str | None, ended: TurnResult) -> None:
-    """A child that was stopped reports after its call has closed, and still spent its tokens."""
-    # A report that the first release wrote has no total.
-    spent = ended.usage if ended.total_usage == NO_USAGE else ended.total_usage
-    run = runs.find(tx, run_id) if run_id and spent != NO_USAGE else None
-    if run is not None and transcript.reserve_id(tx, f"usage of {ended.session_id}"):
-        runs.save(tx, replace(run, child_usage=run.child_usage + spent))
-
-
-def _mirror_questions(tx: Transaction, child: str, pending: list[PendingCall]) -> bool:
+def _mirror_questions(
+    tx: Transaction, child: str, pending: list[PendingCall], guarded: Container[str]
+) -> bool:
     """Make this session's pending calls for `child` match the child's own."""
     seq = tx.head.seq
     unseen = {call.call_id: call for call in pending}
@@ -130,7 +127,12 @@ def _mirror_questions(tx: Transaction, child: str, pending: list[PendingCall]) -
             questions.close(tx, question, "withdrawn")
     for call in unseen.values():
         call_id = transcript.unique_call_id(tx, call.call_id)
-        questions.ask(tx, attrs.evolve(call, call_id=call_id, child=child), call.call_id)
+        questions.ask(
+            tx,
+            attrs.evolve(call, call_id=call_id, child=child),
+            call.call_id,
+            is_guarded=call.call_id in guarded,
+        )
     return tx.head.seq != seq
 
 
@@ -144,7 +146,12 @@ def _take_result(tx: Transaction, call: OpenCall, result: TurnResult) -> None:
     elif result.status == "completed":
         calls.settle(tx, call, "ok", result.text if result.output is None else result.output)
     elif result.error is not None and result.error.cause != "aborted":
-        calls.settle(tx, call, "error", f"The sub-agent failed: {result.error.message}")
+        calls.settle(
+            tx,
+            call,
+            "error",
+            f"The sub-agent failed: {result.error.for_everyone(result.run_id).message}",
+        )
     else:
         calls.settle(tx, call, "unknown", "The sub-agent was stopped before it finished.")
 
@@ -154,5 +161,6 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "stop": _stop,
     "answer": _answer,
     "report": _report,
+    "usage": spending.count_child,
     "delete": deletion.delete,
 }

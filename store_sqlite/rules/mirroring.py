@@ -110,9 +110,11 @@ def end_call(tx: Transaction, key: str, outcome: Outcome, result: Any) -> None:
         calls.close(tx, call, outcome, result)
 
 
-def ask(tx: Transaction, key: str, kind: Literal["approval", "client_tool"]) -> None:
+def ask(
+    tx: Transaction, key: str, kind: Literal["approval", "client_tool"], is_guarded: bool
+) -> None:
     if call := _find(tx, key):
-        calls.ask(tx, call, kind)
+        calls.ask(tx, call, kind, is_guarded=is_guarded)
 
 
 def suspend(tx: Transaction) -> None:

@@ -11,12 +11,15 @@ Bundle = dict[int, Letter]
 
 _MOST_SENDS = 64
 _MOST_BUNDLE_BYTES = 256 * 1024
-_FIRST_FOR_ITS_RECIPIENT = """SELECT number, recipient FROM _ck_outbox AS letter
+# A send that is failing holds up later sends. A sub-agent's report, say, must get past it.
+NOT_HELD = """(SELECT * FROM _ck_outbox WHERE kind != 'send'
+    OR recipient NOT IN (SELECT holds FROM _ck_deliveries WHERE holds NOT NULL))"""
+_FIRST_FOR_ITS_RECIPIENT = f"""SELECT number, recipient FROM {NOT_HELD} AS letter
     WHERE (kind = 'spawn') = ? AND number NOT IN (SELECT value FROM json_each(?))
     AND NOT EXISTS (
-        SELECT 1 FROM _ck_outbox WHERE recipient = letter.recipient AND number < letter.number
+        SELECT 1 FROM {NOT_HELD} WHERE recipient = letter.recipient AND number < letter.number
     ) ORDER BY number LIMIT ?"""
-_FOR_RECIPIENT = "SELECT number, body FROM _ck_outbox WHERE recipient = ? ORDER BY number LIMIT ?"
+_FOR_RECIPIENT = f"SELECT number, body FROM {NOT_HELD} WHERE recipient = ? ORDER BY number LIMIT ?"
 
 
 def post(tx: Transaction, letter: Letter) -> None:
@@ -55,6 +58,10 @@ def _bundle_for(tx: Transaction, recipient: str) -> Bundle:
             if letter.kind != "send":
                 break
     return bundle
+
+
+def find(tx: Transaction, number: int) -> Letter | None:
+    return tx.one(Letter, "SELECT body FROM _ck_outbox WHERE number = ?", number)
 
 
 def acknowledge(tx: Transaction, number: int) -> None:

@@ -17,10 +17,16 @@ def open_questions(tx: Transaction) -> list[Question]:
     return tx.all(Question, "SELECT body FROM _ck_questions WHERE is_open ORDER BY rowid")
 
 
-def ask(tx: Transaction, pending: PendingCall, child_call_id: str | None = None) -> None:
+def ask(
+    tx: Transaction, pending: PendingCall, child_call_id: str | None = None, *, is_guarded: bool
+) -> None:
     seq = tx.emit(CallPending(run_id=tx.head.run_id, **attrs.asdict(pending, recurse=False)))
     question = Question(
-        pending=pending, seq=seq, asked_at=round(tx.now, 3), child_call_id=child_call_id
+        pending=pending,
+        seq=seq,
+        asked_at=round(tx.now, 3),
+        child_call_id=child_call_id,
+        is_guarded=is_guarded,
     )
     # A child keeps its own deadlines, and reports when they pass.
     due = None if pending.child else pending.deadline

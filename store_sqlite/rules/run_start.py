@@ -14,6 +14,7 @@ from cellkeep.store_sqlite.rules import (
     journal,
     open_waits,
     queue,
+    rewinds,
     runs,
     screening,
     traces,
@@ -67,9 +68,9 @@ def start_run(tx: Transaction, entry: Entry) -> Started:
     _supersede(tx, entry)
     run = _create(tx, entry, agent)  # Ahead of rule 7, so that `run_started` is its first event.
 
-    # 6. Rewind. If the entry names a checkpoint, the messages and state go back to it.
+    # 6. Rewind. If the entry names a checkpoint, the session goes back to it.
     if entry.checkpoint_id is not None:
-        transcript.rewind(tx, entry.checkpoint_id)
+        rewinds.rewind(tx, entry.checkpoint_id)
         _check_something_remains(tx, entry)
 
     # 7. Create. The new run is the current one, and its input joins the transcript.
@@ -190,6 +191,9 @@ def _with_files(tx: Transaction, entry: Entry) -> Entry:
     for artifact, data in entry.files:
         artifacts.attach(tx, artifact, data)
     messages = tuple(transcript.with_artifacts(tx, message) for message in entry.messages)
+    for message in () if entry.accepted else messages:
+        for artifact_id in transcript.artifact_ids(message) if message.role == "user" else ():
+            artifacts.check_is_readable(tx, artifact_id)
     return attrs.evolve(entry, messages=messages, files=())
 
 
@@ -233,12 +237,15 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
         omissions=tx.run.omissions if tx.run and entry.checkpoint_id is None else None,
     )
     if entry.continues_turn and tx.run is not None:
-        previous = runs.save(tx, replace(tx.run, continued_by=run.id))
+        previous = tx.run
+        runs.save(tx, runs.without_what_was_lent(replace(previous, continued_by=run.id)))
         run = _carry_on(previous, run, entry)
         if entry.checkpoint_id is None:
             run = replace(run, began_in=previous.journal_format)
         if entry.kind in ("retry", "resume"):
             journal.prepare_another_try(tx, previous, has_new_input=bool(entry.messages))
+    elif tx.run is not None and tx.run.status in ("interrupted", "superseded"):
+        runs.save(tx, runs.without_what_was_lent(tx.run))
     if not entry.continues_turn or entry.checkpoint_id is not None:
         tx.write("DELETE FROM _ck_steps WHERE 1")
         open_waits.remove_all(tx)

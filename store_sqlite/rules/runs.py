@@ -44,6 +44,11 @@ def with_status(run: StoredRun, status: RunStatus) -> StoredRun:
     return replace(run, status=status)
 
 
+def without_what_was_lent(run: StoredRun) -> StoredRun:
+    """For a run that no other can continue. A caller's claims and context may hold secrets."""
+    return replace(run, client_tools=(), claims=None, context=None)
+
+
 def set_session_status(tx: Transaction, status: SessionStatus) -> None:
     tx.head.status = status
     tx.head.version += 1
@@ -78,6 +83,8 @@ def result_from(tx: Transaction, first: StoredRun) -> TurnResult:
     # Retention may have dropped it.
     reply = tx.value("SELECT body FROM _ck_events WHERE seq = ?", reply_seq)
     asked = questions.open_questions(tx) if run.status == "suspended" else []
+    if run.status == "running" and run.blocked_seq:
+        asked = [each for each in questions.open_questions(tx) if each.seq < run.blocked_seq]
     settled = not run.live or asked
     return TurnResult(
         session_id=tx.head.id,
@@ -91,7 +98,9 @@ def result_from(tx: Transaction, first: StoredRun) -> TurnResult:
         total_usage=usage + child_usage,
         finish_reason=finish_reason,
         pending=tuple(question.pending for question in asked),
-        seq=max([run.end_seq or 0, *(question.seq for question in asked)]) if settled else None,
+        seq=max([run.end_seq or run.blocked_seq, *(question.seq for question in asked)])
+        if settled
+        else None,
     )
 
 

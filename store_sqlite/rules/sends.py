@@ -12,9 +12,10 @@ import msgspec
 
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
-from cellkeep.store_sqlite.rules import outbox
+from cellkeep.store_sqlite.rules import deliveries, outbox
+from cellkeep.store_sqlite.rules.deliveries import Delivery
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values.errors import NotFoundError
+from cellkeep.store_sqlite.values.errors import MethodError, NotFoundError
 from cellkeep.store_sqlite.values.events import SendRefused
 from cellkeep.store_sqlite.values.records import Failure, failure_of
 from cellkeep.store_sqlite.values.stored import Letter, Send
@@ -22,10 +23,14 @@ from cellkeep.store_sqlite.values.stored import Letter, Send
 
 @attrs.frozen
 class Received:
-    """How many of the sends are done with. If there is a `refusal`, it is of the last of those."""
+    """How many of the sends are done with. If there is a `refusal`, it is of the last of those.
+
+    If there is a `failure`, it is of the next, which is to be tried again.
+    """
 
     count: int
     refusal: Failure | None = None
+    failure: Failure | None = None
 
 
 def post(
@@ -58,25 +63,70 @@ def receive(tx: Transaction, sends: list[Send]) -> Received:
         except methods.REFUSALS as error:
             if error.retryable or failures.awaits_a_deploy(error):
                 return Received(done)
+            if not failures.is_a_refusal(error):
+                return Received(done, failure=failure_of(error))
             return Received(done + 1, failure_of(failures.for_session_tokens(error)))
     return Received(len(sends))
 
 
-def note_refusal(tx: Transaction, letter: Letter, refusal: Failure) -> None:
+def settle(tx: Transaction, bundle: outbox.Bundle, received: Received) -> None:
+    numbers = list(bundle)
+    done, failure = numbers[: received.count], received.failure
+    if received.refusal is not None:
+        try:
+            with tx.savepoint():
+                _note_refusal(tx, bundle[done[-1]], received.refusal)
+        except methods.REFUSALS as error:
+            if error.retryable or failures.awaits_a_deploy(error):
+                raise
+            # Its sender must yet hear of it. So it stays in the outbox, and is refused again later.
+            done, failure = done[:-1], failure_of(error)
+    for number in done:
+        outbox.acknowledge(tx, number)
+    if done:
+        deliveries.remove(tx, f"send-{done[0]}")
+    if failure is not None:
+        letter, id = bundle[number := numbers[len(done)]], f"send-{number}"
+        known = deliveries.find(tx, id) or Delivery(
+            id=id, kind="send", name=letter.body["method"], to=letter.to
+        )
+        deliveries.put_off(tx, attrs.evolve(known, error=failure))
+        _log(tx).warning("A send to %r will be tried again. %s", letter.to, failure.message)
+
+
+def hold_again(tx: Transaction, number: int) -> None:
+    """One that has failed before must not slip out of the operator's reach while it waits."""
+    if delivery := deliveries.find(tx, f"send-{number}"):
+        deliveries.put_off(tx, delivery)
+
+
+def drop(tx: Transaction, delivery: Delivery) -> None:
+    letter = outbox.find(tx, number := int(delivery.id.removeprefix("send-")))
+    assert letter is not None
+    outbox.acknowledge(tx, number)
+    try:
+        _note_refusal(
+            tx, letter, failure_of(MethodError("An operator dropped it.", cause="dropped"))
+        )
+    except methods.REFUSALS as error:
+        if error.retryable:
+            raise
+        _log(tx).error("%s", error)
+
+
+def _note_refusal(tx: Transaction, letter: Letter, refusal: Failure) -> None:
     send = msgspec.convert(letter.body, Send)
     shown = send.masked or send.arguments
     tx.emit(SendRefused(to=letter.to, method=send.method, arguments=shown, error=refusal))
     cell = tx.env.cells.get(tx.head.cell or "")
-    if cell is None or cell.on_send_refused is None or tx.head.deleting:
-        return
-    try:
+    if cell is not None and cell.on_send_refused is not None and not tx.head.deleting:
         event: Any = tx.events[-1]
         given = attrs.evolve(event, arguments=send.arguments)
         methods.call(tx, cell.on_send_refused, {"given": given}, _origin(send))
-    except methods.REFUSALS as error:
-        if error.retryable or failures.awaits_a_deploy(error):
-            raise  # The send stays in the outbox, and is refused again later.
-        logging.getLogger("cellkeep").error("%s", error, extra={"session_id": tx.head.id})
+
+
+def _log(tx: Transaction) -> logging.LoggerAdapter[logging.Logger]:
+    return logging.LoggerAdapter(logging.getLogger("cellkeep"), {"session_id": tx.head.id})
 
 
 def _apply(tx: Transaction, send: Send) -> None:

@@ -26,7 +26,7 @@ def signal(
 ) -> Signalled:
     """Store a signal, which the session's next `ctx.wait_for(name)` returns as `data`.
 
-    signal_id: the same signal with the same id is stored once, for 30 days. Clients make one up,
+    signal_id: the same signal with the same id is stored once. Clients make one up,
         and send again after a break.
 
     Raises `NotFoundError` if the session does not exist, and `OverloadedError` if it has

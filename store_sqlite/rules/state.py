@@ -1,6 +1,6 @@
 """The session's JSON state and its version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypedDict
 
 import attrs
@@ -9,7 +9,7 @@ import msgspec
 from cellkeep.store_sqlite.rules import fence as fencing
 from cellkeep.store_sqlite.rules import runs, transcript
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values import patches, states
+from cellkeep.store_sqlite.values import codec, patches, states
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.errors import (
     AgentAlreadyRunningError,
@@ -74,7 +74,7 @@ def save_state(
             current_run_id=tx.live_run.id,
         )
     _check_version(tx, version)
-    store(tx, state, run_id)
+    _store_for_good(tx, *current(tx).replaced(state, tx.env.limits.json_depth), run_id)
     return Saved(tx.head.version)
 
 
@@ -103,11 +103,35 @@ def apply_changes(tx: Transaction, changes: list[Change], run_id: str | None) ->
 
 
 def update(tx: Transaction, function: Callable[[Any], Any], run_id: str | None) -> None:
-    _store(tx, *states.edited(current(tx), function, tx.env.limits.json_depth), run_id)
+    _store_for_good(tx, *states.edited(current(tx), function, tx.env.limits.json_depth), run_id)
 
 
 def store(tx: Transaction, value: Any, run_id: str | None) -> None:
     _store(tx, *current(tx).replaced(value, tx.env.limits.json_depth), run_id)
+
+
+def keys_written_outside_runs(tx: Transaction, since: int) -> set[str] | None:
+    """The top-level keys that a method or a caller has written. `None` stands for the whole."""
+    keys = list(map(codec.decode, kept_keys(tx, since)))
+    return set(keys) if all(isinstance(key, str) for key in keys) else None
+
+
+def kept_keys(tx: Transaction, since: int) -> dict[str, int]:
+    """Each as JSON, with the event that last wrote it."""
+    return dict(tx.db.execute("SELECT key, seq FROM _ck_kept_keys WHERE seq > ?", (since,)))
+
+
+def keep(tx: Transaction, keys: Iterable[str]) -> None:
+    for key in keys:
+        tx.write("REPLACE INTO _ck_kept_keys VALUES (?, ?)", key, tx.head.state_seq)
+
+
+def _store_for_good(tx: Transaction, state: State, patch: bytes, run_id: str | None) -> None:
+    """No rewind will undo it."""
+    _store(tx, state, patch, run_id)
+    if tx.head.checkpoint_id:
+        edits = [edit for edit in codec.decode(patch) if edit[0] or len(edit) != 3]  # Not an order.
+        keep(tx, {codec.to_text(edit[0][0] if edit[0] else None) for edit in edits})
 
 
 def _store(tx: Transaction, state: State, patch: bytes, run_id: str | None) -> None:

@@ -70,6 +70,11 @@ class Effects:
     events: list[tuple[str, Any]] = attrs.Factory(list)
     # As `CallEnding.exact`.
     exact: tuple[str, Any] | None = None
+    # The alarms that were cancelled, even if they were then set again.
+    cancelled: tuple[str, ...] = ()
+
+    def cancel_alarm(self, name: str) -> None:
+        self.alarms[name], self.cancelled = None, (*self.cancelled, name)
 
     def __add__(self, later: "Effects") -> "Effects":
         return Effects(
@@ -78,6 +83,7 @@ class Effects:
             self.marks + later.marks,
             self.events + later.events,
             later.exact,
+            self.cancelled + later.cancelled,
         )
 
 
@@ -227,9 +233,7 @@ def complete(
     if written is not None:
         run = _with_reply(tx, run, written)
     transcript.checkpoint(tx, "step")
-    # No run can continue this turn, so what its caller lent it need not be kept.
-    ended = replace(run, output=output, client_tools=(), claims=None, context=None)
-    end(tx, ended, "completed", None)
+    end(tx, runs.without_what_was_lent(replace(run, output=output)), "completed", None)
 
 
 def fail(tx: Transaction, run_id: str, error: Failure) -> None:
@@ -305,10 +309,10 @@ def apply(tx: Transaction, run: StoredRun, effects: Effects) -> Failure | None:
     except CellkeepError as error:
         return failure_of(error)
     for name, alarm in changed.items():
-        if alarm is None:
+        if alarm is None or name in effects.cancelled:
             alarms.remove(tx, name, run.id)
-        else:
-            alarms.store(tx, alarm, run.id)
+        if alarm is not None:
+            alarms.put(tx, alarm, run.id)
     for name, data in effects.events:
         tx.emit(CustomEvent(run_id=run.id, name=name, data=data))
     return None

@@ -6,11 +6,10 @@ from typing import Any, Literal
 import attrs
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.rules import notes, saved
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import states
 from cellkeep.store_sqlite.values.errors import NotFoundError
-from cellkeep.store_sqlite.values.events import MessageAdded, Rewound
+from cellkeep.store_sqlite.values.events import MessageAdded
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.states import State, StoredState
 
@@ -189,27 +188,3 @@ def stored_state(tx: Transaction, state_seq: int) -> StoredState:
     if not state_seq:
         return StoredState(0, State())
     return states.from_chain(tx.values(states.CHAIN, state_seq))
-
-
-def rewind(tx: Transaction, checkpoint_id: int) -> None:
-    head = tx.head
-    head.message_count, head.state_seq = locate(tx, checkpoint_id)
-    # The records of model calls name messages by position, and new ones will take these.
-    tx.write(
-        "INSERT INTO _ck_rewound SELECT seq, position, id, ? FROM _ck_messages WHERE position >= ?",
-        head.seq + 1,
-        head.message_count,
-    )
-    tx.write("DELETE FROM _ck_messages WHERE position >= ?", head.message_count)
-    notes.drop_after(tx, head.message_count)
-    saved.drop_after(tx, head.message_count)
-    tx.write("DELETE FROM _ck_checkpoints WHERE id > ?", checkpoint_id)
-    tx.emit(
-        Rewound(
-            run_id=head.run_id,
-            checkpoint_id=checkpoint_id,
-            message_count=head.message_count,
-            state=state_at(tx, head.state_seq),
-        )
-    )
-    checkpoint(tx, "truncate")

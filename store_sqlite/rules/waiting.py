@@ -4,12 +4,15 @@ from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import attrs
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import (
     calls,
     endings,
     journal,
     open_waits,
+    questions,
+    runs,
     state,
     steps,
     traces,
@@ -21,7 +24,7 @@ from cellkeep.store_sqlite.rules.open_waits import Ready
 from cellkeep.store_sqlite.rules.steps import Effects
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.events import StepRecorded, WaitEnded, WaitStarted
+from cellkeep.store_sqlite.values.events import StatusChanged, StepRecorded, WaitEnded, WaitStarted
 from cellkeep.store_sqlite.values.records import Failure
 from cellkeep.store_sqlite.values.states import State
 from cellkeep.store_sqlite.values.stored import (
@@ -100,6 +103,14 @@ def advance_call(tx: Transaction, run_id: str, path: str) -> CallEnding | OpenCa
         call = calls.start(tx, run, call)
         open_waits.set_ready(tx, path, False)
     return call
+
+
+def note_blocked(tx: Transaction, run_id: str) -> None:
+    """A task that waits on an event keeps the run awake. Its caller must still get to answer."""
+    run = fence(tx.run, run_id)
+    if any(each.seq > run.blocked_seq for each in questions.open_questions(tx)):
+        seq = tx.emit(StatusChanged(status=tx.head.status, version=tx.head.version))
+        runs.save(tx, replace(run, blocked_seq=seq))
 
 
 def first_ready(tx: Transaction, run_id: str, among: Container[str]) -> Ready | None:

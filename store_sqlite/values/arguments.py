@@ -58,6 +58,7 @@ class InputUsage(TypedDict, total=False):
     output_tokens: Count
     cached_tokens: Count
     reasoning_tokens: Count
+    estimated_tokens: Count
 
 
 class InputMessage(TypedDict, total=False):

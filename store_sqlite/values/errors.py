@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import msgspec
+
 _BY_NAME: dict[str, type["CellkeepError"]] = {}
 
 
@@ -111,6 +113,13 @@ class ToolCallError(RunFailedError):
     def outcome(self) -> str:
         """One of "error", "denied", "not_executed" and "unknown"."""
         return str(self.cause)
+
+
+class ToolError(CellkeepError):
+    """Raise it in a tool to tell the model and the user what went wrong. They see its message."""
+
+    code = "tool_failed"
+    http_status = 422
 
 
 class MethodError(CellkeepError):
@@ -243,3 +252,28 @@ def describe(error: BaseException) -> str:
         if text := str(error):
             return f"{type(error).__name__}: {text}"
     return type(error).__name__
+
+
+def quoted_in(error: BaseException) -> str | None:
+    """The class of the exception whose text `error` holds. Such text is only for operators."""
+    error = first_in(error)
+    if not isinstance(error, CellkeepError):
+        # A `SystemExit` or the like comes wrapped, so that it stops only its run.
+        return type(
+            error if isinstance(error.__cause__, Exception | None) else error.__cause__
+        ).__name__
+    if isinstance(error, ToolError | ForbiddenError):
+        return None
+    inner: BaseException | None = error
+    for _ in range(10):
+        if (inner := inner and (inner.__cause__ or inner.__context__)) is None:
+            break
+        # What msgspec says is about the caller's own input.
+        is_foreign = not isinstance(inner := first_in(inner), CellkeepError | msgspec.MsgspecError)
+        if is_foreign and describe(inner)[:60] in error.message:
+            return type(inner).__name__
+    return type(error).__name__ if error.cause == "exception" else None
+
+
+def without_its_text(name: str, id: str) -> str:
+    return f"{name} (error {id}). The server's log says more."

@@ -212,7 +212,7 @@ class AlarmChanged(NumberedEvent):
 
 @attrs.frozen(kw_only=True)
 class AlarmFailed(NumberedEvent):
-    """An alarm's method failed every time that it was tried, so this ring is given up."""
+    """An alarm's method has failed for three days, so this ring is parked."""
 
     type: Literal["alarm_failed"] = _tag("alarm_failed")
     name: str
@@ -269,12 +269,20 @@ class SignalReceived(NumberedEvent):
 
 @attrs.frozen(kw_only=True)
 class CustomEvent(NumberedEvent):
-    """What a tool, a workflow or a method passed to `ctx.emit`."""
+    """What a tool, a workflow or a method passed to `ctx.emit`. A method's names its `cell`."""
 
     type: Literal["custom"] = _tag("custom")
     name: str
     data: Any = None
     call_id: str | None = None
+    cell: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Hidden(NumberedEvent):
+    """Stands for an event that the reader's token may not see."""
+
+    type: Literal["hidden"] = _tag("hidden")
 
 
 @attrs.frozen(kw_only=True)
@@ -410,6 +418,7 @@ AnyEvent = (
     | WaitEnded
     | SignalReceived
     | CustomEvent
+    | Hidden
     | FactAdded
     | WorkChanged
     | DocumentWritten

@@ -70,7 +70,7 @@ class CallFacts(msgspec.Struct, array_like=True, frozen=True):
     started_at: float
     seconds: float
     first_token_seconds: float | None
-    usage: tuple[int, int, int, int]
+    usage: tuple[int, ...]
     finish_reason: FinishReason | None
     sent: Sent
     # Empty if there was one attempt, and it did not fail.

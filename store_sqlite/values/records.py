@@ -1,5 +1,6 @@
 """The values that callers see. They are frozen, and have the same fields on the wire."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
@@ -7,7 +8,14 @@ import attrs
 
 from cellkeep.store_sqlite.values.codec import convert, repair
 from cellkeep.store_sqlite.values.cursors import format_cursor
-from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError
+from cellkeep.store_sqlite.values.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    RunFailedError,
+    describe,
+    quoted_in,
+    without_its_text,
+)
 from cellkeep.store_sqlite.values.hints import adapt
 
 T = TypeVar("T")
@@ -36,12 +44,15 @@ class Usage:
     """Tokens, as the model reported them.
 
     `cached_tokens` is a part of `input_tokens`, and `reasoning_tokens` a part of `output_tokens`.
+    `estimated_tokens` is the part of both that stands for calls which were cut off before the model
+    reported, at four characters to a token.
     """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    estimated_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         if other is NO_USAGE:
@@ -51,7 +62,16 @@ class Usage:
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.estimated_tokens + other.estimated_tokens,
         )
+
+
+def estimated(input_tokens: int, output_tokens: int = 0) -> Usage:
+    return Usage(input_tokens, output_tokens, estimated_tokens=input_tokens + output_tokens)
+
+
+def tokens_in(characters: int) -> int:
+    return math.ceil(characters / 4)
 
 
 NO_USAGE = Usage()
@@ -59,17 +79,31 @@ NO_USAGE = Usage()
 
 @attrs.frozen(kw_only=True)
 class Failure:
-    """Why a run failed: the fields of an error, as a value."""
+    """Why a run failed: the fields of an error, as a value.
+
+    `raised` is the class of the exception that `message` quotes, if any. In place of such a
+    message, a session token gets that name and an id that finds the rest in the log.
+    """
 
     type: str
     code: str
     message: str
     cause: str | None = None
     retryable: bool = False
+    raised: str | None = None
+
+    def for_everyone(self, run_id: str) -> "Failure":
+        # Formats 1 and 2 have only the cause.
+        name = self.raised or (self.type if self.cause in ("exception", "middleware") else None)
+        return self if name is None else attrs.evolve(self, message=without_its_text(name, run_id))
 
 
-def failure_of(error: CellkeepError) -> Failure:
+def failure_of(error: BaseException) -> Failure:
+    raised = quoted_in(error)
+    if not isinstance(error, CellkeepError):
+        error = RunFailedError(describe(error), cause="exception")
     return Failure(
+        raised=raised,
         type=type(error).__name__,
         code=error.code,
         message=repair(error.message),
@@ -287,7 +321,7 @@ class TurnResult:
     """Where a turn stands. `run_id` is its newest run, and `seq` the event that settled it.
 
     `finish_reason` says how the model's last reply ended. `usage` is the turn's own, and
-    `total_usage` adds that of its sub-agents which have ended.
+    `total_usage` adds that of its sub-agents, at every depth.
     """
 
     session_id: str

@@ -65,6 +65,10 @@ class Parent:
     depth: int
     # The run that made the call, which the sub-agent's usage is added to.
     run_id: str | None = None
+    # The parent's middleware must see the result first, so no event goes to the parent's stream.
+    is_wrapped: bool = False
+    # As in `Plan`.
+    budget: int | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -83,6 +87,8 @@ class Omissions:
     shortened: dict[str, int] = attrs.Factory(dict)
     # The pieces whose content the provider refused.
     withheld: tuple[str, ...] = ()
+    # The provider named no cause, and may only have been down. So each turn tries without them.
+    is_a_guess: bool = False
 
 
 class Written(msgspec.Struct, frozen=True):
@@ -119,6 +125,8 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     steps: int = 0
     reply_seq: int | None = None
     output: Any = None
+    # The event that said that it waits for answers, though it cannot be suspended.
+    blocked_seq: int = 0
     recoveries: int = 0
     # Whether a clean shutdown stopped this run. If so, going on does not count as a recovery.
     parked: bool = False
@@ -201,6 +209,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # For a workflow's call: the path of its wait, and its idempotency key if that is not new.
     path: str | None = None
     key: str | None = None
+    # For a sub-agent: it asks no model once this turn has spent so many tokens in all.
+    budget: int | None = None
 
 
 RUN_AT_ONCE = Plan()
@@ -269,6 +279,8 @@ class Question:
     seq: int
     asked_at: float | None = None
     child_call_id: str | None = None
+    # A client tool whose answer may decide as much as an approval, and needs the same scope.
+    is_guarded: bool = False
     answer_digest: str | None = None
     closed: AnswerKind | None = None
 
@@ -278,7 +290,7 @@ class Letter:
     """Something owed to another session, kept until that session has committed it."""
 
     to: str
-    kind: Literal["spawn", "stop", "answer", "report", "delete", "send"]
+    kind: Literal["spawn", "stop", "answer", "report", "usage", "delete", "send"]
     body: dict[str, Any]
 
 

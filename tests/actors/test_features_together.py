@@ -183,10 +183,14 @@ async def test_one_alarm_s_failure_stops_no_other(autojump_clock, monkeypatch, t
 
 @pytest.mark.parametrize("limits", [Limits(keep_events=8), Limits(keep_messages=4)])
 async def test_retention_keeps_the_state_that_a_session_began_with(autojump_clock, limits):
-    async with open_test_runtime([scripted("ok", each_turn=True)], limits=limits) as runtime:
-        session = runtime.session("s")
-        for number in range(12):
-            await session.save_state({"n": number}, (await session.snapshot()).version)
+    async def count(ctx, input):
+        if input != "edited":
+            ctx.update_state(lambda state: {"n": state["n"] + 1})
+        return "ok"
+
+    async with open_test_runtime([Agent("count", run=count)], limits=limits) as runtime:
+        await (session := runtime.session("s")).save_state({"n": 0}, 0)
+        for _ in range(12):
             await finish(session)
         assert 0 not in [each.id for each in (await session.checkpoints()).checkpoints]
         await session.fork("fork")

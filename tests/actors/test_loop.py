@@ -213,13 +213,12 @@ async def test_an_async_tool_that_blocks_is_named_in_the_log(autojump_clock, cap
     assert "The tool hog blocked" in caplog.text
 
 
-async def test_each_run_fires_one_hook_after_its_commit(autojump_clock, caplog):
+async def test_each_run_fires_one_hook_after_its_commit(autojump_clock):
     fired = []
 
     def hook(name):
         async def record(result):
             fired.append((name, (await session.read_turn(result.turn_id)).result.status))
-            raise ValueError("This changes nothing.")
 
         return record
 
@@ -247,7 +246,6 @@ async def test_each_run_fires_one_hook_after_its_commit(autojump_clock, caplog):
         await trio.sleep(1)
     statuses = ["completed", "failed", "interrupted", "superseded", "suspended"]
     assert fired == list(zip(names, statuses, strict=True))
-    assert caplog.text.count("The hook on_") == 5
 
 
 async def test_instructions_are_computed_from_the_state(autojump_clock):

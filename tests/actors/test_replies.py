@@ -64,7 +64,9 @@ async def test_total_usage_counts_each_sub_agent_once_through_any_crash(autojump
         runtime.crash_at(commit)
         result = await finish(runtime.session("s"))
         assert runtime.crashes == 1
-    assert (result.usage, result.total_usage) == (Usage(20, 1, 1), Usage(140_220, 5, 5))
+    for usage, input, calls in ((result.usage, 20, 1), (result.total_usage, 140_220, 5)):
+        guess = usage.estimated_tokens
+        assert usage == Usage(input + guess, calls, calls, estimated_tokens=guess)
 
 
 async def test_a_stopped_sub_agent_s_usage_goes_to_the_turn_that_started_it(autojump_clock):
@@ -76,8 +78,8 @@ async def test_a_stopped_sub_agent_s_usage_goes_to_the_turn_that_started_it(auto
         await trio.sleep(10)
         second = await session.execute("two", on_busy="interrupt")
         await trio.sleep(10)
-        totals = [(await turn.result()).total_usage.input_tokens for turn in (first, second)]
-        assert totals == [500, 0]
+        totals = [(await turn.result()).total_usage for turn in (first, second)]
+        assert [each.input_tokens - each.estimated_tokens for each in totals] == [500, 0]
         assert (await session.snapshot()).run.id == second.id
 
 
@@ -120,14 +122,22 @@ async def test_a_caller_s_tools_last_one_turn_and_replace_none(autojump_clock, a
 
 
 async def test_a_fork_can_be_rewound_to_any_earlier_turn_with_the_state_then(autojump_clock):
-    async with open_test_runtime([scripted("ok", each_turn=True)]) as runtime:
+    async def note(ctx, input):
+        if ctx.session_id == "s":
+            ctx.update_state(lambda state: state.update(at=input))
+        return "ok"
+
+    async with open_test_runtime([Agent("note", run=note)]) as runtime:
         session, fork = runtime.session("s"), runtime.session("fork")
         for name in "abc":
-            await session.save_state({"at": name}, (await session.snapshot()).version)
+            if name == "b":
+                await session.save_state(
+                    {"at": "by the back end"}, (await session.snapshot()).version
+                )
             await finish(session, [{"id": name, "text": name}])
         await session.fork("fork")
         assert (await fork.snapshot()).state == {"at": "c"}
         found = await fork.find_message("b")
         await (await fork.resume(checkpoint_id=found.checkpoint_after)).result()
         assert [text for _, text in await transcript(fork)] == ["a", "ok", "b", "ok"]
-        assert (await fork.snapshot()).state == {"at": "b"}
+        assert (await fork.snapshot()).state == {"at": "by the back end"}

@@ -53,7 +53,7 @@ async def test_p12_an_alarm_calls_its_method_once_even_during_a_turn(when, autoj
         assert (await session.snapshot()).status == "active"
 
 
-@pytest.mark.parametrize(("fails_for", "expected"), [(15, [16]), (1000, [])])
+@pytest.mark.parametrize(("fails_for", "expected"), [(15, [16]), (1000, [1032]), (4 * 86400, [])])
 async def test_a_failing_alarm_is_tried_again_and_then_recorded(
     fails_for, expected, autojump_clock
 ):
@@ -62,7 +62,7 @@ async def test_a_failing_alarm_is_tried_again_and_then_recorded(
         await wind(session, {"fails_until": start + fails_for}, {"delay": 10})
         await trio.sleep(11)
         await runtime.crash()
-        await trio.sleep(2000)
+        await trio.sleep(4 * 86400)
         assert await rings(session, start) == expected
         failed = [e for e in await stored_events(session) if e.type == "alarm_failed"]
         assert [(e.name, e.error.message) for e in failed] == [("bell", "Not yet.")] * (

@@ -129,7 +129,7 @@ async def test_an_alarm_that_fails_outside_its_method_holds_up_no_other(autojump
             tiers.clear()
         await trio.sleep(200)
         assert await run(session, "SELECT x FROM log") == ["rang"]
-        assert "alarm_failed" in [event.type for event in await stored_events(session)]
+        assert [alarm.failures for alarm in (await session.snapshot()).alarms] == [7]
 
 
 async def test_a_full_file_can_still_be_migrated_and_emptied(tmp_path):

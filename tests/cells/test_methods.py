@@ -220,7 +220,8 @@ async def test_p12_a_request_that_is_sent_again_lands_once(when, autojump_clock)
             await session.invoke("account.deposit", {"cents": 2}, request_id="id")
         await trio.sleep(3601)
         await deposit(session, 1)
-        assert not (await session.invoke(*again, request_id="id")).replayed
+        with pytest.raises(InvalidRequestError, match="applied long ago"):
+            await session.invoke(*again, request_id="id")
 
 
 async def test_a_method_works_beside_a_live_turn_and_queues_its_own(autojump_clock):

@@ -7,9 +7,9 @@ from typing import Annotated, TypedDict
 import pytest
 import trio
 
-from cellkeep import Limits
+from cellkeep import ForbiddenError, Limits, connect, create_token
 from cellkeep.frameworks import from_langgraph
-from cellkeep.testing import crash_everywhere, open_test_runtime
+from cellkeep.testing import call, crash_everywhere, open_test_runtime
 from tests.fakes.common import Say
 from tests.frameworks import kinds
 from tests.support.helpers import (
@@ -17,6 +17,8 @@ from tests.support.helpers import (
     finish,
     preview_of,
     results,
+    scripted,
+    served,
     session_files,
     stored_events,
     transcript,
@@ -471,3 +473,30 @@ async def test_a_subgraph_has_the_memory_that_it_was_compiled_with(memory):
             assert "Compile the subgraph without" in second.error.message
         else:
             assert second.output["word"] == ("ab" if memory else "b")
+
+
+@pytest.mark.parametrize("agent", ["graph", "bot"])
+@pytest.mark.parametrize("is_for_the_user", [False, True])
+async def test_an_interrupt_is_for_an_approver_unless_it_is_said_to_be_for_the_user(
+    tmp_path, agent, is_for_the_user
+):
+    def ask(state):
+        return {"word": interrupt("Refund?")}
+
+    graph = from_langgraph(
+        chain(Tally, ask),
+        name="graph",
+        input=lambda text: {"word": text},
+        users_answer_interrupts=is_for_the_user,
+    )
+    bot = scripted(call("graph", input="x"), "done", tools=[graph.as_tool()])
+    async with served(tmp_path, [graph, bot], token="admin") as (_, server):
+        async with connect(server.url, create_token("admin", "s", agent=agent)) as user:
+            turn = await user.session("s").execute("go")
+            (pending,) = (await turn.result()).pending
+            with contextlib.nullcontext() if is_for_the_user else pytest.raises(ForbiddenError):
+                await user.session("s").submit(pending.call_id, result="yes")
+        token = create_token("admin", "s", agent=agent, scopes=["read", "chat", "approve"])
+        async with connect(server.url, token) as manager:
+            answer = await manager.session("s").submit(pending.call_id, result="yes")
+            assert answer.replayed == is_for_the_user

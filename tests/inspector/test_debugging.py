@@ -55,9 +55,7 @@ def test_a_failing_step_a_retry_a_stuck_wait_and_a_signal(desk, tabs, expect, br
     expect(page.locator("[data-kind=step] .badge")).to_have_text(["ok", "error", "error"])
     expect(span(page, "step charge").last).to_contain_text(re.compile("gateway is down.*in charge"))
     span(page, "reserve").get_by_role("link").click()
-    expect(page.locator(".details pre")).to_have_text(
-        [f'"{session.id}", "tea"', '{"reserved":"tea"}']
-    )
+    expect(page.locator(".details pre")).to_have_text(["str, str", '{"reserved":"tea"}'])
     let_go(desk, session.id, "paid")
     press(page, "Retry")
     session.signal("shiped")

@@ -116,7 +116,7 @@ async def test_nested_and_stopped_steps_outlast_a_restart_and_later_turns(tmp_pa
             ("hang", 1, "stopped"),
         ]
         opened = (await read("_trace", turn_id=turn.id, span_id=trace["spans"][2]["id"]))["open"]
-        assert opened["details"] == {"input_text": f'"{"x" * 1999}…', "output_text": "5000"}
+        assert opened["details"] == {"input_text": "str, object", "output_text": "5000"}
 
 
 async def test_a_rewound_turn_still_shows_what_its_model_was_sent(tmp_path):

@@ -13,6 +13,7 @@ from cellkeep import (
     Limits,
     ModelError,
     Summarize,
+    Usage,
     tool,
 )
 from cellkeep.testing import ScriptedModel, call, crash_everywhere, open_test_runtime
@@ -39,8 +40,12 @@ async def test_a_budget_counts_what_was_spent_before_a_crash_and_an_approval(aut
         assert [role for role, _ in await transcript(session)].count("assistant") == 3
 
     ask = tool(name="ask", approval=True)(lambda: None)
-    steps = [[costs_10, call(name)] for name in ("again", "ask", "again", "again")]
-    bot = scripted(*steps, tools=[again, ask], middleware=[Budget(25)])
+    # Far more than the estimate for a call that a crash cut off.
+    steps = [
+        [lambda request, reply: reply.usage(100), call(name)]
+        for name in ("again", "ask", "again", "again")
+    ]
+    bot = scripted(*steps, tools=[again, ask], middleware=[Budget(300)])
     assert await crash_everywhere(scenario, [bot])
 
 
@@ -219,3 +224,91 @@ async def test_a_fallback_goes_from_one_provider_to_another_in_mid_chat():
 def test_bad_settings_are_refused_at_once(make):
     with pytest.raises(InvalidRequestError):
         make()
+
+
+@pytest.mark.parametrize("width", [1, 3])
+async def test_a_budget_stops_sub_agents_at_any_depth_and_side_by_side(autojump_clock, width):
+    digger = scripted(*[[costs_10, call("again")]] * 20, "no", name="digger", tools=[again])
+    lead = scripted(
+        [call("digger", input="x")] * width, "no", name="lead", tools=[digger.as_tool()]
+    )
+    bot = scripted(call("lead", input="x"), "no", tools=[lead.as_tool()], middleware=[Budget(100)])
+    async with open_test_runtime([bot]) as runtime:
+        result = await finish(runtime.session("s"))
+    spent = result.total_usage.input_tokens + result.total_usage.output_tokens
+    assert (result.error.cause, spent) == ("budget", 10 * len(digger.model.requests))
+    assert 100 <= spent <= 100 + 20 * (width - 1)
+
+
+async def test_a_stopped_grandchild_s_tokens_reach_the_top(autojump_clock):
+    @tool
+    async def dig() -> None:
+        await trio.sleep_forever()
+
+    digger = scripted([costs_10, call("dig")], name="digger", tools=[dig])
+    lead = scripted([costs_10, call("digger", input="x")], name="lead", tools=[digger.as_tool()])
+    bot = scripted([costs_10, call("lead", input="x")], tools=[lead.as_tool()])
+    async with open_test_runtime([bot]) as runtime:
+        turn = await (session := runtime.session("s")).execute("go")
+        await runtime.skip(10)
+        await session.interrupt()
+        await runtime.skip(10)
+        assert (await turn.result()).total_usage == Usage(21, 9)
+
+
+@pytest.mark.parametrize("ending", ["stop", "crash"])
+async def test_a_call_that_is_cut_off_is_estimated(autojump_clock, ending):
+    async def slow(request, reply):
+        await reply.text("x" * 400)
+        await trio.sleep(10)
+        await reply.usage(7, 3)
+
+    async with open_test_runtime([scripted(slow)]) as runtime:
+        turn = await (session := runtime.session("s")).execute("y" * 200)
+        await runtime.skip(5)
+        await (session.interrupt() if ending == "stop" else runtime.crash())
+        expected = {"stop": Usage(50, 100, 0, 0, 150), "crash": Usage(57, 3, 0, 0, 50)}
+        assert (await turn.result()).usage == expected[ending]
+
+
+@pytest.mark.parametrize("cut_offs", [1, 3])
+async def test_notes_that_are_cut_off_are_not_used(autojump_clock, cut_offs):
+    asked = []
+
+    async def write_notes(request, reply):
+        asked.append(request)
+        await reply.text("half" if len(asked) <= cut_offs else "whole")
+        await reply.finish("length" if len(asked) <= cut_offs else "stop")
+
+    summarize = Summarize(ScriptedModel(write_notes), after_chars=1000)
+    bot = scripted("ok", each_turn=True, instructions="Be brief.", middleware=[summarize])
+    async with open_test_runtime([bot]) as runtime:
+        result = [await finish(runtime.session("s"), "x" * 600) for _ in range(2)][-1]
+    if cut_offs == 3:
+        assert (result.error.cause, len(bot.model.requests)) == ("no_summary", 1)
+    else:
+        request = bot.model.requests[-1]
+        assert (request.instructions, request.messages[0].role) == ("Be brief.", "user")
+        assert "<notes>\nwhole\n</notes>" in request.messages[0].text
+
+
+async def test_one_long_turn_is_summarized_and_keeps_its_input(autojump_clock):
+    sent = []
+
+    def read() -> str:
+        return "x" * 300
+
+    class Reader:
+        async def generate(self, request, reply):
+            sent.append(request.messages)
+            await (reply.tool_call("read") if len(sent) < 20 else reply.text("done"))
+
+    summarize = Summarize(ScriptedModel("notes"), after_chars=1000)
+    async with open_test_runtime(
+        [Agent("bot", Reader(), tools=[read], middleware=[summarize])]
+    ) as runtime:
+        assert (await finish(runtime.session("s"), "the task")).text == "done"
+    for messages in sent:
+        roles = "".join(message.role[0] for message in messages)
+        assert re.fullmatch("uu?(at){0,3}", roles)
+        assert "the task" in [message.text for message in messages]

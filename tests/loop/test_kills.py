@@ -28,7 +28,7 @@ APP = r"""
     class Desk:
         async def generate(self, request, reply):
             said = [m.text for m in request.messages if m.role == "user"]
-            note("asked", said[-1][:10], "THE SUMMARY" in request.instructions)
+            note("asked", said[-1][:10], "THE SUMMARY" in said[0])
             await reply.usage(7, 3)
             if said[-1].startswith("hello"):
                 await reply.text("Hello.")

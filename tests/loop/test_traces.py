@@ -8,7 +8,7 @@ import httpx2
 import pytest
 import trio
 
-from cellkeep import Agent, Cell, Telemetry, connect, open_runtime, serve
+from cellkeep import Agent, Cell, Telemetry, ToolError, connect, open_runtime, serve
 from cellkeep.actors.background import open_background
 from cellkeep.testing import call
 from tests.fakes.server import read_request, status
@@ -88,7 +88,7 @@ def exporter():
 @pytest.mark.parametrize("content", [False, True])
 async def test_content_stays_out_unless_it_is_asked_for(tmp_path, exporter, content):
     async def look(what: str) -> None:
-        raise ValueError("the error")
+        raise ToolError("the error")
 
     async def costs(request, reply):
         await reply.usage(7, 3)

@@ -4,6 +4,7 @@ import base64
 
 import pytest
 
+from cellkeep import InvalidRequestError
 from tests.fakes.common import JPEG, PDF, png
 from tests.models.support import chat_with, file, with_files
 from tests.support.helpers import finish
@@ -27,6 +28,7 @@ async def shown(part, dialect="anthropic"):
         ("utf-16", "application/vnd.ms-excel"),
         ("utf-8", "application/octet-stream"),
         ("utf-8", "Application/CSV"),
+        ("utf-32", "text/csv"),
         ("cp1252", "text/csv; charset=windows-1252"),
         ("cp1252", 'text/csv;Charset="Windows-1252"'),
         ("utf-16-le", "text/plain; charset=utf-16le"),
@@ -51,19 +53,41 @@ async def test_data_urls(part):
 @pytest.mark.parametrize(
     ("content", "media_type", "note"),
     [
-        (TABLE.encode("cp1252"), "text/csv", "not valid utf-8"),
-        (b"abc", "text/csv; charset=klingon", "charset 'klingon' is unknown"),
-        (b"abc", "text/csv; charset=base64", "charset 'base64' is unknown"),
         (b"\xd0\xcf\x11\xe0\0\0", "application/vnd.ms-excel", "cannot be shown"),
         (b"PK", "application/zip", "cannot be shown"),
         (b"\0\0\0\x18ftypheic", "image/heic", "cannot be shown"),
         (b"", "image/png", "is empty"),
-        ("aé".encode() * 100_000, "text/plain", "cut off after 200000 bytes:]"),
+        ("aé".encode() * 150_000, "text/plain", "cut off after 200000 characters:]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_what_cannot_be_shown_gets_a_note_that_says_why(content, media_type, note):
     assert note in (await shown(file(content, media_type)))["text"]
+
+
+@pytest.mark.parametrize("is_uploaded", [False, True])
+@pytest.mark.parametrize(
+    ("content", "media_type", "complaint"),
+    [
+        (TABLE.encode("cp1252"), "text/csv", "not valid utf-8"),
+        (TABLE.encode("cp1252"), "application/vnd.ms-excel", "not valid utf-8"),
+        ("a;b".encode("utf-16-le"), "text/csv", "NUL bytes"),
+        (b"abc", "text/csv; charset=klingon", "unknown charset 'klingon'"),
+        (b"abc", "text/csv; charset=base64", "unknown charset 'base64'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_the_sender_is_told_why_a_text_cannot_be_read(
+    content, media_type, complaint, is_uploaded
+):
+    async with chat_with(dialect="anthropic") as (session, provider):
+        part = file(content, media_type, "a.csv")
+        if is_uploaded:
+            artifact = await session.add_artifact(content, media_type=media_type, name="a.csv")
+            part = {"type": "file", "artifact_id": artifact.id}
+        with pytest.raises(InvalidRequestError, match=f"'a.csv' .*{complaint}.*Save it as UTF-8"):
+            await session.execute(with_files(part))
+        assert (provider.requests, (await session.snapshot()).messages) == ([], ())
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,14 @@ import itertools
 
 import trio
 
-from cellkeep import Agent, CellkeepError, ModelError, ToolContext, ToolResult, tool
+from cellkeep import Agent, CellkeepError, Hooks, ModelError, ToolContext, ToolResult, tool
 from tests.simulation import ledger, middleware
 from tests.simulation.job import Job
 
 DEPLOYS = [
     "cell gone",
     "cell older",
+    "cell with a bug",
     "job changed",
     "job gone",
     "child gone",
@@ -41,7 +42,7 @@ class Cast:
         """The agents and the cells. `deploy` names a way in which the code differs."""
         if "cells" not in self.features or deploy == "cell gone":
             return self.agents(deploy, []), []
-        cell, pay = ledger.build(self, is_older=deploy == "cell older")
+        cell, pay = ledger.build(self, deploy == "cell older", deploy == "cell with a bug")
         return self.agents(deploy, [pay.as_tool()]), [cell]
 
     def agents(self, deploy, methods):
@@ -78,10 +79,18 @@ class Cast:
             max_steps=4,
             model_retries=1,
             middleware=around,
+            hooks=(hooks := Hooks(on_complete=self.on_complete)),
         )
         if deploy == "root as a job":
-            root = Agent("root", run=job.run, tools=job.tools, middleware=around[:1])
+            root = Agent("root", run=job.run, tools=job.tools, middleware=around[:1], hooks=hooks)
         return [root] * (deploy != "root gone") + jobs
+
+    async def on_complete(self, result):
+        if not self.is_calm:
+            await trio.sleep(self.dice.choice([0, 3]))
+            if self.dice.random() < 0.2:
+                raise OSError("A hook fails.")
+        self.checker.hooks_heard.add((result.session_id, result.run_id))
 
     def effect(self, name, **options):
         async def run(ctx: ToolContext) -> str:
@@ -141,7 +150,8 @@ class Cast:
         if any(message.role == "user" for message in request.messages[self.context + 1 :]):
             raise ModelError("Too long.", cause="context_length")
         await self.read_files(request)
-        await reply.usage(self.dice.randint(1, 1000))
+        await reply.usage(tokens := self.dice.randint(1, 1000))
+        self.checker.reported[request.session_id] += tokens
         if self.is_calm:
             await reply.text(f"<{request.session_id}>")
             return

@@ -15,7 +15,7 @@ VAULT = "vault"
 FAILURES = ["raises", "breaks a constraint", "rolls back", "catches its rollback"]
 
 
-def build(cast, is_older):
+def build(cast, is_older, has_a_bug):
     """The cell, and the method that is a tool."""
     cell, checker = Cell("ledger", MIGRATIONS[: 1 if is_older else None]), cast.checker.ledger
 
@@ -24,7 +24,10 @@ def build(cast, is_older):
         ctx.sql("INSERT INTO entries VALUES (?, ?)", label, cents)
         ctx.emit("booked", {"label": label, "cents": cents, "to": to})
         ctx.broadcast("booked", label)
-        if label.startswith("unwanted") and to is None:
+        if has_a_bug and label.endswith((" in", " later")):
+            raise NameError("A bug, which the next deploy mends.")
+        is_wanted_at_last = cast.is_calm and label.endswith(" later")
+        if label.startswith("unwanted") and to is None and not is_wanted_at_last:
             raise MethodError("Not wanted here.")
         return f"{label} at {ctx.now}"
 

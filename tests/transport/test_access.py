@@ -34,7 +34,7 @@ OPERATIONS_BY_SCOPE = {
     "chat": "execute resume retry abandon interrupt abort submit add_artifact",
     "state": "signal save_state set_alarm cancel_alarm add_fact add_work claim renew_claim release_claim complete_claim revive_work write_document escalate acquire_lock renew_lock release_lock remove_artifact",
     "invoke": "invoke",
-    "admin": "fork delete compare_and_set_status model_calls set_labels",
+    "admin": "fork delete compare_and_set_status model_calls set_labels deliveries retry_delivery drop_delivery",
 }
 INSPECTOR_READS = {
     "read": "_turns _margins _shared",

@@ -27,6 +27,7 @@ from cellkeep.transport.server.responses import EventSourceResponse, json_respon
 from cellkeep.transport.server.routes import guarded, whole_number
 
 _INLINE_FILE_BYTES = 8 * 1024 * 1024
+_REMEMBERED_PAGES = 10_000
 
 
 class _ChatRequest(TypedDict):
@@ -62,7 +63,10 @@ async def resume(request: Request, access: Access) -> Response:
     session = access.session(request.path_params["id"])
     snapshot = await session.snapshot(HISTORY_LIMIT)
     # After a recovery, a client may be holding half of a reply that has since been finished.
-    if snapshot.run is None or not (snapshot.run.live or snapshot.run.entry == "recover"):
+    lacked = _lacking(request).pop(_page_of(request), None)
+    if (run := snapshot.run) is None or not (
+        run.live or run.entry == "recover" or run.turn_id == lacked
+    ):
         return Response(status_code=204)
     return _stream(access, session, snapshot, None)
 
@@ -70,9 +74,27 @@ async def resume(request: Request, access: Access) -> Response:
 async def messages(request: Request, access: Access) -> Response:
     session = access.session(request.path_params["id"])
     snapshot = await session.snapshot(whole_number(request, "limit", HISTORY_LIMIT))
+    # The turn may end before the page asks for the stream, and the page must still get its reply.
+    (lacking := _lacking(request)).pop(_page_of(request), None)
+    if snapshot.run is not None and snapshot.run.live:
+        lacking[_page_of(request)] = snapshot.run.turn_id
+    if len(lacking) > _REMEMBERED_PAGES:
+        del lacking[next(iter(lacking))]
     largest = min(_INLINE_FILE_BYTES // 4, request.app.state.gate.host.limits.request_bytes)
     files = Files(session, _INLINE_FILE_BYTES, largest)
     return json_response({"messages": await ui.history(snapshot, files)})
+
+
+def _lacking(request: Request) -> dict[int, str]:
+    """For each page that has loaded its messages in mid-turn, that turn."""
+    state = request.app.state
+    lacking: dict[int, str] = getattr(state, "lacking_replies", {})
+    state.lacking_replies = lacking
+    return lacking
+
+
+def _page_of(request: Request) -> int:
+    return hash((request.path_params["id"], request.headers.get("authorization")))
 
 
 async def stop(request: Request, access: Access) -> Response:

@@ -86,7 +86,7 @@ async def start_again(
             " checkpoint there. Send it as a new message."
         )
     if on_busy in ("interrupt", "supersede"):
-        await session.interrupt()
+        options["on_busy"] = on_busy
     await session.resume([edit] if edit else None, checkpoint_id=checkpoint_id, **options)
 
 

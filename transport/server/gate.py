@@ -19,7 +19,8 @@ from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.handles import Session
 from cellkeep.actors.api.local import LocalBackend
 from cellkeep.actors.api.operations import find_operation
-from cellkeep.actors.api.presence import present
+from cellkeep.actors.api.presence import check_is_welcome, present
+from cellkeep.actors.api.visibility import SeenFeed, Sight
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges.user_code import contained
@@ -203,6 +204,8 @@ class Access:
         self.grant = grant
         self._gate = gate
         self._in_order = trio.Lock()
+        # Whether a cell's `on_connect` has had its say, or will have when the socket opens.
+        self.is_welcome = grant.session_id is None
         caller = Caller(
             grant.subject,
             grant.agent,
@@ -210,6 +213,7 @@ class Access:
             cell=grant.cell,
             claims=grant.claims,
             traceparent=traceparent,
+            may_approve="approve" in grant.scopes,
         )
         self._local = LocalBackend(gate.host, caller)
 
@@ -222,18 +226,30 @@ class Access:
 
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
         await self._permit_operation(session_id, name, arguments)
-        return await self._local.call(session_id, name, arguments)
+        sight = self._sight(session_id)
+        result = await self._local.call(session_id, name, arguments)
+        return sight.of_result(name, find_operation(name).policy.scope, result) if sight else result
 
     async def enter(
         self, session_id: str, name: str, arguments: dict[str, Any]
     ) -> tuple[Started, Feed]:
         await self._permit_operation(session_id, name, arguments)
         await self.permit("read", "read_events", session_id)
-        return await self._local.enter(session_id, name, arguments)
+        started, feed = await self._local.enter(session_id, name, arguments)
+        if sight := self._sight(session_id):
+            return sight.of_result(name, "chat", started), SeenFeed(feed, sight)
+        return started, feed
 
     async def subscribe(self, session_id: str, after: str | int | None) -> Feed:
         await self.permit("read", "read_events", session_id)
-        return await self._local.subscribe(session_id, after)
+        feed, sight = await self._local.subscribe(session_id, after), self._sight(session_id)
+        return SeenFeed(feed, sight) if sight else feed
+
+    def _sight(self, session_id: str) -> Sight | None:
+        caller = self._local.caller
+        return (
+            Sight(caller, self._gate.host.stream(session_id)) if caller.has_session_token else None
+        )
 
     async def listing(self, query: Query) -> Any:
         await self.permit("admin", query.of)
@@ -266,22 +282,24 @@ class Access:
             raise ForbiddenError("This token opens only its own session.", cause="session")
         if scope not in grant.scopes:
             raise ForbiddenError(f"{operation} needs the scope {scope!r}.", cause="scope")
-        if self._gate.authorize is None:
-            return
-        asked = AccessRequest(
-            operation=operation,
-            session_id=session_id,
-            arguments=arguments or {},
-            caller=grant.subject,
-            is_admin=grant.session_id is None,
-            claims=codec.copy(grant.claims or {}),
-        )
-        # One at a time, so that a socket's writes reach the mailbox in the order sent.
-        may_overtake = overtakes or scope == "read"
-        async with contextlib.nullcontext() if may_overtake else self._in_order:
-            is_allowed = await _ask_hook(self._gate.authorize, asked)
-        if not is_allowed:
-            raise ForbiddenError(f"The server does not allow this {operation}.", cause="hook")
+        if self._gate.authorize is not None:
+            asked = AccessRequest(
+                operation=operation,
+                session_id=session_id,
+                arguments=arguments or {},
+                caller=grant.subject,
+                is_admin=grant.session_id is None,
+                claims=codec.copy(grant.claims or {}),
+            )
+            # One at a time, so that a socket's writes reach the mailbox in the order sent.
+            may_overtake = overtakes or scope == "read"
+            async with contextlib.nullcontext() if may_overtake else self._in_order:
+                is_allowed = await _ask_hook(self._gate.authorize, asked)
+            if not is_allowed:
+                raise ForbiddenError(f"The server does not allow this {operation}.", cause="hook")
+        if session_id is not None and not self.is_welcome:
+            await check_is_welcome(Call(self._gate.host, session_id, self._local.caller))
+            self.is_welcome = True
 
     async def _permit_operation(
         self, session_id: str, name: str, arguments: dict[str, Any]

@@ -42,6 +42,7 @@ async def serve_socket(
     request = HTTPConnection(scope)
     gate.check_site(request.headers)
     access = gate.admit(request.headers)
+    access.is_welcome = True  # It is sent nothing until `present` has admitted it.
     if (match := _PATH.fullmatch(scope["path"])) is None:
         raise NotFoundError("The websocket is at /v1/sessions/{id}/ws.")
     query = request.query_params

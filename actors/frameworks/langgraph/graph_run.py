@@ -179,7 +179,9 @@ class GraphRun(FrameworkRun):
         answers = {
             # If the tool that asked has ended since, nobody is asked again.
             asked.id: self._guard.note_shown(asked)
-            and interrupts.answer_to(asked, self.questions, self._book)
+            and interrupts.answer_to(
+                asked, self.questions, self._book, self._settings.users_answer_interrupts
+            )
             for asked in state.interrupts
         }
         if any(answer is interrupts.UNANSWERED for answer in answers.values()):

@@ -15,7 +15,7 @@ NAME = "interrupt"
 UNANSWERED = object()
 
 
-def answer_to(asked: Interrupt, questions: Questions, book: CallBook) -> Any:
+def answer_to(asked: Interrupt, questions: Questions, book: CallBook, is_for_the_user: bool) -> Any:
     value = as_json(asked.value, fallback=repr)
     match value:
         # The two forms of LangChain's `HumanInTheLoopMiddleware`.
@@ -33,6 +33,9 @@ def answer_to(asked: Interrupt, questions: Questions, book: CallBook) -> Any:
     is_yes_or_no = asked.response_schema == {"type": "boolean"}
     kind: Kind = "approval" if is_yes_or_no else "client_tool"
     arguments = value if isinstance(value, dict) else {"value": value}
+    is_a_review = arguments.get("type") == "tool_approval" or "action_requests" in arguments
+    if not is_yes_or_no and (is_a_review or not is_for_the_user):
+        questions.guarded.add(asked.id)
     if (answer := questions.on_its_own(asked.id, kind, NAME, arguments)) is None:
         return UNANSWERED
     if is_yes_or_no:

@@ -31,6 +31,7 @@ class Settings:
     input: Callable[[str], Any] | None
     output: Callable[[Any], Any] | None
     policy: CrashPolicy
+    users_answer_interrupts: bool
     # A run sets it when it meets middleware that has no async form.
     needs_a_thread: bool = False
 

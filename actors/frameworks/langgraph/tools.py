@@ -19,6 +19,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Command, Interrupt
 
+from cellkeep.actors import logs
 from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
 from cellkeep.actors.frameworks.langgraph.already_ran import AlreadyCommanded, AlreadyRan
 from cellkeep.actors.frameworks.langgraph.answer_order import (
@@ -30,7 +31,6 @@ from cellkeep.actors.frameworks.langgraph.answer_order import (
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result
 from cellkeep.actors.frameworks.langgraph.tool_records import ToolRecords, path_of
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import describe
 from cellkeep.store_sqlite.values.records import Outcome
 
 CAUSE = "tool_cut_off"
@@ -178,10 +178,13 @@ class ToolGuard(ForToolsOnly):
                 self._records.update(running.path, {"state": "paused"} | facts)
                 if question and (leader := self._order.leading(running.task, running.path)):
                     leader.ended.set_result([question])
-            is_result = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
-            if is_result and (failed := self._running.get(run_id)) and failed.call_id:
-                self._run.port.work_log.failed("tool", codec.repair(failed.call_id), error)
-            self._end(run_id, Result("error", describe(error)) if is_result else None)
+            result, port = None, self._run.port
+            if isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
+                call_id = failed.call_id if (failed := self._running.get(run_id)) else None
+                if call_id:
+                    port.work_log.failed("tool", codec.repair(call_id), error)
+                result = Result("error", logs.for_everyone(error, f"The call {call_id}", port.log))
+            self._end(run_id, result)
 
     def _end(self, run_id: UUID, result: Result | None) -> None:
         with self._lock:

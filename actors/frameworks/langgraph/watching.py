@@ -211,4 +211,5 @@ def _request_of(
         instructions=messages.text_of(sent[0]) if sent and sent[0].type == "system" else "",
         tools=tools,
         message_count=len(sent),
+        size=lambda: sum(len(messages.text_of(each)) for each in sent),
     )

@@ -216,4 +216,9 @@ def _request_of(id: durable.ModelRequestId, params: durable.ModelRequestParams) 
             for tool in (*offered.function_tools, *offered.output_tools)
         ],
         message_count=len(params.messages),
+        size=lambda: sum(
+            len(str(getattr(part, "content", "")))
+            for each in params.messages
+            for part in each.parts
+        ),
     )

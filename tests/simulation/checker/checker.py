@@ -35,7 +35,7 @@ class Checker:
         self.sends, self.refusals = collections.Counter(), collections.Counter()
         self.fork_sources, self.doomed, self.deleted = {}, set(), set()
         self.agents_may_be_missing = self.has_middleware = False
-        self.views = []
+        self.views, self.hooks_heard, self.reported = [], set(), collections.Counter()
 
     def require(self, condition, promise, detail):
         # Noted rather than raised, because inside a tool or a model it would be swallowed.
@@ -113,7 +113,7 @@ class Checker:
         log = self.logs[request.session_id]
         if log.running == run_id:
             kept = {message["id"] for message in log.transcript[log.first_position[run_id] :]}
-            is_kept = all(message.id in kept for message in request.messages)
+            is_kept = all(message.id in {*kept, "cellkeep.summary"} for message in request.messages)
             self.require(is_kept, "retention", "a dropped message reached the model")
 
     def new_view(self, session_id):
@@ -155,26 +155,18 @@ class Checker:
         if "total_usage" not in result:  # The first release has none.
             return
         beyond = result["total_usage"]["input_tokens"] - result["usage"]["input_tokens"]
-        # A child that is stopped reports before its own children do, so it may count less.
-        least, most = (sum(self._spent(each, deep) for each in children) for deep in (False, True))
+        least, most = (sum(self._spent(each)[bound] for each in children) for bound in (0, 1))
+        most += result["total_usage"]["estimated_tokens"] - result["usage"]["estimated_tokens"]
         self.require(least <= beyond <= most, "usage", f"{beyond} is not in {least} to {most}")
 
-    def _spent(self, session_id, deep):
-        """Runs that a crash ends have no closing event with their usage, so read the messages."""
+    def _spent(self, session_id):
+        """By a sub-agent and its own: what their stored replies say, and what models reported."""
         # An alarm may have started later turns in the child, which are not its parent's.
         events = self.logs[session_id].events
         log = list(itertools.takewhile(lambda event: event.get("entry") != "alarm", events))
         own = sum((e.get("message", {}).get("usage") or {}).get("input_tokens", 0) for e in log)
-        if not deep:
-            return own
-        # No message has the usage of a reply that was empty, or was stopped.
-        unstored = sum(
-            e["usage"]["input_tokens"]
-            for e in log
-            if e["type"] == "run_finished" and e["status"] in ("failed", "interrupted")
-        )
-        children = [event["child"] for event in log if event["type"] == "child_started"]
-        return own + unstored + sum(self._spent(child, deep) for child in children)
+        below = [self._spent(event["child"]) for event in log if event["type"] == "child_started"]
+        return tuple(map(sum, zip((own, self.reported[session_id]), *below, strict=True)))
 
     def _each_file(self):
         for path in sorted(self.folder.glob("sessions/*/*.sqlite")):
@@ -219,8 +211,14 @@ class Checker:
         if not (status == "paused" and awaits):
             self.require(status not in ("active", "paused"), "P7", f"{session_id} is {status}")
             self.require(not count("queue"), "P7", f"{session_id} has queued input")
-        owes = count("outbox") or count("alarms WHERE name != 'repeats'")
+        owes = count("outbox") or count("deliveries") or count("alarms WHERE name != 'repeats'")
         self.require(not owes, "P7", f"{session_id} still owes work")
+        log = self.logs[session_id]
+        for event in log.of_type("run_finished"):
+            if (event["status"], log.runs[event["run_id"]]["agent"]) == ("completed", "root"):
+                self.require(
+                    (session_id, event["run_id"]) in self.hooks_heard, "hooks", "one was lost"
+                )
 
     def _check_entries(self):
         landings = collections.Counter(

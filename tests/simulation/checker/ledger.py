@@ -69,7 +69,7 @@ class Ledger:
         self.require(len(set(paid)) == len(paid), f"one of {paid} paid twice")
         for result in results:
             call_id, outcome = result["call_id"], result["outcome"]
-            is_withheld = self.checker.has_middleware and outcome == "unknown"
+            is_withheld = outcome == "unknown" and "result is withheld" in result["result"]
             has_run = outcome == "ok" or is_withheld
             self.require(has_run == (call_id in paid), f"{paid} paid, and {call_id} is {outcome}")
             self.require(has_run or outcome != "unknown", "an unknown outcome")

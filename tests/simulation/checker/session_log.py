@@ -10,6 +10,8 @@ from tests.simulation.checker.waits import SessionWaits
 CLOSING = ("run_finished", "run_terminated")
 # The only reasons for which the simulation lets a run fail.
 CAUSES = ("aborted", "budget", "filtered", "length", "recovery_exhausted", "refusal", "step_limit")
+# How the names begin that methods add to the state.
+LABELS = ("sound", "unwanted")
 FEATURE_BY_EVENT = {
     "alarm_changed": "alarms",
     "artifact_changed": "attachments",
@@ -31,7 +33,7 @@ class SessionLog:
         self.events, self.features = [], set()
         self.running = self.live = None
         self.runs, self.ended = {}, set()
-        self.transcript, self.state = [], {}
+        self.transcript, self.state, self.by_methods = [], {}, set()
         # The states that it has had at each length of the transcript.
         self.states = collections.defaultdict(list)
         # Where the stored transcript began when each run started, and where the stored events do.
@@ -109,7 +111,7 @@ class SessionLog:
             self.ended.add(run_id)
 
     def on_status_changed(self, event):
-        self.live = None
+        self.live = self.running
 
     def on_message(self, event):
         message, run_id = event["message"], event.get("run_id")
@@ -134,14 +136,21 @@ class SessionLog:
         self.state = event["state"]
         self.states[len(self.transcript)].append(self.state)
         applied = self.state.get("calls", [])
+        if self.runs:  # A fork is first given its source's states.
+            self.by_methods.update(call for call in applied if call.startswith(LABELS))
         self.require(len(set(applied)) == len(applied), "P8", "a state change landed twice")
 
     def on_rewound(self, event):
         count, self.state = event["message_count"], event["state"]
+        calls = self.state.get("calls", [])
+        self.require(self.by_methods <= set(calls), "P12", "a rewind undid what a method wrote")
         known = self.states[count] if count else self.states[0][-1:] or [{}, self.state]
         if self.id in self.checker.fork_sources:  # It is given its source's first state too.
             known = known + self.states[0] * (count == 0)
-        self.require(self.state in known, "retention", f"a rewind gave the state {self.state}")
+        is_kept = any(call.startswith(LABELS) for call in calls)
+        self.require(
+            self.state in known or is_kept, "retention", f"a rewind gave the state {self.state}"
+        )
         del self.transcript[count:]
 
     def on_input_queued(self, event):
@@ -157,8 +166,7 @@ class SessionLog:
         self.pending.discard(event["call_id"])
 
     def on_alarm_failed(self, event):
-        self.rung[event["name"]] += 1
-        self.checker.ledger.later_call_failed(event["name"], event["error"])
+        self.require(False, "alarms", f"{event['name']} was given up")
 
     def on_send_refused(self, event):
         self.checker.ledger.later_call_failed(event["arguments"]["label"], event["error"])

@@ -1,0 +1,60 @@
+"""Adding what sub-agents spend to the turns above them. A total may be told any number of times."""
+
+from typing import Any
+
+import attrs
+import msgspec
+from msgspec.structs import replace
+
+from cellkeep.store_sqlite.rules import outbox, runs
+from cellkeep.store_sqlite.rules.fence import fence
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
+from cellkeep.store_sqlite.values.stored import Letter, Parent, StoredRun
+
+
+def add_estimate(tx: Transaction, run_id: str, usage: Usage) -> None:
+    run = fence(tx.run, run_id)
+    runs.save(tx, replace(run, usage=run.usage + usage))
+
+
+def count_child(tx: Transaction, run_id: str | None, child: str, total: Any) -> None:
+    """A child that was stopped tells its total after its call has closed, or even its turn."""
+    run = runs.find(tx, run_id) if run_id else None
+    if run is None or not _raise_total(
+        tx, run, child, msgspec.convert(total, Usage, from_attributes=True)
+    ):
+        return
+    is_live = tx.live_run is not None and tx.live_run.turn_id == run.turn_id
+    if run.parent is not None and not is_live:  # A live turn has yet to report.
+        total = runs.result_of(tx, run).total_usage
+        body = {"run_id": run.parent.run_id, "child": tx.head.id, "total": total}
+        outbox.post(tx, Letter(to=run.parent.session_id, kind="usage", body=body))
+
+
+def turn_total(
+    tx: Transaction, link: Parent, child: str, total: Usage
+) -> tuple[Usage, Parent | None]:
+    """Count a child's total so far. Give that of the turn which it works for, and its parent."""
+    count_child(tx, link.run_id, child, total)
+    if (run := runs.find(tx, link.run_id or "")) is None:
+        return NO_USAGE, None
+    return runs.result_of(tx, run).total_usage, run.parent
+
+
+def _raise_total(tx: Transaction, run: StoredRun, child: str, total: Usage) -> bool:
+    # Formats 1 and 2 counted a child once, at its end, and noted that among the ids.
+    if tx.value("SELECT 1 FROM _ck_call_ids WHERE id = ?", f"usage of {child}"):
+        return False
+    known = tx.value("SELECT usage FROM _ck_children WHERE id = ?", child)
+    before = codec.unpack(known, Usage) if known else NO_USAGE
+    pairs = zip(attrs.astuple(total), attrs.astuple(before), strict=True)
+    if (more := Usage(*(max(0, now - then) for now, then in pairs))) == NO_USAGE:
+        return False
+    if not tx.write(
+        "UPDATE _ck_children SET usage = ? WHERE id = ?", codec.pack(before + more), child
+    ):
+        return False
+    runs.save(tx, replace(run, child_usage=run.child_usage + more))
+    return True
