@@ -333,7 +333,8 @@ async def test_p13_a_later_round_that_is_cut_off_is_checked_too(autojump_clock):
         turn = await runtime.session("s").execute("go")
         await runtime.skip(10)
         await runtime.crash()
-        assert (await turn.result()).error.cause == "replay_diverged"
+        assert (result := await turn.result()).status == "failed"
+        assert result.error.cause == "replay_diverged"
 
 
 async def test_p13_a_task_never_acts_on_the_record_of_one_that_looks_the_same(autojump_clock):
