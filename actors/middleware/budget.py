@@ -6,14 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import attrs
-import trio
 
 from cellkeep.actors.middleware.context import MiddlewareContext, spent_by
 from cellkeep.actors.models.model import ModelRequest
-from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.rules import spending
-from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, RunFailedError
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
 from cellkeep.store_sqlite.values.records import Message, Usage
 
 # For the sub-agent of one that has no budget, but whose parent has.
@@ -77,15 +75,7 @@ async def check_ancestors(port: Port) -> None:
     total = await spent_by(port, "turn")
     while link is not None and link.budget is not None:
         rule = functools.partial(spending.turn_total, link=link, child=child, total=total)
-        try:
-            total, above = await port.kernel.ask(
-                link.session_id, rule, Lane.UNBOUNDED, is_urgent=True
-            )
-        except CellkeepError as error:
-            if not error.retryable:
-                raise
-            await trio.sleep(0.2)
-            continue
+        total, above = await port.ask_ancestor(link.session_id, rule)
         if _tokens(total) >= link.budget:
             raise RunFailedError(
                 "The turn that this sub-agent works for has spent its budget.", cause="budget"

@@ -85,13 +85,13 @@ class Summarize:
 
     def _where_to_cut(self, messages: Sequence[Message]) -> int:
         """Before a user's message, or else before a step, so that no call loses its result."""
-        sizes = [len(_as_text(message)) for message in reversed(messages)]
-        left = list(itertools.accumulate(sizes))[::-1]
+        sizes = [len(_as_text(message)) for message in messages]
         if sum(sizes) <= self.after_chars:
             return 0
+        left = list(itertools.accumulate(reversed(sizes)))[::-1]
         keep = self.after_chars // 4 if self.keep_chars is None else self.keep_chars
         cuts = _starts(messages, "user") or [0]
-        if left[last := cuts[-1]] - sizes[-1 - last] > self.after_chars:
+        if left[last := cuts[-1]] - sizes[last] > self.after_chars:
             cuts += [at for at in _starts(messages, "assistant") if at > last + 1]
         return next((at for at in cuts if left[at] <= keep), cuts[-1])
 

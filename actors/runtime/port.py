@@ -14,17 +14,19 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import attrs
+import trio
 
 from cellkeep.actors import logs
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.history import Bounds, SizeOf, Window
 from cellkeep.actors.runtime.interfaces import Kernel, OwnActor
+from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.actors.runtime.work_log import WorkLog
 from cellkeep.store_sqlite.disk.session_file import View
 from cellkeep.store_sqlite.rules import model_calls, transcript, work_notes
 from cellkeep.store_sqlite.rules.fence import fence
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values.errors import OverloadedError, RunSupersededError
+from cellkeep.store_sqlite.values.errors import CellkeepError, OverloadedError, RunSupersededError
 from cellkeep.store_sqlite.values.events import Preview
 from cellkeep.store_sqlite.values.model_calls import NewModelCall
 from cellkeep.store_sqlite.values.records import Message, TurnResult, Usage
@@ -128,6 +130,16 @@ class Port:
         self.check_fence()
         answer: R = await self._actor.mailbox.put(self._fenced(rule)).outcome()
         return answer
+
+    async def ask_ancestor(self, session_id: str, rule: Callable[[Transaction], R]) -> R:
+        """Apply a rule in a session above this one, waiting out any passing failure."""
+        while True:
+            try:
+                return await self.kernel.ask(session_id, rule, Lane.UNBOUNDED, is_urgent=True)
+            except CellkeepError as error:
+                if not error.retryable:
+                    raise
+            await trio.sleep(0.2)
 
     def commit_soon(self, rule: Callable[[Transaction, str], object]) -> None:
         """`commit`, without waiting for the outcome."""

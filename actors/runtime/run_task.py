@@ -6,11 +6,10 @@ import trio
 from msgspec.structs import replace
 
 from cellkeep.actors.runtime.interfaces import OwnActor
-from cellkeep.actors.runtime.mailbox import Lane
 from cellkeep.actors.runtime.port import Driver, Port
 from cellkeep.actors.runtime.surroundings import Surroundings
 from cellkeep.store_sqlite.rules import letters, recovery, steps, stops
-from cellkeep.store_sqlite.values.errors import CellkeepError, first_in
+from cellkeep.store_sqlite.values.errors import first_in
 from cellkeep.store_sqlite.values.records import failure_of
 from cellkeep.store_sqlite.values.stored import Draft, Parent, StoredRun
 
@@ -71,15 +70,7 @@ class RunTask:
             above = kernel.stream(parent.session_id)
             stream.parent = None if parent.is_wrapped else above
             question = functools.partial(letters.awaits, call_id=parent.call_id)
-            try:
-                wanted, parent = await kernel.ask(
-                    parent.session_id, question, Lane.UNBOUNDED, is_urgent=True
-                )
-            except CellkeepError as error:
-                if not error.retryable:
-                    raise
-                await trio.sleep(0.2)
-                continue
+            wanted, parent = await self._port.ask_ancestor(parent.session_id, question)
             if not wanted:
                 return False
             stream = above

@@ -106,9 +106,14 @@ def put(tx: Transaction, alarm: Alarm, run_id: str | None) -> Alarm:
     if known is None or schedule(known) != schedule(alarm):
         _store(tx, alarm, run_id)
     elif (alarm := attrs.evolve(alarm, due=known.due, failures=known.failures)) != known:
-        tx.write("UPDATE _ck_alarms SET body = ? WHERE name = ?", codec.pack(alarm), alarm.name)
+        _update(tx, alarm)
         tx.emit(AlarmChanged(run_id=run_id, name=alarm.name, alarm=alarm))
     return alarm
+
+
+def _update(tx: Transaction, alarm: Alarm) -> None:
+    """Its row keeps its time, which may be that of a retry."""
+    tx.write("UPDATE _ck_alarms SET body = ? WHERE name = ?", codec.pack(alarm), alarm.name)
 
 
 def _store(tx: Transaction, alarm: Alarm, run_id: str | None) -> None:
@@ -189,7 +194,7 @@ def _after_failure(tx: Transaction, alarm: Alarm, method: str, error: CellkeepEr
         wait = _WAIT_FOR_A_DEPLOY
     elif (tries := alarm.failures + 1) < deliveries.MOST_TRIES:
         wait, failed = deliveries.wait_after(tries), attrs.evolve(alarm, failures=tries)
-        tx.write("UPDATE _ck_alarms SET body = ? WHERE name = ?", codec.pack(failed), alarm.name)
+        _update(tx, failed)
         if tries <= _ANNOUNCED_FAILURES:
             tx.emit(AlarmChanged(name=alarm.name, alarm=failed))
     else:

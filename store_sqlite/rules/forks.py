@@ -56,11 +56,8 @@ class SessionCopy:
 def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
     if tx.head.epoch is None:
         raise NotFoundError(f"There is no session {tx.head.id!r} to fork.")
-    count, state_seq, is_earlier = (
-        tx.head.message_count,
-        tx.head.state_seq,
-        checkpoint_id is not None,
-    )
+    count, state_seq = tx.head.message_count, tx.head.state_seq
+    is_earlier = checkpoint_id is not None
     if checkpoint_id is None and tx.value("SELECT 1 FROM _ck_open_calls"):
         # Mid-step, the end of the transcript has calls without results.
         checkpoint_id = tx.head.checkpoint_id
