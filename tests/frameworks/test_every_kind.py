@@ -1,6 +1,7 @@
 """What holds for an agent of either framework, however it is written."""
 
 import re
+import time
 
 import pytest
 
@@ -95,6 +96,25 @@ async def test_a_new_message_takes_the_place_of_an_answer(provider, shop, kind):
             "user",
         ]
         assert ("Not executed" in last_sent(provider)[3][1], shop.ran) == (True, [])
+
+
+@pytest.fixture
+def slow_writes(monkeypatch):
+    """A thread that saves a node's writes is held up, as on a busy machine."""
+    from cellkeep.actors.frameworks.langgraph.saver import SessionSaver
+
+    put_writes = SessionSaver.put_writes
+
+    def held_up(*arguments):
+        time.sleep(0.05)
+        put_writes(*arguments)
+
+    monkeypatch.setattr(SessionSaver, "put_writes", held_up)
+
+
+async def test_a_checkpoint_never_overtakes_the_writes_in_it(provider, shop, slow_writes):
+    kind = kinds.with_plain_middleware
+    await test_whichever_commit_a_crash_cuts_nothing_is_doubled_or_lost(provider, shop, kind)
 
 
 @every_kind

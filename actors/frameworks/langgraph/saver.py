@@ -39,6 +39,8 @@ class Watcher(Protocol):
 
     def task_wrote(self, namespace: str, task_id: str, writes: Writes) -> Callable[[], None]: ...
 
+    def wait_for_writes(self, namespace: str, step: int | None) -> None: ...
+
 
 def space_of(agent: str, thread: str = "", namespace: str = "") -> str:
     """The session's own thread has no name here, so that a fork finds it too."""
@@ -85,6 +87,10 @@ class SessionSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        # LangGraph saves from a pool of threads, so this may overtake the writes that it holds.
+        # A crash between the two would leave their messages out of the transcript for good.
+        if metadata.get("source") == "loop":
+            self._watcher.wait_for_writes(_namespace_of(config), metadata.get("step"))
         if self._stage_checkpoint(config, checkpoint, metadata, new_versions):
             self._link.call_from_thread(self._link.commit)
         return self._config(self._space(config), checkpoint["id"])

@@ -6,6 +6,7 @@ no `messages`, all that a node's models said is kept.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from uuid import UUID
@@ -30,6 +31,8 @@ from cellkeep.actors.models.model import ToolSpec
 from cellkeep.store_sqlite.values.records import NO_USAGE
 
 _NOT_A_RESULT = ("__error__", "__interrupt__", "__resume__")
+# The writes are already on their way, so this only bounds the wait for a task that has none.
+_LONGEST_WAIT = 10
 
 
 @attrs.define(eq=False)
@@ -54,6 +57,9 @@ class Watching(BaseCallbackHandler):
         # A node may return messages that the state has already. Those are not new.
         self._seen: dict[object, object] = dict.fromkeys(run.past.said)
         self._inputs: dict[str, Sequence[Any]] = {}
+        # The namespace and step of each task that has started, and not yet written.
+        self._unwritten: dict[str, tuple[str, int | None]] = {}
+        self._written = threading.Condition()
         # What subgraphs have said, and where. A crash loses the place, so `None` is any.
         self._said_inside: list[tuple[str | None, str]] = []
         last = [m.text for m in run.past.messages[-1:] if origin_of(m) and not m.tool_calls]
@@ -75,6 +81,15 @@ class Watching(BaseCallbackHandler):
         )
         if isinstance(given, list):
             self._inputs.setdefault(task_of(metadata), given[:])
+        if metadata and (task := task_of(metadata)):
+            graph = namespace_of(metadata).rpartition("|")[0]
+            with self._written:
+                self._unwritten.setdefault(task, (graph, metadata.get("langgraph_step")))
+
+    def wait_for_writes(self, namespace: str, step: int | None) -> None:
+        with self._written:
+            place, unwritten = (namespace, step), self._unwritten.values()
+            self._written.wait_for(lambda: place not in unwritten, _LONGEST_WAIT)
 
     def on_chat_model_start(
         self,
@@ -117,6 +132,9 @@ class Watching(BaseCallbackHandler):
         self._seen.update({_identity(item): item for item in _items_of(values.get(MESSAGES))})
 
     def task_wrote(self, namespace: str, task_id: str, writes: Writes) -> Callable[[], None]:
+        with self._written:
+            self._unwritten.pop(task_id, None)
+            self._written.notify_all()
         replies, given = self._finished.pop(task_id, []), self._inputs.pop(task_id, ())
         is_done = any(channel not in _NOT_A_RESULT for channel, _ in writes)
         actions: list[Callable[[], None]] = [self._mirror.note_progress] if is_done else []
