@@ -23,7 +23,7 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
         size = sum(window.sizes) + len(
             agent.instructions if isinstance(agent.instructions, str) else ""
         )
-        await port.commit(spending.add_estimate, estimated(tokens_in(size)))
+        await port.commit(spending.add, estimated(tokens_in(size)))
     if port.run.continues is not None and not await finish_calls(port, tools):
         return
     corrections_left = agent.output_retries

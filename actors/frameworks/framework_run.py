@@ -3,6 +3,7 @@
 import abc
 import functools
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +13,10 @@ from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.way_back import WayBack
+from cellkeep.actors.frameworks.deps import DepsChanges
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.mirror import Mirror, Said
-from cellkeep.actors.frameworks.past import Past
+from cellkeep.actors.frameworks.past import Past, origin_of
 from cellkeep.actors.frameworks.questions import Questions
 from cellkeep.actors.frameworks.shelf import Shelf
 from cellkeep.actors.frameworks.turn_context import TurnContext
@@ -25,7 +27,9 @@ from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError, describe
 from cellkeep.store_sqlite.values.limits import checked_for_storing
+from cellkeep.store_sqlite.values.records import Message
 
+TOOL_CUT_OFF = "tool_cut_off"
 # The history that goes with a longer one is read in a thread.
 _SHORT_TRANSCRIPT = 100
 
@@ -46,6 +50,15 @@ class CrashPolicy:
         return (self.given.get(tool) if isinstance(self.given, Mapping) else self.given) == "rerun"
 
 
+@attrs.define
+class Made:
+    """`deps` or `context`, as the user gave it. `last` is what it made for the latest run."""
+
+    name: str
+    given: Any
+    last: Any = None
+
+
 @attrs.frozen
 class Finished:
     """`output` is JSON, or `None` if the last reply says it all."""
@@ -54,13 +67,14 @@ class Finished:
 
 
 class FrameworkRun(abc.ABC):
-    """Subclasses fill in the two abstract methods. Each run has an instance of its own."""
+    """Subclasses fill in the abstract methods. Each run has an instance of its own."""
 
     link: Link
     past: Past
     shelf: Shelf
     mirror: Mirror
     questions: Questions
+    deps: DepsChanges
 
     def __init__(self, port: Port) -> None:
         self.port = port
@@ -74,6 +88,14 @@ class FrameworkRun(abc.ABC):
     async def work(self) -> Finished | None:
         """Run the loop, on asyncio. `None` means that it waits for answers to `questions`."""
 
+    @abc.abstractmethod
+    def refusal(self, unanswered: list[str]) -> saved.Row | None:
+        """The run has failed. If its newest messages are to blame, a row that says so.
+
+        Later turns leave those out, or each would fail in the same way. `unanswered` are the ids
+        of the messages since a model last replied.
+        """
+
     async def drive(self) -> None:
         port = self.port
         is_short = port.view.head.message_count <= _SHORT_TRANSCRIPT
@@ -82,22 +104,32 @@ class FrameworkRun(abc.ABC):
         self.link = Link(port)
         self.mirror = Mirror(self.link, self.past)
         self.questions = Questions(self.link, self.mirror, self.past)
+        self.deps = DepsChanges(port, {})
         self.mirror.release_held()
         async with open_background() as nursery:
             nursery.start_soon(self.link.serve)
             await user_code.on_asyncio(port.kernel, self._work_to_the_end)
 
-    async def made_for_the_turn(self, given: Any) -> Any:
+    async def made_for_the_turn(self, made: Made) -> Any:
         """The user's `deps` or `context`: a value, or a function that makes one."""
+        given, port = made.given, self.port
         if not (inspect.isroutine(given) or isinstance(given, functools.partial)):
             return given
-        return await resolved(given(TurnContext(self.port, self._first_state, self._way_back)))
+        value = await resolved(given(TurnContext(port, self._first_state, self._way_back)))
+        others, made.last = (made.last, port.kernel.services.deps), value
+        package = str(getattr(given, "func", given).__module__).partition(".")[0]
+        self.deps = DepsChanges(port, self.past.records, made.name, value, others, package)
+        return value
 
     def _take_up(self, tx: Transaction, run_id: str) -> None:
         unfinished = mirroring.take_up(tx, run_id)
         first = max(self.read(tx, unfinished), transcript.first_position(tx))
         self.past = Past(unfinished, first, transcript.between(tx, first, tx.head.message_count))
         self.shelf = Shelf(saved.next_number(tx))
+        earlier = [message for message in self.past.messages if message.run_id != run_id]
+        if self.port.run.continues is None and earlier:
+            # The turn before may have failed or been stopped. A rewind to here keeps what it saved.
+            saved.end_turn(tx, first + len(earlier))
 
     async def _work_to_the_end(self) -> None:
         try:
@@ -113,6 +145,13 @@ class FrameworkRun(abc.ABC):
     async def _keep_what_is_done(self) -> None:
         self.mirror.close()
         await self.link.commit()
+        if (row := self.refusal(await self.port.read(self._unanswered))) is not None:
+            self.link.stage_rows([row])
+            await self.link.commit(saved.end_turn)
+
+    def _unanswered(self, tx: Transaction) -> list[str]:
+        latest = reversed(transcript.between(tx, self.past.first, tx.head.message_count))
+        return [each.id for each in itertools.takewhile(lambda m: not _is_a_reply(m), latest)]
 
     async def _end(self, finished: Finished | None) -> None:
         mirror = self.mirror
@@ -131,6 +170,11 @@ class FrameworkRun(abc.ABC):
         if not self.mirror.has_spoken and not any(m.role == "assistant" for m in last):
             text = output if isinstance(output, str) else codec.to_text(output)
             self.mirror.say(Said(key=self.port.run.id, text="" if output is None else text))
+
+
+def _is_a_reply(message: Message) -> bool:
+    origin = origin_of(message)
+    return message.role == "assistant" and not (origin and origin.is_question)
 
 
 def unstorable(what: str, error: Exception, advice: str) -> RunFailedError:

@@ -19,9 +19,11 @@ from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.past import Origin, Past, origin_of
 from cellkeep.actors.middleware import budget
 from cellkeep.actors.models.model import ToolSpec, read_arguments
+from cellkeep.actors.models.refusals import from_response
+from cellkeep.actors.models.repairs import is_about_history
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.tools.invoking import json_by_any_means
-from cellkeep.store_sqlite.rules import mirroring, steps
+from cellkeep.store_sqlite.rules import mirroring, spending, steps
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, describe
 from cellkeep.store_sqlite.values.events import Partial, ReasoningDelta, TextDelta
@@ -33,9 +35,12 @@ from cellkeep.store_sqlite.values.records import (
     Part,
     ToolCall,
     Usage,
+    estimated,
+    tokens_in,
 )
 
 _HELD = "held "
+_ASKING = "asking "
 
 
 @attrs.frozen(kw_only=True)
@@ -81,7 +86,9 @@ class Said:
 class Mirror:
     def __init__(self, link: Link, past: Past) -> None:
         self._link, self._port = link, link.port
-        self.has_spoken = False
+        self.has_spoken = self.has_asked_a_model = False
+        # Whether the provider refused the messages of the last request.
+        self.was_refused = False
         self._floor: Draft | None = None
         self._waiting: list[Draft] = []
         # Nothing new is shown until the commit with the last message has been published.
@@ -91,18 +98,23 @@ class Mirror:
         for path, value in past.records.items():
             if path.startswith(_HELD) and value is not None:
                 self._held[path] = msgspec.convert(value, Message)
+            elif path.startswith(_ASKING) and value is not None:
+                self.record(path, None)
+                if self._port.run.entry == "recover":  # A stop stores its own estimate.
+                    self.spend(estimated(value))
 
     def begin(self, draft: Draft, *, is_shown: bool = True) -> None:
         request = draft.request
         assert request is not None
         platform = self._port.kernel.platform
-        draft.message_id = platform.new_id()
+        draft.message_id, self.has_asked_a_model = platform.new_id(), True
         notes = CallNotes(platform.now, draft.message_id if is_shown else None, None)
         notes.instructions, notes.tools = codec.repair(request.instructions), request.tools
         notes.sent, notes.input_size = Sent((), 0, added=request.message_count), request.size
         notes.trying(codec.repair(request.model), request.provider, {})
         self._port.model_calls.append(notes)
         draft.notes = notes
+        self.record(_ASKING + draft.message_id, tokens_in(request.size()))
         if self._port.run.parent is not None:
             self._link.post(budget.check_ancestors, self._port)
 
@@ -131,6 +143,8 @@ class Mirror:
         """The model is done. Whether its reply becomes a message is known only later."""
         assert draft.notes is not None
         draft.notes.usage = usage
+        self.record(_ASKING + draft.message_id, None)
+        self.was_refused = isinstance(how, BaseException) and _is_about_the_history(how)
         if isinstance(how, BaseException):
             draft.notes.failed(ModelError(codec.repair(describe(how)), cause="exception"))
             draft.notes.end(None)
@@ -171,6 +185,14 @@ class Mirror:
         self._link.stage(mirroring.record, path, value, size=len(codec.encode(value)))
         if is_progress:
             self.note_progress()
+
+    def record_all(self, records: dict[str, Any]) -> None:
+        """They go into one commit."""
+        for path, value in records.items():
+            self.record(path, value)
+
+    def spend(self, usage: Usage) -> None:
+        self._link.stage(spending.add, self._port.run.id, usage)
 
     def emit(self, name: str, data: Any) -> None:
         data = json_by_any_means(data, self._port.kernel.limits.json_depth)
@@ -264,6 +286,12 @@ class Mirror:
             self._port.preview(
                 kind(run_id=self._port.run.id, message_id=draft.message_id, text=text)
             )
+
+
+def _is_about_the_history(error: BaseException) -> bool:
+    """The providers' SDKs and Pydantic AI all give an error its `status_code`."""
+    status = getattr(error, "status_code", None)
+    return isinstance(status, int) and is_about_history(from_response(status, str(error), {}, ()))
 
 
 def _call_keys(message: Message) -> Iterable[str]:

@@ -13,14 +13,16 @@ import msgspec
 
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.procedures import read_artifact
+from cellkeep.actors.models import attachments
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import whole_result
 from cellkeep.store_sqlite.rules.mirroring import Unfinished
 from cellkeep.store_sqlite.transaction import ANYONE
-from cellkeep.store_sqlite.values.records import Message, ToolCall
+from cellkeep.store_sqlite.values.records import Message, Part, ToolCall
 from cellkeep.store_sqlite.values.stored import CallEnding
 
 _SOURCE = "framework"
+REFUSED_RESULT = "[The call ran. Its result is left out, because the model's provider refused it.]"
 
 
 class Origin(msgspec.Struct, omit_defaults=True, tag_field="source", tag=_SOURCE):
@@ -101,6 +103,10 @@ class Past:
                 call_id = ids.get(message.call_id) or message.call_id
                 kept.append(attrs.evolve(message, tool_calls=tuple(calls), call_id=call_id))
         return kept
+
+    def text_of(self, part: Part) -> str | None:
+        """An attached file as the built-in loop shows it, if it is text."""
+        return attachments.as_text(part, self.files[part.artifact_id])
 
     async def _whole(self, port: Port, message: Message) -> Message:
         for part in message.parts if message.role == "user" else ():

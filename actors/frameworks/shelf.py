@@ -11,7 +11,6 @@ from cellkeep.store_sqlite.rules.saved import Kind, Row
 
 # A value in MessagePack starts with its lengths. That part is stored last, or nothing would match.
 _HEADER = 16
-_BLOCK = 4096
 
 
 @attrs.frozen
@@ -47,26 +46,27 @@ class Shelf:
     ) -> tuple[Row, Version]:
         """A row with a `name` is a lasting head, and one without is a part."""
         number, kind = next(self._numbers), Kind.PART if name is None else Kind.LASTING_HEAD
-        turned = _turned(data)
         if before is not None:
-            shared = _common_start(turned, _turned(before.data))
+            shared = _shared_after_the_header(data, before.data)
             cost = before.cost + len(data) - shared
             if shared > len(data) // 4 and cost < 2 * len(data):
-                row = Row(number, space, name, kind, turned[shared:], (before.number,), shared)
+                row = Row(
+                    number, space, name, kind, _turned(data, shared), (before.number,), shared
+                )
                 return row, Version(number, data, cost)
-        return Row(number, space, name, kind, turned), Version(number, data, len(data))
+        return Row(number, space, name, kind, _turned(data, 0)), Version(number, data, len(data))
 
 
-def _turned(data: bytes) -> bytes:
-    return data[_HEADER:] + data[:_HEADER]
+def _turned(data: bytes, start: int) -> bytes:
+    return data[_HEADER + start :] + data[:_HEADER]
 
 
-def _common_start(one: bytes, other: bytes) -> int:
-    length, end, block = 0, min(len(one), len(other)), _BLOCK
-    while block:
-        after = length + block
-        if after <= end and one[length:after] == other[length:after]:
-            length = after
+def _shared_after_the_header(one: bytes, other: bytes) -> int:
+    """A search by halves, which copies nothing."""
+    view, same, block = memoryview(other), _HEADER, len(other) - _HEADER
+    while block > 0:
+        if same + block <= len(other) and one.startswith(view[same : same + block], same):
+            same += block
         else:
             block //= 2
-    return length
+    return same - _HEADER

@@ -8,7 +8,7 @@ from typing import Any
 
 from cellkeep.actors.agents.agent import Agent, Hooks, OwnDriver
 from cellkeep.actors.extras import require
-from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
+from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun, Made
 from cellkeep.actors.middleware.hooks import as_middleware
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.tool import OnCrash
@@ -44,7 +44,7 @@ def from_pydantic_ai(
     _require("pydantic_ai", "pydantic-ai-slim", "pydantic-ai")
     from cellkeep.actors.frameworks.pydantic_ai.agent_run import AgentRun, Settings
 
-    settings = Settings(agent, deps, usage_limits, CrashPolicy(on_crash))
+    settings = Settings(agent, Made("deps", deps), usage_limits, CrashPolicy(on_crash))
     description = (agent.render_description() or "") if description is None else description
     run = functools.partial(AgentRun, settings)
     return _as_agent(run, name or agent.name, description, middleware, hooks)
@@ -82,7 +82,12 @@ def from_langgraph(
     from cellkeep.actors.frameworks.langgraph.settings import Settings
 
     settings = Settings(
-        graph, context, input, output, CrashPolicy(on_crash), users_answer_interrupts
+        graph,
+        Made("context", context),
+        input,
+        output,
+        CrashPolicy(on_crash),
+        users_answer_interrupts,
     )
     run = functools.partial(GraphRun, settings)
     return _as_agent(run, name or graph.name, description, middleware, hooks)

@@ -68,12 +68,16 @@ async def _show_file(request: ModelRequest, part: Part) -> Attachment | str:
         if len(data) > _LARGEST_FILE:
             return f"[{label(part)} is too large to show.]"
         return Attachment(found, base64.b64encode(data).decode())
+    return as_text(part, data) or f"[{label(part)} is of a type that cannot be shown.]"
+
+
+def as_text(part: Part, data: bytes) -> str | None:
     try:
         text = file_types.read_text(io.BytesIO(data), part.media_type)
     except file_types.UnreadableTextError as error:  # From a tool, since an input is refused.
         return f"[{label(part)} cannot be shown, because it {error}]"
     if text is None:
-        return f"[{label(part)} is of a type that cannot be shown.]"
+        return None
     longest = file_types.LONGEST_TEXT
     note = f", cut off after {longest} characters" if len(text) > longest else ""
     return f"[{label(part)}{note}:]\n{text[:longest]}"

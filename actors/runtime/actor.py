@@ -7,6 +7,7 @@ does it publish their events and answer them. `actor_states.py` has its life as 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import trio
 
@@ -46,6 +47,7 @@ class Actor:
         self.mailbox = Mailbox(around.kernel.limits.mailbox)
         self.stream = around.kernel.stream(session_id)
         self.history = History()
+        self.memory: dict[str, Any] = {}
         self.view = self._file.view
         self.ended = trio.Event()
         # Whether anything but a timer has wanted the session since it woke.

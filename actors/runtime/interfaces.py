@@ -1,7 +1,7 @@
 """What the kernel's parts may ask of those that own them, which they cannot import."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from cellkeep.actors.runtime.fenced_stream import FencedStream
 from cellkeep.actors.runtime.history import History
@@ -81,6 +81,7 @@ class OwnActor(Protocol):
     mailbox: Mailbox
     stream: FencedStream
     history: History
+    memory: dict[str, Any]
     view: View
 
     async def pass_fence(self, run_id: str) -> None:

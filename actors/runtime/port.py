@@ -57,6 +57,8 @@ class Port:
         self.session_id = actor.session_id
         self.run = run
         self._actor = actor
+        # What a driver keeps for the session's next run, as long as the session is awake.
+        self.memory = actor.memory
         # Called after each commit that changes the session, whoever asked for it.
         self.on_change: Callable[[], None] = lambda: None
         self.is_cancelled = False

@@ -104,11 +104,14 @@ def drop_spaces(tx: Transaction, prefix: str) -> None:
     tx.write("DELETE FROM _ck_saved WHERE instr(space, ?) = 1", prefix)
 
 
-def end_turn(tx: Transaction) -> None:
-    """Rows that waited for a next message belong to the last one, since there will be no other."""
+def end_turn(tx: Transaction, count: int | None = None) -> None:
+    """Rows that waited for a next message belong to the last one, since there will be no other.
+
+    `count` is how many messages there were when the turn ended, if that was earlier.
+    """
     settled = "SELECT number FROM _ck_saved WHERE position <= ?1 ORDER BY number DESC LIMIT 1"
     update = f"UPDATE _ck_saved SET position = ?1 WHERE number > coalesce(({settled}), 0)"
-    tx.write(update, tx.head.message_count)
+    tx.write(update, tx.head.message_count if count is None else count)
 
 
 def up_to(tx: Transaction, position: int, dropped: int) -> tuple[Row, ...]:

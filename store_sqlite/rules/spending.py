@@ -14,7 +14,8 @@ from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
 from cellkeep.store_sqlite.values.stored import Letter, Parent, StoredRun
 
 
-def add_estimate(tx: Transaction, run_id: str, usage: Usage) -> None:
+def add(tx: Transaction, run_id: str, usage: Usage) -> None:
+    """For what has no record of a model call."""
     run = fence(tx.run, run_id)
     runs.save(tx, replace(run, usage=run.usage + usage))
 

@@ -17,7 +17,7 @@ _LONGEST_TEXT = 2000
 _MOST_FRAMES = 12
 _MOST_CAUSES = 4
 _PLUMBING = {"cellkeep", "trio", "outcome", "anyio", "asyncio", "concurrent", "contextlib"}
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Raised(msgspec.Struct, frozen=True):
@@ -74,7 +74,7 @@ def raised_by(error: BaseException) -> Raised:
         if frames := _frames_of(each):
             lines = "".join(traceback.format_list(frames[-_MOST_FRAMES:]))
             blocks.append(lines + _cut(describe(each)))
-            own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<"))]
+            own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<"))]
             if own and where is None:
                 where = f"{Path(own[-1].filename).name}:{own[-1].lineno}, in {own[-1].name}"
         cause = each.__cause__ or (None if each.__suppress_context__ else each.__context__)

@@ -11,6 +11,7 @@ import attrs
 import msgspec
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMetadata, PendingWrite
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.constants import START
 
 from cellkeep.actors.frameworks.framework_run import unstorable
 from cellkeep.actors.frameworks.shelf import Shelf, Version, version_from
@@ -75,11 +76,22 @@ class Stored:
         ]
 
 
-def read(tx: Transaction, space: str, id: str | None) -> Stored | None:
-    """The checkpoint `id`, or else the newest."""
+def read(tx: Transaction, space: str, id: str | None, known: Stored | None = None) -> Stored | None:
+    """The checkpoint `id`, or else the newest. If that is `known`, its values are not read."""
     if id is None:
         id = newest.name if (newest := saved.newest(tx, space)) else ""
-    return _stored(tx, saved.named(tx, space, id or ""), None)
+    is_known = known is not None and known.row.name == id
+    stored = _stored(tx, saved.named(tx, space, id or ""), () if is_known else None)
+    return (
+        attrs.evolve(stored, versions=known.versions) if stored and known and is_known else stored
+    )
+
+
+def newest_with_its_input(tx: Transaction, stored: Stored | None) -> Stored | None:
+    """A checkpoint that has only been given its input loses that if it is given more."""
+    while stored is not None and START in stored.body.values:
+        stored = _stored(tx, saved.named(tx, stored.row.space, stored.body.parent_id or ""), ())
+    return stored
 
 
 @attrs.frozen
@@ -90,8 +102,10 @@ class ReadAhead:
     lineage: list[Stored] | None
 
 
-def read_ahead(tx: Transaction, space: str, delta_channels: Collection[str]) -> ReadAhead:
-    if (newest := read(tx, space, None)) is None:
+def read_ahead(
+    tx: Transaction, space: str, delta_channels: Collection[str], known: Stored | None
+) -> ReadAhead:
+    if (newest := read(tx, space, None, known)) is None:
         return ReadAhead(None, None)
     lacking = [channel for channel in delta_channels if channel not in newest.body.values]
     return ReadAhead(

@@ -9,13 +9,13 @@ import copy
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.types import Command, StateSnapshot
+from langgraph.types import Command, Overwrite, StateSnapshot
 
 from cellkeep.actors.awaiting import resolved
-from cellkeep.actors.frameworks.framework_run import Finished, FrameworkRun
+from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, Finished, FrameworkRun
 from cellkeep.actors.frameworks.langgraph import (
     already_ran,
     checkpoints,
@@ -30,11 +30,13 @@ from cellkeep.actors.frameworks.langgraph.settings import MESSAGES, Settings
 from cellkeep.actors.frameworks.langgraph.streaming import GraphStream, is_for_lack_of_async
 from cellkeep.actors.frameworks.langgraph.watching import Watching
 from cellkeep.actors.frameworks.mirror import Said
+from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.rules import saved
 from cellkeep.store_sqlite.rules.mirroring import Unfinished
 from cellkeep.store_sqlite.rules.saved import Kind
 from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import RunFailedError
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import CallEnding
@@ -60,11 +62,18 @@ class GraphRun(FrameworkRun):
         super().__init__(port)
         self._settings = settings
         self._marks = f"langgraph done\n{port.run.agent}"
+        self._refusals = f"langgraph refused\n{port.run.agent}"
+        self._new_input: str | None = None
 
     def read(self, tx: Transaction, unfinished: Unfinished) -> int:
         space = space_of(self.port.run.agent)
-        self._read_ahead = checkpoints.read_ahead(tx, space, self._settings.delta_channels)
+        known = self.port.memory.get(space)
+        self._read_ahead = checkpoints.read_ahead(tx, space, self._settings.delta_channels, known)
         self._newest = self._read_ahead.newest
+        self._applied = checkpoints.newest_with_its_input(tx, self._newest)
+        refusal = saved.newest(tx, self._refusals)
+        is_newer = refusal and refusal.number > (self._applied.row.number if self._applied else 0)
+        self._refused: list[str] = codec.decode(refusal.body) if refusal and is_newer else []
         done = saved.newest(tx, self._marks)
         self._is_midway = self._newest is not None and (
             done is None or self._newest.row.number > done.number
@@ -92,6 +101,16 @@ class GraphRun(FrameworkRun):
         self.link.post_write(self.link.stage_rows, [done])
         return Finished(output)
 
+    def refusal(self, unanswered: list[str]) -> saved.Row | None:
+        if not self.mirror.was_refused:
+            # It failed at the door, as it does for a guardrail.
+            has_begun = self.mirror.has_asked_a_model or self._new_input not in unanswered[:1]
+            if has_begun or self._guard.has_started_a_tool or self.mirror.has_spoken:
+                return None
+            unanswered = unanswered[:1]
+        body = codec.encode([*self._refused, *unanswered])
+        return self.shelf.row(self._refusals, "", Kind.LASTING_HEAD, body)
+
     def _amend_the_reply(self, in_state: list[Any]) -> None:
         """A stored message never changes, so a guardrail's version of it comes after it."""
         stored = self._watching.last_reply
@@ -112,7 +131,10 @@ class GraphRun(FrameworkRun):
         )
         metadata = serde.loads_typed(self._newest.body.metadata) if self._newest else {}
         self._heard: str | None = metadata.get(_HEARD)
+        applied = serde.loads_typed(self._applied.body.metadata) if self._applied else {}
+        self._has_had = _number_had(self.past, self._applied, applied.get(_HEARD))
         self._context = await self.made_for_the_turn(settings.context)
+        self.deps.restore_all()
 
     @property
     def _config(self) -> RunnableConfig:
@@ -123,7 +145,7 @@ class GraphRun(FrameworkRun):
         inputs = [message for message in self.past.messages if message.role in ("user", "system")]
         if inputs and not (self._is_midway and inputs[-1].id == self._heard):
             given = await self._input_from(inputs[-1])
-            self._heard = inputs[-1].id
+            self._heard = self._new_input = inputs[-1].id
         else:
             given = await self._answers(has_just_paused=False)
         while True:
@@ -154,16 +176,29 @@ class GraphRun(FrameworkRun):
         if settings.input is None and not settings.takes_messages:
             return settings.input_from(newest.text)
         unheard: list[BaseMessage] = []
+        kept: list[Any] | None = None
         if settings.takes_messages:
-            unheard = messages.unheard(self.past, await self._messages_that_stay())
+            in_state = await self._messages_that_stay()
+            refused = set(self._refused) - {newest.id}
+            if (mended := messages.without_refused(self.past, in_state, refused)) != in_state:
+                kept = in_state = mended
+            unheard = messages.unheard(self.past, in_state, self._has_had, refused)
         if settings.input is None:
-            kept = (await self._state()).values if settings.replaces_messages else {}
-            return {MESSAGES: [*kept.get(MESSAGES, ()), *unheard]}
+            if settings.replaces_messages and kept is None:
+                kept = (await self._state()).values.get(MESSAGES, [])
+            return self._with_messages({}, kept, unheard)
         given = await resolved(settings.input(newest.text))
         if not (unheard and isinstance(given, dict)):
             return given
         own = given.get(MESSAGES, unheard[-1:])
-        return given | {MESSAGES: [*unheard[:-1], *(own if isinstance(own, list) else [own])]}
+        new = [*unheard[:-1], *(own if isinstance(own, list) else [own])]
+        return self._with_messages(given, kept, new)
+
+    def _with_messages(self, given: dict[str, Any], kept: list[Any] | None, new: list[Any]) -> Any:
+        """`kept` takes the place of the messages that the state has."""
+        if kept is None or self._settings.replaces_messages:
+            return given | {MESSAGES: [*(kept or ()), *new]}
+        return given | {MESSAGES: Overwrite([*kept, *convert_to_messages(new)])}
 
     async def _messages_that_stay(self) -> list[Any]:
         """New input discards the pending writes. Naming the checkpoint leaves them out too."""
@@ -211,7 +246,7 @@ class GraphRun(FrameworkRun):
                 f" {tool}, and running the node again would repeat that. Check what the tool did,"
                 " and then retry the turn to run it again. If the tool is always safe to repeat,"
                 f" pass on_crash={{{tool!r}: 'rerun'}}.",
-                cause=tools.CAUSE,
+                cause=TOOL_CUT_OFF,
             )
         updates: list[Any] = []
         for call in calls:
@@ -225,3 +260,11 @@ class GraphRun(FrameworkRun):
 
     async def _state(self) -> StateSnapshot:
         return await self._graph.aget_state(self._config)
+
+
+def _number_had(past: Past, applied: checkpoints.Stored | None, heard: str | None) -> int:
+    """How many of `past.messages` the graph has had, whatever it has done with them since."""
+    ids = [message.id for message in past.messages]
+    # A checkpoint's position may count one message that came after it.
+    by_position = applied.row.position - 1 - past.first if applied else 0
+    return max(by_position, ids.index(heard) + 1 if heard in ids else 0)

@@ -2,7 +2,7 @@
 
 import base64
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from langchain_core.messages import (
@@ -14,7 +14,7 @@ from langchain_core.messages import (
 )
 
 from cellkeep.actors.frameworks.mirror import Draft, Said
-from cellkeep.actors.frameworks.past import Past, origin_of
+from cellkeep.actors.frameworks.past import REFUSED_RESULT, Past, origin_of
 from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
 from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED
 from cellkeep.store_sqlite.values.records import FinishReason, Message, ToolCall, Usage
@@ -72,11 +72,31 @@ def finish_reason_of(message: BaseMessage) -> FinishReason:
     return reason or ("tool_calls" if getattr(message, "tool_calls", None) else "stop")
 
 
-def unheard(past: Past, in_state: Sequence[Any]) -> list[BaseMessage]:
+def without_refused(past: Past, in_state: list[Any], refused: Collection[str]) -> list[Any]:
+    """The state's messages, less the refused ones. Middleware may have given those other ids."""
+    start = len(in_state)
+    while start and isinstance(in_state[start - 1], HumanMessage | SystemMessage | ToolMessage):
+        start -= 1
+    ours = [message for message in past.messages if message.id in refused]
+    others = {message.id for message in past.messages} - set(refused)
+    calls = {message.call_id for message in past.as_the_framework_names_them(ours)}
+    has_input, mended = any(message.role == "user" for message in ours), in_state[:start]
+    for message in in_state[start:]:
+        if isinstance(message, ToolMessage) and message.tool_call_id in calls:
+            mended.append(message.model_copy(update={"content": REFUSED_RESULT}))
+        elif not (has_input and isinstance(message, HumanMessage)) or message.id in others:
+            mended.append(message)
+    return mended
+
+
+def unheard(
+    past: Past, in_state: Sequence[Any], number_had: int, refused: Collection[str]
+) -> list[BaseMessage]:
     """The messages of the transcript that the graph's own list lacks at its end.
 
     Beside the new input, these are another agent's messages, and what a stopped turn left out:
     above all the results of its calls, without which a provider refuses the history.
+    What the graph has had and removed stays removed.
     """
     ids = {getattr(message, "id", None) for message in in_state} - {None}
     ordered = [message for message in in_order(past.messages) if message.id]
@@ -89,12 +109,18 @@ def unheard(past: Past, in_state: Sequence[Any]) -> list[BaseMessage]:
             return (message.text, origin.call_ids) in newest
         return _id_of(message) in ids
 
+    gone = {message.id for message in past.messages[: max(0, number_had)]} | set(refused)
     last = max((number for number, message in enumerate(ordered) if is_there(message)), default=-1)
     recent = past.as_the_framework_names_them(ordered[last + 1 :])
     leading = list(itertools.takewhile(lambda message: message.role == "tool", recent))
     results = {message.call_id: message for message in leading}
     owed = [results.get(call["id"]) or _lost_result(call) for call in unanswered_calls(in_state)]
-    return [_converted(message, past.files) for message in (*owed, *recent[len(leading) :])]
+    rest, asked = [], set[str | None]()
+    for message in recent[len(leading) :]:
+        if message.call_id in asked or (message.role != "tool" and message.id not in gone):
+            rest.append(message)
+            asked.update(call.id for call in message.tool_calls)
+    return [_converted(message, past) for message in (*owed, *rest)]
 
 
 def amended_reply(stored: str, in_state: Sequence[Any], input_id: str | None) -> str | None:
@@ -145,7 +171,7 @@ def _id_of(message: Message) -> str:
     return origin.key if (origin := origin_of(message)) else message.id
 
 
-def _converted(message: Message, files: Mapping[str | None, bytes]) -> BaseMessage:
+def _converted(message: Message, past: Past) -> BaseMessage:
     if message.role == "tool":
         return _result_from(message)
     if message.role == "system":
@@ -162,11 +188,11 @@ def _converted(message: Message, files: Mapping[str | None, bytes]) -> BaseMessa
         if part.type != "file":
             blocks.append({"type": "text", "text": part.text})
             continue
-        data, media_type = files[part.artifact_id], part.media_type or ""
-        family = media_type.partition("/")[0]
-        if family == "text":
-            blocks.append({"type": "text", "text": data.decode(errors="replace")})
+        if (text := past.text_of(part)) is not None:
+            blocks.append({"type": "text", "text": text})
             continue
+        data, media_type = past.files[part.artifact_id], part.media_type or ""
+        family = media_type.partition("/")[0]
         kind = family if family in ("image", "audio", "video") else "file"
         encoded, named = base64.b64encode(data).decode(), {"filename": part.name or "file"}
         blocks.append({"type": kind, "base64": encoded, "mime_type": media_type, "extras": named})

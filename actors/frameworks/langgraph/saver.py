@@ -210,6 +210,8 @@ class SessionSaver(BaseCheckpointSaver[int]):
                 kind,
             )
             self._link.post_write(self._link.stage_rows, rows)
+            if space == space_of(self._agent):
+                self._link.port.memory[space] = self._last_seen[space]
             has_news = space in self._has_news
             self._has_news.discard(space)
         return has_news and bool(_namespace_of(config) or self._runs_code_next(checkpoint))

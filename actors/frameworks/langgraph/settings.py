@@ -16,7 +16,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import Send
 
-from cellkeep.actors.frameworks.framework_run import CrashPolicy, unstorable
+from cellkeep.actors.frameworks.framework_run import CrashPolicy, Made, unstorable
 from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
@@ -27,7 +27,7 @@ MESSAGES = "messages"
 @attrs.define
 class Settings:
     graph: Pregel[Any, Any, Any, Any]
-    context: Any
+    context: Made
     input: Callable[[str], Any] | None
     output: Callable[[Any], Any] | None
     policy: CrashPolicy

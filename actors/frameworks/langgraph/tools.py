@@ -20,7 +20,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Command, Interrupt
 
 from cellkeep.actors import logs
-from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
+from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy, FrameworkRun
 from cellkeep.actors.frameworks.langgraph.already_ran import AlreadyCommanded, AlreadyRan
 from cellkeep.actors.frameworks.langgraph.answer_order import (
     AnswerOrder,
@@ -32,8 +32,6 @@ from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result
 from cellkeep.actors.frameworks.langgraph.tool_records import ToolRecords, path_of
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import Outcome
-
-CAUSE = "tool_cut_off"
 
 
 def namespace_of(metadata: dict[str, Any] | None) -> str:
@@ -81,7 +79,11 @@ class ToolGuard(ForToolsOnly):
         self._unwritten: dict[str, tuple[str, Result]] = {}
         self._idle: concurrent.futures.Future[None] | None = None
         if run.port.run.entry == "retry":
-            self.forget(everything=run.past.unfinished.last_cause == CAUSE)
+            self.forget(everything=run.past.unfinished.last_cause == TOOL_CUT_OFF)
+
+    @property
+    def has_started_a_tool(self) -> bool:
+        return bool(self._records.by_path)
 
     def is_inside_a_tool(self, namespace: str, but_for: str = "") -> bool:
         tasks = {each.task for each in list(self._running.values())} - {but_for, ""}

@@ -50,7 +50,7 @@ class Watching(BaseCallbackHandler):
         self, run: FrameworkRun, guard: ToolGuard, book: CallBook, has_messages: bool
     ) -> None:
         self._post, self._mirror = run.link.post, run.mirror
-        self._guard, self._book = guard, book
+        self._run, self._guard, self._book = run, guard, book
         self._has_messages = has_messages
         self._replies: dict[UUID, _Reply] = {}
         self._finished: dict[str, list[_Reply]] = {}
@@ -138,6 +138,7 @@ class Watching(BaseCallbackHandler):
         replies, given = self._finished.pop(task_id, []), self._inputs.pop(task_id, ())
         is_done = any(channel not in _NOT_A_RESULT for channel, _ in writes)
         actions: list[Callable[[], None]] = [self._mirror.note_progress] if is_done else []
+        actions.append(functools.partial(self._mirror.record_all, self._run.deps.note(task_id)))
         written = [item for name, value in writes if name == MESSAGES for item in _items_of(value)]
         is_mirrored = not self._guard.is_inside_a_tool(namespace)
         for number, message in self._new_among(written, given):

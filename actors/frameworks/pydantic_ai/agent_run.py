@@ -2,7 +2,7 @@
 
 Its history is saved with each reply and at the end of the turn. Whatever the transcript has after
 that, such as the results of a turn that was stopped, is converted and added. The exception is
-a prompt that the agent *refused*, by failing before it asked a model, as a guardrail does.
+what was *refused*: by the provider, or by the agent before it asked a model, as a guardrail does.
 """
 
 from typing import Any
@@ -15,10 +15,18 @@ from pydantic_ai import durable_exec as durable
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, ReinjectSystemPrompt
 
-from cellkeep.actors.frameworks.framework_run import CrashPolicy, Finished, FrameworkRun, unstorable
+from cellkeep.actors.frameworks.framework_run import (
+    CrashPolicy,
+    Finished,
+    FrameworkRun,
+    Made,
+    unstorable,
+)
 from cellkeep.actors.frameworks.json_values import as_json
+from cellkeep.actors.frameworks.past import REFUSED_RESULT
 from cellkeep.actors.frameworks.pydantic_ai import messages
 from cellkeep.actors.frameworks.pydantic_ai.durability import Durability
+from cellkeep.actors.frameworks.pydantic_ai.history import History
 from cellkeep.actors.frameworks.pydantic_ai.reporting import Reporting, WaitsForAnswers
 from cellkeep.actors.frameworks.pydantic_ai.units import Units
 from cellkeep.actors.frameworks.shelf import Version, version_from
@@ -34,7 +42,7 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError
 @attrs.frozen
 class Settings:
     agent: AbstractAgent[Any, Any]
-    deps: Any
+    deps: Made
     usage_limits: ai.UsageLimits | None
     policy: CrashPolicy
 
@@ -60,7 +68,10 @@ class AgentRun(FrameworkRun):
         self._settings = settings
         self._space = f"pydantic-ai\n{port.run.agent}"
         self._refusals = f"pydantic-ai refused\n{port.run.agent}"
-        self._history: Version | None = None
+        self._version: Version | None = None
+        self._history: History | None = None
+        self._prompt_id: str | None = None
+        self._units: Units | None = None
         self._history_position = 0
 
     def read(self, tx: Transaction, unfinished: Unfinished) -> int:
@@ -68,7 +79,10 @@ class AgentRun(FrameworkRun):
         self._attempt = codec.digest(unfinished.origin.id, unfinished.origin.started_at)[:16]
         self._start: int = unfinished.records.get(self._attempt, tx.head.message_count)
         if row := saved.newest(tx, self._space, self._start):
-            self._history = version_from(row.number, saved.pieces(tx, row.number))
+            name, self._version, self._history = self.port.memory.pop(self._space, [None] * 3)
+            if self._version is None or (name, self._version.number) != (row.name, row.number):
+                self._version = version_from(row.number, saved.pieces(tx, row.number))
+                self._history = None
             self._history_position = row.position
         refusals = saved.newest(tx, self._refusals)
         self._refused: list[str] = codec.decode(refusals.body) if refusals else []
@@ -85,16 +99,20 @@ class AgentRun(FrameworkRun):
             Reporting(self, units, self._history_row),
             Durability(units, self.port.run.agent, self.mirror.write),
         ]
-        if history and self._history is None:
+        if history and self._version is None:
             # Pydantic AI adds the system prompt only to a history that is empty.
             capabilities.insert(0, ReinjectSystemPrompt(id=None))
-        deps = self.port.kernel.services.deps if settings.deps is None else settings.deps
+        deps = self.port.kernel.services.deps
+        if settings.deps.given is not None:
+            deps = await self.made_for_the_turn(settings.deps)
+            self.deps.restore_all(but_for=self._attempt)
+        self._units = units
         try:
             with durable.replay_scope():
                 result = await settings.agent.run(
                     prompt,
                     message_history=history,
-                    deps=deps if settings.deps is None else await self.made_for_the_turn(deps),
+                    deps=deps,
                     usage_limits=settings.usage_limits,
                     run_id=self._attempt,
                     conversation_id=self.port.session_id,
@@ -105,18 +123,17 @@ class AgentRun(FrameworkRun):
             # `UserError` is raised for a deferred call if the output type has no room for one.
             may_wait = isinstance(error, WaitsForAnswers | BaseExceptionGroup | ai.UserError)
             if not (may_wait and self.questions.has_unasked):
-                if prompt is not None and not units.has_asked_a_model:
-                    await link.call(self._note_the_refusal)
                 raise
         if self.questions.has_unasked:
             return None
         link.post(link.stage_rows, [self._history_row(result.all_messages())])
+        self.port.memory[self._space] = self._attempt, self._version, self._history
         return Finished(self._output_of(result))
 
     def _prompt_and_history(self) -> tuple[Any, list[ai.ModelMessage]]:
-        past, history = self.past, list[ai.ModelMessage]()
-        if self._history is not None:
-            history = ai.ModelMessagesTypeAdapter.validate_json(self._history.data)
+        past = self.past
+        if self._history is None:
+            self._history = History(self._version.data) if self._version else History()
         recent = past.messages[: self._start - past.first]
         saved_count = max(0, self._history_position - past.first)
         # The saved reply is put in order with the rest, since its results must follow it.
@@ -125,25 +142,39 @@ class AgentRun(FrameworkRun):
         new = past.as_the_framework_names_them([m for m in ordered if m.id not in known])
         prompt = None
         if new and new[-1].role == "user":
-            prompt = messages.prompt_from(new.pop(), past.files)
-        new = [message for message in new if message.id not in self._refused]
-        return prompt, history + messages.history_from(new, past.files)
+            self._prompt_id = new[-1].id
+            prompt = messages.prompt_from(new.pop(), past)
+        # With no prompt this is a retry, which sends the turn's results as it did before.
+        results = {message.id for message in new if message.role == "tool" and prompt is None}
+        refused = set(self._refused) - results
+        new = [
+            attrs.evolve(message, result=REFUSED_RESULT) if message.id in refused else message
+            for message in new
+            if message.id not in refused or message.role != "user"
+        ]
+        return prompt, self._history.messages() + messages.history_from(new, past)
 
-    async def _note_the_refusal(self) -> None:
-        *earlier, prompt = (message.id for message in self.past.messages if message.role == "user")
-        body = codec.encode([*(id for id in earlier if id in self._refused), prompt])
-        self.link.stage_rows(
-            [self.shelf.row(self._refusals, prompt, saved.Kind.LASTING_HEAD, body)]
-        )
-        await self.link.commit(saved.end_turn)
+    def refusal(self, unanswered: list[str]) -> saved.Row | None:
+        if self._units is None:
+            return None
+        if self.mirror.was_refused:
+            new = unanswered
+        elif self._prompt_id is not None and not self._units.has_asked_a_model:
+            new = [self._prompt_id]
+        else:
+            return None
+        still_here = {message.id for message in self.past.messages}
+        body = codec.encode([*(id for id in self._refused if id in still_here), *new])
+        return self.shelf.row(self._refusals, self._attempt, saved.Kind.LASTING_HEAD, body)
 
     def _history_row(self, history: list[ai.ModelMessage]) -> saved.Row:
+        assert self._history is not None
         try:
-            data = ai.ModelMessagesTypeAdapter.dump_json(history)
+            data = self._history.dump(history)
         except pydantic_core.PydanticSerializationError as error:
             advice = "Keep only what Pydantic can turn into JSON in its messages."
             raise unstorable("The agent's history", error, advice) from error
-        row, self._history = self.shelf.value(self._space, self._attempt, data, self._history)
+        row, self._version = self.shelf.value(self._space, self._attempt, data, self._version)
         return row
 
     def _output_of(self, result: ai.AgentRunResult[Any]) -> Any:

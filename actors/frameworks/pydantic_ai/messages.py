@@ -1,12 +1,13 @@
 """Between cellkeep's messages and Pydantic AI's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import pydantic_ai as ai
 
 from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.mirror import Draft, Said
+from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.models.conversation import result_text
 from cellkeep.store_sqlite.values.records import FinishReason, Message, Outcome, ToolCall, Usage
 
@@ -38,8 +39,8 @@ def said_by(response: ai.ModelResponse, key: str, draft: Draft | None) -> Said:
     )
 
 
-def usage_of(response: ai.ModelResponse) -> Usage:
-    spent = response.usage
+def usage_of(spender: ai.ModelResponse | ai.RunContext[Any]) -> Usage:
+    spent = spender.usage
     return Usage(
         spent.input_tokens,
         spent.output_tokens,
@@ -56,9 +57,7 @@ def ending_of(part: ai.ToolReturnPart) -> tuple[Outcome, Any]:
     return _OUTCOMES.get(part.outcome, "error"), as_json(part.content, fallback=repr)
 
 
-def history_from(
-    messages: Sequence[Message], files: Mapping[str | None, bytes]
-) -> list[ai.ModelMessage]:
+def history_from(messages: Sequence[Message], past: Past) -> list[ai.ModelMessage]:
     """For messages that Pydantic AI has no record of, such as another agent's."""
     history: list[ai.ModelMessage] = []
     for message in messages:
@@ -67,28 +66,29 @@ def history_from(
             calls = [ai.ToolCallPart(c.name, c.arguments, c.id) for c in message.tool_calls]
             history.append(ai.ModelResponse([*text, *calls]))
         elif history and isinstance(last := history[-1], ai.ModelRequest):
-            last.parts = [*last.parts, _request_part(message, files)]
+            last.parts = [*last.parts, _request_part(message, past)]
         else:
-            history.append(ai.ModelRequest([_request_part(message, files)]))
+            history.append(ai.ModelRequest([_request_part(message, past)]))
     return history
 
 
-def prompt_from(message: Message, files: Mapping[str | None, bytes]) -> str | list[ai.UserContent]:
+def prompt_from(message: Message, past: Past) -> str | list[ai.UserContent]:
     if not any(part.type == "file" for part in message.parts):
         return message.text
     return [
-        ai.BinaryContent(files[part.artifact_id], media_type=part.media_type or "")
+        past.text_of(part)
+        or ai.BinaryContent(past.files[part.artifact_id], media_type=part.media_type or "")
         if part.type == "file"
         else part.text
         for part in message.parts
     ]
 
 
-def _request_part(message: Message, files: Mapping[str | None, bytes]) -> ai.ModelRequestPart:
+def _request_part(message: Message, past: Past) -> ai.ModelRequestPart:
     if message.role == "system":
         return ai.SystemPromptPart(message.text)
     if message.role == "user":
-        return ai.UserPromptPart(prompt_from(message, files))
+        return ai.UserPromptPart(prompt_from(message, past))
     content = message.result if message.outcome == "ok" else result_text(message)
     outcome = _THEIR_OUTCOMES.get(message.outcome) or "failed"
     return ai.ToolReturnPart(message.name or "", content, message.call_id or "", outcome=outcome)

@@ -81,6 +81,12 @@ class Reporting(AbstractCapability[Any]):
             raise ai.ToolFailed(str(answer.result))
         return answer.result
 
+    async def wrap_output_process(
+        self, ctx: ai.RunContext[Any], *, output_context: Any, output: Any, handler: Any
+    ) -> Any:
+        name = (output_context.function_name or "output") if output_context.has_function else None
+        return await self._units.process_output(ctx, name, output, handler)
+
     def _answer(
         self, ctx: ai.RunContext[Any], call: ai.ToolCallPart, kind: Kind
     ) -> CallEnding | None:

@@ -6,23 +6,25 @@ units start, since parallel calls may start in another order the second time.
 """
 
 import collections
+import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
 import attrs
 import pydantic_ai as ai
 from pydantic_ai import durable_exec as durable
 
-from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
+from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy, FrameworkRun
 from cellkeep.actors.frameworks.mirror import Draft, Request
 from cellkeep.actors.frameworks.past import call_key
 from cellkeep.actors.frameworks.pydantic_ai import messages
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.actors.workflows import errors
-from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.records import NO_USAGE
+from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
+from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
 
 _STARTED = "started"
 
@@ -44,6 +46,7 @@ class Units:
         self.drafts: list[Draft] = []
         self.cut_off: set[str] = set()
         self.has_asked_a_model = False
+        self._running_tools, self._counted = 0, NO_USAGE
 
     def message_key(self, ctx: ai.RunContext[Any]) -> str:
         return f"{self._attempt}/{ctx.run_step}"
@@ -70,6 +73,7 @@ class Units:
             await self._run.link.call(self._run.link.commit)
         durable.record_durable_unit(executed=is_new)
         assert isinstance(record, dict)
+        self._run.deps.restore(path)
         if record.get("was_cut_off"):
             self.cut_off.add(self.call_key(params.ctx, params.ctx.tool_call_id))
         if "raised" in record:
@@ -91,9 +95,58 @@ class Units:
             await link.call(link.commit)
         token = refusal.set(ai.ToolFailed(CUT_OFF_BY_A_RESTART) if is_refused else None)
         try:
-            return await self._record(path, operation, params, was_cut_off=is_refused)
+            with self._counting_delegates(params.ctx):
+                return await self._record(path, operation, params, was_cut_off=is_refused)
         finally:
             refusal.reset(token)
+
+    async def process_output(
+        self, ctx: ai.RunContext[Any], function: str | None, output: Any, handler: Any
+    ) -> Any:
+        """Run the output's function, if it has one, and its validators."""
+        run, path = self._run, self.path(f"output {ctx.run_step} {ctx.tool_call_id or ''}")
+        if isinstance(record := run.past.records.get(path), dict):
+            run.deps.restore(path)
+            if "raised" in record:
+                raise errors.load(record["raised"], path)
+            return user_values.load(record["is"], "The output") if "is" in record else output
+        if function is not None:
+            if record == _STARTED and not self._policy.reruns(function):
+                raise RunFailedError(
+                    f"A crash cut off the output function {function}. Check what it did, and then"
+                    " retry the turn. If it is always safe to repeat, pass"
+                    f" on_crash={{{function!r}: 'rerun'}}.",
+                    cause=TOOL_CUT_OFF,
+                )
+            run.link.post(run.mirror.record, path, _STARTED)
+            await run.link.call(run.link.commit)
+        limits = run.port.kernel.limits
+        try:
+            with self._counting_delegates(ctx):
+                result = await handler(output)
+        except Exception as error:
+            self._store(path, {"raised": errors.dump(error, path, limits)[0]})
+            raise
+        # One that cannot be stored has no record, and so counts as cut off.
+        with contextlib.suppress(CellkeepError):
+            is_same = type(output) is str and result is output
+            self._store(path, {} if is_same else {"is": user_values.dump(result, "", limits)[0]})
+        return result
+
+    @contextlib.contextmanager
+    def _counting_delegates(self, ctx: ai.RunContext[Any]) -> Iterator[None]:
+        """An agent that is run with `usage=ctx.usage` adds to it, and shows in no other way."""
+        if not self._running_tools:
+            self._counted = messages.usage_of(ctx)
+        self._running_tools += 1
+        try:
+            yield
+        finally:
+            self._running_tools -= 1
+            before, self._counted = self._counted, messages.usage_of(ctx)
+            if self._counted != before:
+                pairs = zip(attrs.astuple(self._counted), attrs.astuple(before), strict=True)
+                self._run.link.post(self._run.mirror.spend, Usage(*(a - b for a, b in pairs)))
 
     async def _ask_model(
         self, path: str, operation: Any, params: durable.ModelRequestParams
@@ -157,7 +210,7 @@ class Units:
         return record
 
     def _store(self, path: str, record: dict[str, Any]) -> None:
-        self._run.link.post(self._run.mirror.record, path, record)
+        self._run.link.post(self._run.mirror.record_all, self._run.deps.note(path) | {path: record})
         self._run.link.post(self._run.mirror.note_progress)
 
 
