@@ -1,7 +1,6 @@
 """What a rule works on: the open transaction, and the session's head in memory."""
 
 import functools
-import operator
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,12 +21,12 @@ from cellkeep.store_sqlite.values.events import (
     event_from_wire,
 )
 from cellkeep.store_sqlite.values.limits import Limits
-from cellkeep.store_sqlite.values.records import Message, TurnResult
+from cellkeep.store_sqlite.values.records import TurnResult
 from cellkeep.store_sqlite.values.states import StoredState
-from cellkeep.store_sqlite.values.stored import Draft, Head, NewInput, StoredRun
+from cellkeep.store_sqlite.values.stored import Draft, Head, NewInput, Screened, StoredRun
 
 T = TypeVar("T")
-Screen = Callable[[NewInput], tuple[Message, ...]]
+Screen = Callable[[NewInput], Screened]
 
 HEAD_COLUMNS = Head.__struct_fields__
 head_row = msgspec.structs.astuple
@@ -46,7 +45,7 @@ class Environment:
     cells: Mapping[str, CellCode] = attrs.Factory(dict)
     # The agents whose middleware sees input first, and a way to wait for it in a thread.
     screening_agents: frozenset[str] = frozenset()
-    screen: Screen = operator.attrgetter("messages")
+    screen: Screen = attrs.field(default=lambda given: Screened(given.messages))
     tracing: Tracing = "off"
 
 

@@ -17,6 +17,7 @@ from cellkeep.store_sqlite.rules import (
     answers,
     deletion,
     entries,
+    failed_turns,
     labels,
     model_calls,
     reads,
@@ -106,6 +107,8 @@ class Operations(BoardOperations):
     deliveries = Operation(redelivery.deliveries, Policy("admin", only_reads=True))
     retry_delivery = Operation(redelivery.retry_delivery, Policy("admin", Lane.DELIVERY))
     drop_delivery = Operation(redelivery.drop_delivery, Policy("admin", Lane.DELIVERY))
+    drop_failed_turn = Operation(failed_turns.drop_failed_turn, Policy("admin"))
+    failed_turns = Operation(failed_turns.failed_turns, Policy("read"))
     set_labels = Operation(labels.set_labels, Policy("admin", repeatable=True))
     fork = Operation(procedures.fork, Policy("admin"))
     delete = Operation(

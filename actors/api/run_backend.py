@@ -7,6 +7,7 @@ import attrs
 
 from cellkeep.actors.api.local import perform
 from cellkeep.actors.api.operations import find_operation
+from cellkeep.actors.api.repeatable_reads import RepeatableReads
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values import codec
@@ -26,8 +27,9 @@ class RunBackend:
         check_call_is_open: Callable[[], object],
         id_for: Callable[[str], str],
         write_id: WriteId | None = None,
+        reads: RepeatableReads | None = None,
     ) -> None:
-        self._write_id = write_id
+        self._write_id, self._reads = write_id, reads
         self._port = port
         self._check_call_is_open = check_call_is_open
         self._id_for = id_for
@@ -44,16 +46,25 @@ class RunBackend:
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
         kernel = self._port.kernel
 
-        def new_id() -> str:
+        def request() -> str:
             what = f"The arguments of {name}"
             plain = codec.checked(arguments, what, kernel.limits.json_depth)
             plain.pop("typed", None)  # A step that an older release began made the same request.
-            return self._id_for(codec.digest(session_id, plain))
+            return codec.digest(session_id, plain)
+
+        def new_id() -> str:
+            return self._id_for(request())
+
+        async def send() -> Any:
+            await self._port.pass_fence()
+            self._check_call_is_open()
+            return await perform(kernel, caller, session_id, name, sent)
 
         operation, caller = find_operation(name), self._caller
         sent = operation.policy.with_id(arguments, new_id)
         if self._write_id is not None and operation.needs_a_receipt:
             caller = attrs.evolve(caller, write_id=f"{name} {self._write_id(new_id)}")
-        await self._port.pass_fence()
-        self._check_call_is_open()
-        return await perform(kernel, caller, session_id, name, sent)
+        # An artifact never changes, and one that is added again is the same.
+        if self._reads is None or operation.policy.transfer:
+            return await send()
+        return await self._reads.perform(operation, request(), send)

@@ -9,6 +9,7 @@ from cellkeep.actors.middleware.hooks import Hook, Timer
 from cellkeep.actors.models.attempts import ask_patiently, recorded
 from cellkeep.actors.models.model import Model, ModelRequest, Reply
 from cellkeep.actors.models.names import check_model, resolve_model
+from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.rules import notes, runs, transcript
@@ -17,7 +18,7 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.model_calls import Sent
-from cellkeep.store_sqlite.values.records import Message, Part, Usage
+from cellkeep.store_sqlite.values.records import NO_USAGE, Message, Part, Usage
 from cellkeep.store_sqlite.values.stored import NewInput, StoredRun
 
 _RETRIES = 5
@@ -61,17 +62,28 @@ class InputContext(_Context):
     """The first argument of `on_input`. There is no run yet.
 
     It has `session_id` and `agent`, and `caller`, `claims`, `context` and `deps` as a tool has.
+    What `ask` spends counts as that of the turn which the input starts.
     """
 
     def __init__(self, kernel: Kernel, given: NewInput) -> None:
         super().__init__(kernel, given.session_id, given)
         self._unstored = {artifact.id: data for artifact, data in given.files}
+        self._now, self._spent = kernel.platform.now, NO_USAGE
 
     async def read_file(self, part: Part) -> bytes:
         """The bytes of a message's file part, even if they came with this input."""
         if part.artifact_id in self._unstored:
             return self._unstored[part.artifact_id]
         return await super().read_file(part)
+
+    async def _ask(self, model: Model, request: ModelRequest, reply: Reply) -> Message:
+        notes = reply._notes = CallNotes(self._now, None, None)
+        try:
+            message = await super()._ask(model, request, reply)
+            notes.end(message.finish_reason)
+        finally:
+            self._spent += notes.spent
+        return message
 
 
 class MiddlewareContext(_Context):

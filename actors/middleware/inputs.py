@@ -12,10 +12,10 @@ from cellkeep.store_sqlite.rules.inputs import messages_from
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, RunStartRejectedError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.records import Message
-from cellkeep.store_sqlite.values.stored import NewInput
+from cellkeep.store_sqlite.values.stored import NewInput, Screened
 
 
-async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> tuple[Message, ...]:
+async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> Screened:
     messages, ctx = given.messages, InputContext(kernel, given)
     for hook in hooks:
         timer = Timer(kernel.limits.middleware_seconds)
@@ -25,7 +25,7 @@ async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> tupl
         except RunFailedError as error:
             _log_without_its_text(hook, given.session_id, error)
             raise RunStartRejectedError(error.message, cause=error.cause) from None
-    return messages
+    return Screened(messages, ctx._spent)
 
 
 def _checked(hook: Hook, kernel: Kernel, returned: Any) -> tuple[Message, ...]:

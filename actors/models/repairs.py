@@ -112,7 +112,9 @@ class Repairs:
         if cause in ("bad_file", "stale_reasoning") and len(self._tried) == 1:
             cause = "http_error"
         remedy = _REMEDIES.get(cause or "", _GENERAL_REMEDY)
-        return ModelError(f"{error.message.rstrip('.')}. {remedy}", cause=cause)
+        made = ModelError(f"{error.message.rstrip('.')}. {remedy}", cause=cause)
+        made.__cause__ = error
+        return made
 
     def _ladder_for(self, cause: str | None, start: Omissions) -> Iterator[Omissions]:
         match cause:

@@ -41,7 +41,7 @@ class CallNotes:
         self._first_token: float | None = None
         self._failures: list[ModelAttempt] = []
         self._finish_reason: FinishReason | None = None
-        # Gives the request's size in characters. It is called only if an attempt is cut off.
+        # Gives the request's size in characters. It is called only for an estimate.
         self.input_size: Callable[[], int] = int
         self._output_size = 0
         self._usage_before = self._estimate = NO_USAGE
@@ -57,9 +57,10 @@ class CallNotes:
 
     @property
     def spent(self) -> Usage:
-        """An attempt that is under way is paid for, whether or not it will ever report."""
-        is_cut_off = self._attempt_began is not None and self._finish_reason is None
-        return self.usage + self._estimate + (self._unreported() if is_cut_off else NO_USAGE)
+        """An attempt is paid for, even if it is cut off or its model reports nothing."""
+        has_reported = self._finish_reason is not None and self.usage != self._usage_before
+        is_owed = self._attempt_began is not None and not has_reported
+        return self.usage + self._estimate + (self._unreported() if is_owed else NO_USAGE)
 
     def _unreported(self) -> Usage:
         usage, before = self.usage, self._usage_before

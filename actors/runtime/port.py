@@ -30,7 +30,7 @@ from cellkeep.store_sqlite.values.errors import CellkeepError, OverloadedError, 
 from cellkeep.store_sqlite.values.events import Preview
 from cellkeep.store_sqlite.values.model_calls import NewModelCall
 from cellkeep.store_sqlite.values.records import Message, TurnResult, Usage
-from cellkeep.store_sqlite.values.stored import NewInput, StoredRun
+from cellkeep.store_sqlite.values.stored import NewInput, Screened, StoredRun
 from cellkeep.store_sqlite.values.work_notes import WorkNote
 
 P = ParamSpec("P")
@@ -215,7 +215,7 @@ class Driver:
 
     drive: Callable[[Port], Awaitable[None]]
     hooks: Mapping[str, Callable[[Kernel, TurnResult], Awaitable[None]]] = attrs.Factory(dict)
-    screen: Callable[[Kernel, NewInput], Awaitable[tuple[Message, ...]]] | None = None
+    screen: Callable[[Kernel, NewInput], Awaitable[Screened]] | None = None
 
 
 def _recent(tx: Transaction, count: int) -> tuple[int, list[Message], dict[str, int]]:

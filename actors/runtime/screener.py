@@ -14,12 +14,11 @@ from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.services import Services
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import OverloadedError
-from cellkeep.store_sqlite.values.records import Message
-from cellkeep.store_sqlite.values.stored import NewInput
+from cellkeep.store_sqlite.values.stored import NewInput, Screened
 
 R = TypeVar("R")
 Rule = Callable[[Transaction], R]
-Screen = Callable[[NewInput], Awaitable[tuple[Message, ...]]]
+Screen = Callable[[NewInput], Awaitable[Screened]]
 
 
 class _NotScreenedError(Exception):
@@ -53,9 +52,9 @@ class Screener:
                 cause="mailbox_full",
             )
         # The rule's agent may differ the second time, if the session has moved to another.
-        screened: dict[str, tuple[Message, ...]] = {}
+        screened: dict[str, Screened] = {}
 
-        def look_up(given: NewInput) -> tuple[Message, ...]:
+        def look_up(given: NewInput) -> Screened:
             if given.agent not in screened:
                 raise _NotScreenedError(given)
             return screened[given.agent]
@@ -70,8 +69,10 @@ class Screener:
                     return await ask(with_screen)
                 except _NotScreenedError as stopped:
                     given = stopped.given
-                screened[given.agent] = await self._screens[given.agent](given)
+                screened[given.agent] = await self.screen(given)
 
-    def from_thread(self, given: NewInput) -> tuple[Message, ...]:
-        screen = functools.partial(self._screens[given.agent], given)
-        return self._platform.wait_from_thread(screen, self._token)
+    async def screen(self, given: NewInput) -> Screened:
+        return await self._screens[given.agent](given)
+
+    def from_thread(self, given: NewInput) -> Screened:
+        return self._platform.wait_from_thread(functools.partial(self.screen, given), self._token)

@@ -32,7 +32,7 @@ async def call_tool(port: Port, tool: Tool | None, call: OpenCall) -> CellkeepEr
         return None
     else:
         assert tool is not None
-        invocation = Invocation.begin(port, call.key)
+        invocation = Invocation.begin(port, call.key, may_run_again=is_safe_to_rerun(tool))
         ending = CallEnding(*await invoke(port, tool, call, invocation))
         effects = invocation.effects if ending.outcome == "ok" else effects
     is_large = isinstance(ending.result, EncodedResult | ResultWithFiles) or (

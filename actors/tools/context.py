@@ -171,7 +171,7 @@ class ToolContext:
         self, invocation: Invocation | None, id: str | None, write_id: WriteId | None
     ) -> Board | BlockingBoard:
         own = invocation or Invocation.begin(self._port, self._port.kernel.platform.new_id())
-        backend = RunBackend(self._port, own.check_is_open, own.id_for, write_id)
+        backend = RunBackend(self._port, own.check_is_open, own.id_for, write_id, own.reads)
         return self._way_back.board(backend, self.session_id if id is None else id)
 
     def _write(

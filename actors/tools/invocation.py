@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 
+from cellkeep.actors.api.repeatable_reads import RepeatableReads
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.rules.steps import Effects
 from cellkeep.store_sqlite.values import codec, states
@@ -26,6 +27,8 @@ class Invocation:
     is_open: bool = True
     # The work item that a step last claimed. The same request for another item is another request.
     claimed: str = ""
+    # Set if it may run again after it is cut off.
+    reads: RepeatableReads | None = None
     _freezer: Freezer | None = None
     _state: State | None = None
     # The changes of each commit that is on its way, by a rising number.
@@ -34,9 +37,9 @@ class Invocation:
     _requests: dict[str, int] = attrs.Factory(dict)
 
     @classmethod
-    def begin(cls, port: Port, key: str) -> Invocation:
-        view = port.view
-        return cls(key, view.state, view.head.version)
+    def begin(cls, port: Port, key: str, *, may_run_again: bool = False) -> Invocation:
+        view, reads = port.view, RepeatableReads(port, key) if may_run_again else None
+        return cls(key, view.state, view.head.version, reads=reads)
 
     def inner(self, port: Port, key: str) -> Invocation:
         """For a step, which sees what was changed before it even if that is not stored yet."""

@@ -1,5 +1,6 @@
 """All the calls of one message: storing them, running them side by side, and waiting."""
 
+import operator
 from collections.abc import Mapping
 
 import trio
@@ -12,8 +13,11 @@ from cellkeep.actors.tools.artifact_tool import read_artifact
 from cellkeep.actors.tools.calls import call_tool
 from cellkeep.actors.tools.tool import Tool, plan_call
 from cellkeep.store_sqlite.rules import steps
-from cellkeep.store_sqlite.values.records import ToolCall
-from cellkeep.store_sqlite.values.stored import OpenCall, Plan, Written
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import CellkeepError
+from cellkeep.store_sqlite.values.records import Message, ToolCall, failure_of
+from cellkeep.store_sqlite.values.session_ids import child_id
+from cellkeep.store_sqlite.values.stored import NewInput, OpenCall, Plan, Written
 
 # A step with more calls than this takes turns with the other sessions.
 _FEW_CALLS = 16
@@ -22,10 +26,15 @@ _FEW_CALLS = 16
 async def run_calls(port: Port, tools: Mapping[str, Tool], written: Written) -> bool:
     """Store a message, and see its calls through. `False` means that the run is now suspended."""
     plans: list[Plan] = []
-    for made in written.message.tool_calls:
-        plans.append(await plan_for(port, tools, made))
+    made: list[ToolCall] = []
+    for asked in written.message.tool_calls:
+        call, plan = await plan_for(port, tools, asked)
+        made.append(call)
+        plans.append(plan)
         if len(plans) % _FEW_CALLS == 0:
             await trio.lowlevel.checkpoint()
+    if any(map(operator.is_not, made, written.message.tool_calls)):
+        written = replace(written, message=written.message.replace(tool_calls=made))
     commit = port.commit if len(plans) <= _FEW_CALLS else port.commit_large
     calls = await commit(steps.record_calls, written, plans)
     started = [call for call in calls if call.stage == "started"]
@@ -61,15 +70,43 @@ async def _run_side_by_side(port: Port, tools: Mapping[str, Tool], calls: list[O
         raise failures[0]
 
 
-async def plan_for(port: Port, tools: Mapping[str, Tool], call: ToolCall) -> Plan:
+async def plan_for(port: Port, tools: Mapping[str, Tool], call: ToolCall) -> tuple[ToolCall, Plan]:
+    """The call as it is to be stored, and how it is to be handled."""
     if call.name not in tools:
         known = ", ".join(name for name, tool in tools.items() if tool is not read_artifact)
-        return Plan(refusal=f"There is no tool {call.name!r}. The tools are: {known or 'none'}.")
+        refusal = f"There is no tool {call.name!r}. The tools are: {known or 'none'}."
+        return call, Plan(refusal=refusal)
     plan = await plan_call(tools[call.name], call.arguments)
     deepest = port.kernel.limits.child_depth
     if plan.child and port.run.parent and port.run.parent.depth >= deepest:
-        return Plan(refusal=f"Sub-agents can be nested only {deepest} deep. Do this yourself.")
+        refusal = f"Sub-agents can be nested only {deepest} deep. Do this yourself."
+        return call, Plan(refusal=refusal)
     if plan.child:
         plan = replace(plan, budget=await budget.for_sub_agents(port))
-    is_run_elsewhere = plan.child or plan.client or plan.is_method
-    return replace(plan, is_wrapped=True) if is_run_elsewhere and wraps_tools(port) else plan
+    if (plan.child or plan.client or plan.is_method) and wraps_tools(port):
+        plan = replace(plan, is_wrapped=True)
+    if plan.child in port.kernel.screener.agents:
+        return await _screened(port, call, plan)
+    return call, plan
+
+
+async def _screened(port: Port, call: ToolCall, plan: Plan) -> tuple[ToolCall, Plan]:
+    """The sub-agent's middleware sees its input now, or the parent would keep what it takes out."""
+    run, key = port.run, codec.digest(port.session_id, port.kernel.platform.new_id())
+    given = NewInput(
+        session_id=child_id(port.session_id, key),
+        agent=plan.child or "",
+        messages=(Message(id="", role="user", text=call.arguments["input"]),),
+        caller=run.caller,
+        claims=run.claims,
+        context=run.context,
+    )
+    try:
+        screened = await port.kernel.screener.screen(given)
+    except CellkeepError as error:
+        said = failure_of(error).for_everyone(run.id)
+        refusal = f"The sub-agent could not start: {said.type}: {said.message}"
+        return call.replace(arguments={"input": "[refused]"}), Plan(refusal=refusal)
+    return call.replace(arguments={"input": screened.text}), replace(
+        plan, key=key, screened=screened
+    )

@@ -14,7 +14,7 @@ from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.tools.invoking import as_json, invoke
 from cellkeep.actors.tools.results import ToolResult
-from cellkeep.actors.tools.tool import Tool, method_of, plan_call
+from cellkeep.actors.tools.tool import Tool, is_safe_to_rerun, method_of, plan_call
 from cellkeep.store_sqlite.board.artifacts import EncodedResult, ResultWithFiles
 from cellkeep.store_sqlite.rules import steps
 from cellkeep.store_sqlite.values import codec
@@ -117,7 +117,7 @@ class WrappedCall:
                 ending = await port.commit_large(steps.call_method, call, method.name)
                 self._ending = ending
             return ending
-        invocation = Invocation.begin(port, call.key)
+        invocation = Invocation.begin(port, call.key, may_run_again=is_safe_to_rerun(tool))
         ending = CallEnding(*await invoke(port, tool, call, invocation))
         if ending.outcome == "ok":
             self.effects += invocation.effects

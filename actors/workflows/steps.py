@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import attrs
 import trio
 
+from cellkeep.actors.api.repeatable_reads import RepeatableReads
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.portal import Portal
 from cellkeep.actors.runtime.mailbox import Lane
@@ -146,6 +147,8 @@ class Steps:
         tasks, port, outer, path = self._tasks, self._port, operation.branch, operation.path
         key = codec.digest(self._recorder.root.invocation.key, path)
         invocation = outer.invocation.inner(port, key)
+        if operation.kind != "board":
+            invocation.reads = RepeatableReads(port, key)
         branch = Branch(
             tasks, invocation, outer.task, outer, (*outer.enclosing, path), policy.retries > 0
         )
@@ -173,6 +176,10 @@ class Steps:
             if returned is not None:
                 may_end_late = True
                 returned.add_done_callback(lambda done: keep(done.result()))
+            raise
+        except Exception:
+            if invocation.reads is not None and invocation.reads.has_kept:
+                await tasks.on_trio(invocation.reads.forget)
             raise
         finally:
             invocation.is_open = may_end_late and not (returned and returned.done())

@@ -78,9 +78,9 @@ class ToolCalls:
         async def planned() -> Any:
             return await plan_for(self._port, await self._tools(), made)
 
-        plan = await self._outside(planned)
+        made, plan = await self._outside(planned)
         # A sub-agent's session is named by the key, and one that is called anew needs a new one.
-        key = None if plan.child else codec.digest(recorder.root.invocation.key, path)
+        key = plan.key if plan.child else codec.digest(recorder.root.invocation.key, path)
         wait = OpenWait(path=path, kind="call", name=made.name, note=operation.note)
         await recorder.text.reply.tool_call(made.name, made.arguments)
         plan = replace(plan, path=path, key=key)

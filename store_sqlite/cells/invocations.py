@@ -16,10 +16,14 @@ from cellkeep.store_sqlite.values.errors import ForbiddenError
 
 @attrs.frozen
 class Invoked:
-    """The method's result. `replayed` says that it is the stored result of an earlier request."""
+    """The method's result. `replayed` says that it is the stored result of an earlier request.
+
+    `wrote` is false if the method only read.
+    """
 
     result: Any
     replayed: bool
+    wrote: bool = True
 
 
 def invoke(
@@ -59,7 +63,7 @@ def invoke(
     if wrote and receipt:
         seconds = max(tx.env.limits.request_id_seconds, LONG_SECONDS * bool(caller.run_id))
         receipt.store(tx, result, seconds)
-    return Invoked(result, replayed=False)
+    return Invoked(result, replayed=False, wrote=wrote)
 
 
 def _permitted(tx: Transaction, name: str) -> MethodCode:

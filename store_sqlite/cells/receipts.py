@@ -37,6 +37,11 @@ class Receipt:
         query = "SELECT digest, result FROM _ck_receipts WHERE id = ?"
         if (row := tx.db.execute(query, (self.id,)).fetchone()) is None:
             return None
+        if not row[0]:
+            raise InvalidRequestError(
+                f"That {self.argument} was applied before this session was deleted.",
+                cause="already_applied",
+            )
         if row[0] != self.digest:
             raise InvalidRequestError(
                 f"That {self.argument} was used for a different request. Use a new one.",

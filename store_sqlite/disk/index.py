@@ -37,13 +37,13 @@ from cellkeep.store_sqlite.values.errors import StorageError
 
 _log = logging.getLogger("cellkeep")
 
-_VERSION = 2
+_VERSION = 3
 _MARK_WITH_FILE = -1.0
 _SCHEMA = """
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, status TEXT NOT NULL DEFAULT 'new', agent TEXT, parent TEXT,
     message_count INTEGER NOT NULL DEFAULT 0, updated_at REAL NOT NULL DEFAULT 0, wake_at REAL,
-    labels TEXT NOT NULL DEFAULT '{}'
+    labels TEXT NOT NULL DEFAULT '{}', failed_turns INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 CREATE INDEX waking ON sessions (wake_at) WHERE wake_at NOT NULL;
 CREATE INDEX recent ON sessions (updated_at);
@@ -53,6 +53,9 @@ CREATE TABLE pending (id TEXT NOT NULL, seq INTEGER, asked_at REAL NOT NULL, bod
 CREATE INDEX pending_by_session ON pending (id);
 CREATE INDEX pending_in_order ON pending (asked_at, id, seq);
 """
+_FROM_VERSION_2 = """BEGIN;
+ALTER TABLE sessions ADD failed_turns INTEGER NOT NULL DEFAULT 0;
+PRAGMA user_version = 3; COMMIT"""
 
 
 def is_mark(wake_at: float | None) -> bool:
@@ -95,7 +98,10 @@ class Index:
         with durable.storage_errors(self._folder.index_path):
             try:
                 self._connect()
-                if self._db.execute("PRAGMA user_version").fetchone()[0] == _VERSION:
+                (version,) = self._db.execute("PRAGMA user_version").fetchone()
+                if version == 2:  # To rebuild it would forget the sessions whose files are lost.
+                    self._db.executescript(_FROM_VERSION_2)
+                if version in (2, _VERSION):
                     return self._waking()
             except sqlite3.DatabaseError as error:
                 if not durable.is_damage(error):
@@ -206,8 +212,8 @@ class Index:
             return
         is_mark_with_file = write.wake_at == AT_ONCE and not write.is_new
         entry = IndexEntry.of(write.view, _MARK_WITH_FILE if is_mark_with_file else write.wake_at)
-        row = *attrs.astuple(entry, recurse=False)[:-1], write.view.head.labels
-        db.execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        row = *attrs.astuple(entry, recurse=False)[:7], write.view.head.labels, entry.failed_turns
+        db.execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
         for label in entry.labels.items():
             db.execute("INSERT INTO labels VALUES (?, ?, ?)", (id, *label))
         for call in pending_in(write.view):

@@ -17,7 +17,7 @@ from cellkeep.store_sqlite.values.records import PendingCall, SessionStatus
 
 @attrs.frozen
 class IndexEntry:
-    """What the index knows of one session."""
+    """What the index knows of one session. `failed_turns` counts those that were set aside."""
 
     id: str
     status: SessionStatus
@@ -27,6 +27,7 @@ class IndexEntry:
     updated_at: float
     wake_at: float | None
     labels: dict[str, str] = attrs.field(factory=dict, hash=False)
+    failed_turns: int = 0
 
     @classmethod
     def of(cls, view: View, wake_at: float | None) -> "IndexEntry":
@@ -41,13 +42,14 @@ class IndexEntry:
             head.updated_at,
             wake_at,
             codec.decode(head.labels),
+            head.failed_turns,
         )
 
 
 def entry_from(row: Any) -> IndexEntry:
-    """The first release's index has no column for labels. Both kinds of mark read as `AT_ONCE`."""
-    fields: list[Any] = [*row[:6], row[6] and max(row[6], AT_ONCE), *map(codec.decode, row[7:])]
-    return IndexEntry(*fields)
+    """An older index lacks the last columns. Both kinds of mark read as `AT_ONCE`."""
+    fields: list[Any] = [*row[:6], row[6] and max(row[6], AT_ONCE), *map(codec.decode, row[7:8])]
+    return IndexEntry(*fields, *row[8:])
 
 
 @attrs.frozen(kw_only=True)
@@ -88,7 +90,7 @@ class Filters:
 
     def admit(self, entry: IndexEntry) -> bool:
         return (
-            self.status in (None, entry.status)
+            self.status in (None, entry.status, "failed" if entry.failed_turns else None)
             and self.agent in (None, entry.agent)
             and self.labels.items() <= entry.labels.items()
             and (not self.search or fnmatch.fnmatchcase(entry.id, _containing(self.search)))
@@ -96,7 +98,8 @@ class Filters:
 
     def as_sql(self) -> tuple[str, list[str]]:
         conditions = [("sessions.id GLOB ?", [_containing(self.search)])]
-        conditions += [("status = ?", [self.status])] if self.status is not None else []
+        has_status = "(status = ? OR failed_turns)" if self.status == "failed" else "status = ?"
+        conditions += [(has_status, [self.status])] if self.status is not None else []
         conditions += [("agent = ?", [self.agent])] if self.agent is not None else []
         labelled = "sessions.id IN (SELECT id FROM labels WHERE name = ? AND value = ?)"
         conditions += [(labelled, list(label)) for label in self.labels.items()]

@@ -106,7 +106,14 @@ _FORMAT_3 = """
 ALTER TABLE _ck_children ADD usage TEXT;
 CREATE TABLE _ck_deliveries (
     id TEXT NOT NULL UNIQUE, due REAL, holds TEXT, body TEXT NOT NULL, payload TEXT);
-CREATE TABLE _ck_kept_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID
+CREATE TABLE _ck_kept_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID;
+ALTER TABLE _ck_session ADD failed_turns INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE _ck_failed_turns (
+    run_id TEXT NOT NULL, input_before INTEGER NOT NULL, message_count INTEGER NOT NULL,
+    body TEXT NOT NULL);
+CREATE TABLE _ck_earlier_reads (
+    call TEXT, request TEXT, answer TEXT NOT NULL, PRIMARY KEY (call, request)) WITHOUT ROWID;
+CREATE TABLE _ck_deleted_runs (digest TEXT PRIMARY KEY) WITHOUT ROWID
 """
 
 
@@ -169,8 +176,9 @@ def disguise(version: int) -> list[str]:
         "CREATE TEMP VIEW _ck_deliveries AS SELECT NULL AS due, NULL AS holds WHERE 0",
     ]
     if version == 2:
-        return since_2
-    added = {"session": ", NULL AS cell, 0 AS last_letter, '{}' AS labels"}
+        session = "SELECT *, 0 AS failed_turns FROM main._ck_session"
+        return [*since_2, f"CREATE TEMP VIEW _ck_session AS {session}"]
+    added = {"session": ", NULL AS cell, 0 AS last_letter, '{}' AS labels, 0 AS failed_turns"}
     without_rowid = re.findall(r"CREATE TABLE (\w+)[^;]*WITHOUT ROWID", _FORMAT_1)
     return [
         *since_2,

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.disk import blobs, connections, durable, schema
+from cellkeep.store_sqlite.disk import blobs, connections, deleted_ids, durable, schema
 from cellkeep.store_sqlite.rules import outbox, retention, state, timers
 from cellkeep.store_sqlite.sandbox import Sandbox
 from cellkeep.store_sqlite.transaction import (
@@ -138,6 +138,7 @@ class SessionFile:
             except FileNotFoundError:
                 db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
                 self._use(db).deserialize(schema.template())
+                deleted_ids.recall(db, self._path, self.view.head.id)
                 connections.configure_for_rules(db, self._env)
                 return
             if size == 0:
@@ -333,6 +334,11 @@ class SessionFile:
 
     def remove(self) -> None:
         with durable.storage_errors(self._name):
+            head = self.view.head
+            # A sub-agent's ids are its parent's, which cannot repeat them.
+            is_needed = self.exists and head.parent is None
+            used = deleted_ids.used_in(self._db or self._connect(), head.id) if is_needed else b""
+            is_remembered = deleted_ids.remember(used, self._path, head.id)
             if self._env.replicated and self.exists:
                 # Litestream loses track of a file that is removed and then made again.
                 schema.empty(self._db or self._connect())
@@ -343,4 +349,6 @@ class SessionFile:
                     durable.remove_database(self._path)
             blobs.sweep(blobs.folder_for(self._path), set())
             durable.sync_path(self._path.parent)
+            if not is_remembered:  # The removal has made room.
+                deleted_ids.remember(used, self._path, head.id)
         self.view = View(Head(self.view.head.id))

@@ -17,7 +17,7 @@ _PAGE = 20
 _TITLE_LENGTH = 120
 _INPUT_AS_IT_WAS = """SELECT body FROM (SELECT position, seq FROM _ck_messages
     UNION ALL SELECT position, seq FROM _ck_rewound WHERE until > ?1) JOIN _ck_events USING (seq)
-    WHERE seq < ?1 AND json_extract(body, '$.message.role') = 'user'
+    WHERE seq < ?1 AND position < ?2 AND json_extract(body, '$.message.role') = 'user'
     ORDER BY position DESC LIMIT 1"""
 
 
@@ -52,11 +52,11 @@ def turns(tx: Transaction, before: Name | None = None) -> TurnPage:
 
 
 def runs_of(tx: Transaction, run_id: str) -> list[StoredRun]:
-    """All runs of the turn that has this one. A turn's runs follow each other with no gap."""
-    query = "SELECT body FROM _ck_runs WHERE number >= ? ORDER BY number"
-    turn_id = next(_runs(tx, query, _number_of(tx, run_id))).turn_id
-    later = _runs(tx, query, _number_of(tx, turn_id))
-    return list(itertools.takewhile(lambda run: run.turn_id == turn_id, later))
+    """The runs around this one, of its turn. One that was set aside has several such stretches."""
+    number = _number_of(tx, run_id)
+    earlier = next(_turns_before(tx, number + 1))
+    later = _runs(tx, "SELECT body FROM _ck_runs WHERE number > ? ORDER BY number", number)
+    return [*earlier, *itertools.takewhile(lambda run: run.turn_id == earlier[0].turn_id, later)]
 
 
 def seqs_of(tx: Transaction, runs: list[StoredRun]) -> tuple[int, int]:
@@ -74,7 +74,7 @@ def seqs_of(tx: Transaction, runs: list[StoredRun]) -> tuple[int, int]:
 def summary_of(tx: Transaction, runs: list[StoredRun]) -> TurnSummary:
     first, last = runs[0], runs[-1]
     return TurnSummary(
-        id=first.turn_id,
+        id=first.id,
         run_id=last.id,
         agent=last.agent,
         title=input_of(tx, runs)[:_TITLE_LENGTH],
@@ -93,7 +93,9 @@ def input_of(tx: Transaction, runs: list[StoredRun]) -> str:
         AND json_extract(body, '$.message.role') = 'user' AND json_extract(body, '$.time') = ?
         ORDER BY seq DESC LIMIT 1"""
     body = tx.value(query, *seqs_of(tx, runs), round(runs[0].started_at or 0, 3))
-    body = body or tx.value(_INPUT_AS_IT_WAS, (runs[0].start_seq or 0) + 1)
+    body = body or tx.value(
+        _INPUT_AS_IT_WAS, (runs[0].start_seq or 0) + 1, runs[0].input_before or 2**62
+    )
     return str(load_event(body).message.text) if body else ""
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import attrs
 
-from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk import blobs, deleted_ids, durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.maintenance import adoption
@@ -75,10 +75,11 @@ def filling(target: Folder) -> Iterator[Folder]:
     """Give a folder to fill. Its sessions become those of the empty `target`, all at once."""
     with adoption.staging(target) as staged:
         files = (path for path in target.root.glob("sessions/**/*") if path.is_file())
-        if any(path != target.backup_identity for path in files):
+        if set(files) - {target.backup_identity, *deleted_ids.paths_in(target)}:
             raise InvalidRequestError(f"{target.root} has sessions. Restore into an empty folder.")
         durable.make_directory(staged.root / "sessions")
         yield staged
+        deleted_ids.merge(target, staged)
         durable.remove_database(target.index_path)
         shutil.rmtree(target.root / "sessions", ignore_errors=True)
         (staged.root / "sessions").rename(target.root / "sessions")
@@ -104,4 +105,5 @@ def _copy_all(
             durable.remove_database(copy)
             blobs.sweep(blobs.folder_for(copy), set())
         progress(done, len(paths))
+    deleted_ids.merge(source, target)
     return Copied(count, problems)

@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 import msgspec
 
-from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk import blobs, deleted_ids, durable
 from cellkeep.store_sqlite.disk.connections import EmptiedError
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
@@ -138,6 +138,7 @@ def move(
                 if target.replicated_mark.exists():
                     copy_artifacts_in(target.session_path(session_id))
             progress(done, len(leaving))
+        deleted_ids.merge(source, target)
         attrs.evolve(_shard_of(nodes, taker.node), slots=taker.slots | slots).save(target.root)
         durable.write_new_file(map_path, msgspec.json.format(codec.encode(nodes)) + b"\n")
         for _, path in leaving:

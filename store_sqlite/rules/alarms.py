@@ -3,7 +3,6 @@
 import datetime
 import logging
 import operator
-import re
 from typing import Any
 
 import attrs
@@ -210,11 +209,6 @@ def _after_failure(tx: Transaction, alarm: Alarm, method: str, error: CellkeepEr
     log.warning("The alarm %r will ring again in %d s. %s", alarm.name, wait, error)
     # Its body keeps the time that it was set for, so that a repeating alarm keeps its beat.
     tx.write("UPDATE _ck_alarms SET due = ? WHERE name = ?", tx.now + wait, alarm.name)
-
-
-def is_run_id(run_id: str) -> bool:
-    """Anyone who sees an alarm can work out its run's id, so callers may not use such ids."""
-    return bool(re.fullmatch("alarm-[0-9a-f]{20}", run_id))
 
 
 def _run_id(tx: Transaction, alarm: Alarm) -> str:

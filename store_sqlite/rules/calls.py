@@ -130,6 +130,9 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
             budget=call.plan.budget,
         ),
     }
+    # Unless the parent's middleware has changed the input since.
+    if (screened := call.plan.screened) and screened.text == body["input"]:
+        body["screened"] = screened
     if span := traces.span_of(tx, call):
         body["traceparent"] = span.id
     outbox.post(tx, Letter(to=child, kind="spawn", body=body))

@@ -34,6 +34,7 @@ def delete(tx: Transaction, *, idle_for: Seconds | None = None) -> Deleted:
     if not tx.head.deleting:
         # The mark outlives a crash; the actor removes the file once the outbox is empty.
         tx.head.deleting = 1
+        tx.write("INSERT OR IGNORE INTO _ck_tombstones SELECT run_id FROM _ck_queue")
         tx.write("DELETE FROM _ck_queue")
         tx.write("DELETE FROM _ck_alarms")
         tx.write("DELETE FROM _ck_deliveries WHERE payload NOT NULL")  # What it sent is still owed.

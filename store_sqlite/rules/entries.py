@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from cellkeep.store_sqlite.rules import alarms, queue, runs
+from cellkeep.store_sqlite.rules import failed_turns, queue, runs
 from cellkeep.store_sqlite.rules.inputs import messages_from, take_files
 from cellkeep.store_sqlite.rules.run_start import Started, start_run
 from cellkeep.store_sqlite.transaction import Transaction
@@ -15,7 +15,8 @@ from cellkeep.store_sqlite.values.arguments import ClientTools, Count, Expect, I
 from cellkeep.store_sqlite.values.errors import ForbiddenError, InvalidRequestError
 from cellkeep.store_sqlite.values.events import InputWithdrawn
 from cellkeep.store_sqlite.values.records import EntryKind, Run
-from cellkeep.store_sqlite.values.stored import Entry
+from cellkeep.store_sqlite.values.session_ids import is_alarm_s_run_id
+from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 
 
 @attrs.frozen
@@ -104,13 +105,14 @@ def resume(
     if checkpoint_id is None:
         return enter(statuses=("interrupted",), continues_turn=True)
     statuses = ("active", "paused", "completed", "failed", "interrupted")
-    busy = {"on_busy": on_busy} if on_busy else {}
+    busy: dict[str, Any] = {"on_busy": on_busy} if on_busy else {}
     return enter(statuses=statuses, checkpoint_id=checkpoint_id, agent=agent, **busy)
 
 
 def retry(
     tx: Transaction,
     *,
+    turn_id: Name | None = None,
     checkpoint_id: Count | None = None,
     run_id: Name | None = None,
     expect: Expect | None = None,
@@ -118,20 +120,29 @@ def retry(
 ) -> Started:
     """Continue a failed turn. It keeps its recorded results, unless you name a checkpoint.
 
-    The other arguments are as for `resume`. Raises `RunStartRejectedError` unless the session's
-    last turn failed.
+    turn_id: which of the session's `failed_turns`. By default it is the session's last turn if
+        that failed, and otherwise the oldest.
+
+    The other arguments are as for `resume`. Raises `RunStartRejectedError` if there is no such
+    turn, or the session is not idle.
     """
-    return _enter(
-        tx,
-        "retry",
-        run_id,
-        None,
-        expect,
-        statuses=("failed",),
-        continues_turn=True,
-        checkpoint_id=checkpoint_id,
-        context=context,
+    enter = functools.partial(_enter, tx, "retry", run_id, None, expect, continues_turn=True)
+    options = {"checkpoint_id": checkpoint_id, "context": context, "turn_id": turn_id}
+    if checkpoint_id is None and (earlier := _set_aside(tx, turn_id)) is not None:
+        return enter(statuses=("completed", "failed", "interrupted"), earlier=earlier, **options)
+    named = runs.find(tx, turn_id or tx.head.run_id or "")
+    is_last = tx.run is None or (named is not None and named.turn_id == tx.run.turn_id)
+    return enter(statuses=("failed",) if is_last else (), **options)
+
+
+def _set_aside(tx: Transaction, turn_id: str | None) -> StoredRun | None:
+    if turn_id is None and tx.head.status == "failed":
+        return None
+    named = [failed_turns.find(tx, turn_id)] if turn_id else failed_turns.set_aside(tx)
+    own = (
+        run for run in named if run and run.caller == tx.caller.subject and not run.is_an_alarm_s
     )
+    return next(own if tx.caller.has_session_token else iter(named), None)
 
 
 def abandon(tx: Transaction, run_id: Name) -> Abandoned:
@@ -142,7 +153,7 @@ def abandon(tx: Transaction, run_id: Name) -> Abandoned:
     """
     if run := runs.find(tx, run_id):
         return Abandoned(False, run.public())
-    if alarms.is_run_id(run_id) and tx.caller.agent is not None:
+    if is_alarm_s_run_id(run_id) and tx.caller.agent is not None:
         raise ForbiddenError("This token cannot withdraw an alarm's input.", cause="scope")
     if queue.remove(tx, run_id):
         tx.emit(InputWithdrawn(turn_id=run_id))
@@ -158,9 +169,11 @@ def _enter(
     expect: Expect | None,
     client_tools: ClientTools | None = None,
     traceparent: str | None = None,
+    turn_id: str | None = None,
+    earlier: StoredRun | None = None,
     **options: Any,
 ) -> Started:
-    if run_id and alarms.is_run_id(run_id):
+    if run_id and is_alarm_s_run_id(run_id):
         raise InvalidRequestError(
             f"The run id {run_id!r} is of the kind kept for alarms. Use another."
         )
@@ -169,15 +182,17 @@ def _enter(
     # Only what the caller sent, with defaults left out, so that a replay matches in any release.
     # The context is not part of it, since it often holds a time or a request's id.
     sent = [options.get(name) for name in ("agent", "on_busy", "owner", "checkpoint_id")]
-    sent += [client_tools] if client_tools else []
+    sent += [each for each in (client_tools, turn_id) if each]
     # A front end's own notes on a message may differ from one attempt to the next.
     said = [codec.decode(codec.pack(message)) for message in messages]
     for fields in said:
         fields.pop("source_data", None)
     digest = codec.digest(kind, said, expect or {}, sent)
     caller, claims = tx.caller.subject, tx.caller.claims
-    if options.get("continues_turn") and tx.run and not tx.caller.has_session_token:
-        caller, claims = tx.run.caller, tx.run.claims  # An operator acts for the turn's own caller.
+    if (run := earlier or tx.run) and options.get("continues_turn"):
+        options |= {"agent": run.agent, "retries": run.id} if earlier else {}
+        if not tx.caller.has_session_token:
+            caller, claims = run.caller, run.claims  # An operator acts for the turn's own caller.
     entry = Entry(
         run_id=run_id or tx.env.new_id(),
         kind=kind,

@@ -118,6 +118,10 @@ def add_readings(tx: Transaction, rows: Iterable[tuple[str, str]]) -> None:
         tx.db.executemany(f"INSERT INTO _ck_steps VALUES (?, {_MARK}, ?)", rows)
 
 
+def clear(tx: Transaction) -> None:
+    tx.write("DELETE FROM _ck_steps WHERE 1")
+
+
 def has_result(tx: Transaction, path: str) -> bool:
     query = "SELECT 1 FROM _ck_steps WHERE raised < 2 AND instr(name || char(10), ?) = 1"
     return bool(tx.value(query, f"{path}\n"))

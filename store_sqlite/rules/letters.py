@@ -21,7 +21,7 @@ from cellkeep.store_sqlite.rules.continuing import continue_if_ready
 from cellkeep.store_sqlite.rules.run_start import start_run
 from cellkeep.store_sqlite.transaction import Caller, Transaction
 from cellkeep.store_sqlite.values.records import NO_USAGE, Failure, Message, PendingCall, TurnResult
-from cellkeep.store_sqlite.values.stored import Entry, Letter, OpenCall, Parent, Question
+from cellkeep.store_sqlite.values.stored import Entry, Letter, OpenCall, Parent, Question, Screened
 
 
 def receive(tx: Transaction, letter: Letter) -> None:
@@ -64,6 +64,7 @@ def _spawn(
     input: str,
     caller: str | None,
     parent: Any,
+    screened: Any = None,
     **inherited: Any,
 ) -> None:
     link = msgspec.convert(parent, Parent)
@@ -77,6 +78,7 @@ def _spawn(
         caller=caller,
         parent=link,
         accepted=True,
+        screened=screened and msgspec.convert(screened, Screened),
         **inherited,
     )
     if start_run(tx, entry).replayed:

@@ -127,6 +127,7 @@ def suspend(tx: Transaction) -> None:
 def complete(tx: Transaction, output: Any) -> None:
     calls.give_up(tx, "the agent ended its turn")
     saved.end_turn(tx)
+    journal.clear(tx)  # It has tools' results as they were before any middleware redacted them.
     steps.complete(tx, _run(tx).id, None, output)
 
 

@@ -108,3 +108,10 @@ def remove(tx: Transaction, path: str, *, has_read_its_signal: bool = False) -> 
 
 def remove_all(tx: Transaction) -> None:
     tx.write("DELETE FROM _ck_waits WHERE 1")
+
+
+def offer_signals_anew(tx: Transaction) -> None:
+    """For waits that were set aside, since another turn may have read their signals."""
+    tx.write("UPDATE _ck_waits SET ready_at = NULL, has_signal = 0 WHERE has_signal")
+    for name in tx.values("SELECT signal FROM _ck_waits WHERE signal NOT NULL"):
+        offer_signal(tx, name)

@@ -1,6 +1,6 @@
 """Going back to a checkpoint. Only what runs did to the state is undone."""
 
-from cellkeep.store_sqlite.rules import notes, saved, state, transcript
+from cellkeep.store_sqlite.rules import failed_turns, notes, saved, state, transcript
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.events import Rewound
 
@@ -22,6 +22,7 @@ def rewind(tx: Transaction, checkpoint_id: int) -> None:
     )
     tx.write("DELETE FROM _ck_messages WHERE position >= ?", head.message_count)
     notes.drop_after(tx, head.message_count)
+    failed_turns.drop_after(tx, head.message_count)
     saved.drop_after(tx, head.message_count)
     tx.write("DELETE FROM _ck_checkpoints WHERE id > ?", checkpoint_id)
     if kept and head.state_seq == state_seq:

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules import (
+    earlier_reads,
     endings,
+    failed_turns,
     journal,
     open_waits,
     queue,
@@ -31,10 +33,12 @@ from cellkeep.store_sqlite.values.errors import (
 )
 from cellkeep.store_sqlite.values.events import RunStarted
 from cellkeep.store_sqlite.values.records import Run
+from cellkeep.store_sqlite.values.session_ids import digest_of_used_id
 from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 
 _IS_KNOWN = """SELECT 1 FROM _ck_runs WHERE id = ?1 UNION ALL SELECT 1 FROM _ck_queue
-    WHERE run_id = ?1 UNION ALL SELECT 1 FROM _ck_tombstones WHERE run_id = ?1"""
+    WHERE run_id = ?1 UNION ALL SELECT 1 FROM _ck_tombstones WHERE run_id = ?1
+    UNION ALL SELECT 1 FROM _ck_deleted_runs WHERE digest = ?2"""
 
 
 @attrs.frozen
@@ -66,7 +70,8 @@ def start_run(tx: Transaction, entry: Entry) -> Started:
 
     # 5. Supersede. The live run closes. Unless its turn goes on, each open call gets a result.
     _supersede(tx, entry)
-    run = _create(tx, entry, agent)  # Ahead of rule 7, so that `run_started` is its first event.
+    entry, previous = _leave_the_last_turn(tx, entry)
+    run = _create(tx, entry, agent, previous)  # Ahead of rule 7, so `run_started` comes first.
 
     # 6. Rewind. If the entry names a checkpoint, the session goes back to it.
     if entry.checkpoint_id is not None:
@@ -89,12 +94,15 @@ def start_queued(tx: Transaction) -> None:
 
 
 def _replay(tx: Transaction, entry: Entry) -> Run | None:
-    if not tx.value(_IS_KNOWN, entry.run_id):
+    if not tx.value(_IS_KNOWN, entry.run_id, digest_of_used_id(tx.head.id, entry.run_id)):
         return None
     known = runs.find(tx, entry.run_id) or queue.find(tx, entry.run_id)
     if known is None:
         check_not_abandoned(tx, entry.run_id)
-        return None
+        raise RunStartRejectedError(
+            f"The run id {entry.run_id!r} was used before this session was deleted. Use a new one.",
+            cause="already_applied",
+        )
     if not screening.is_same_request(known.digest, entry.digest):
         raise RunStartRejectedError(
             f"The run id {entry.run_id!r} was used for a different request. Use a new one.",
@@ -170,6 +178,10 @@ def _is_owned(tx: Transaction, run: StoredRun) -> bool:
 
 def _check_session_status(tx: Transaction, entry: Entry) -> None:
     status = tx.head.status
+    if entry.statuses == ():
+        raise RunStartRejectedError(
+            "That is not a failed turn which you can retry.", cause="entry_status_changed"
+        )
     for allowed in (entry.statuses, (entry.expect or {}).get("session_statuses")):
         if allowed is not None and status not in allowed:
             raise RunStartRejectedError(
@@ -215,7 +227,29 @@ def _check_something_remains(tx: Transaction, entry: Entry) -> None:
         )
 
 
-def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
+def _leave_the_last_turn(tx: Transaction, entry: Entry) -> tuple[Entry, StoredRun | None]:
+    """Unless the entry continues it. Give the run that the entry does continue, if any."""
+    last = tx.run
+    goes_on = entry.continues_turn and entry.retries is None
+    if last is not None and not goes_on and last.status != "completed":
+        if last.status == "failed" and failed_turns.is_passed_unseen(last, entry):
+            failed_turns.put_aside(tx, last)
+        else:
+            runs.save(tx, runs.without_what_was_lent(last))
+    if not goes_on or entry.checkpoint_id is not None:
+        journal.clear(tx)
+        open_waits.remove_all(tx)
+        if last is not None and not tx.head.failed_turns:
+            earlier_reads.forget_all(tx)
+    if entry.retries is None:
+        return entry, last if goes_on else None
+    earlier = runs.find(tx, entry.retries)
+    assert earlier is not None
+    messages, input_before = failed_turns.bring_back(tx, earlier)
+    return attrs.evolve(entry, messages=messages), replace(earlier, input_before=input_before)
+
+
+def _create(tx: Transaction, entry: Entry, agent: str, previous: StoredRun | None) -> StoredRun:
     run = StoredRun(
         id=entry.run_id,
         turn_id=entry.run_id,
@@ -232,23 +266,18 @@ def _create(tx: Transaction, entry: Entry, agent: str) -> StoredRun:
         started_at=tx.now,
         start_seq=tx.head.seq + 1,
         client_tools=entry.client_tools,
+        usage=entry.usage,
         began_in=journal.FORMAT,
         # They name messages by position, and a rewind gives the positions to new messages.
         omissions=tx.run.omissions if tx.run and entry.checkpoint_id is None else None,
     )
-    if entry.continues_turn and tx.run is not None:
-        previous = tx.run
+    if previous is not None:
         runs.save(tx, runs.without_what_was_lent(replace(previous, continued_by=run.id)))
         run = _carry_on(previous, run, entry)
         if entry.checkpoint_id is None:
             run = replace(run, began_in=previous.journal_format)
         if entry.kind in ("retry", "resume"):
             journal.prepare_another_try(tx, previous, has_new_input=bool(entry.messages))
-    elif tx.run is not None and tx.run.status in ("interrupted", "superseded"):
-        runs.save(tx, runs.without_what_was_lent(tx.run))
-    if not entry.continues_turn or entry.checkpoint_id is not None:
-        tx.write("DELETE FROM _ck_steps WHERE 1")
-        open_waits.remove_all(tx)
     runs.create(tx, run)
     # An alarm's turn does not change whom the user is talking to.
     if not tx.head.agent or not (entry.kind == "alarm" or entry.continues_turn):
@@ -272,6 +301,8 @@ def _carry_on(previous: StoredRun, run: StoredRun, entry: Entry) -> StoredRun:
     run = replace(
         run, turn_id=previous.turn_id, continues=previous.id, client_tools=offered, context=context
     )
+    if not (entry.messages or entry.checkpoint_id is not None):
+        run = replace(run, input_before=previous.input_before)
     if entry.steers:
         # The turn still answers whoever it did, but its tools act for the one who spoke last.
         return replace(run, owner=run.owner or previous.owner, parent=previous.parent)

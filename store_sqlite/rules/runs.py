@@ -70,8 +70,9 @@ def usage_of_other_runs(tx: Transaction, run: StoredRun, *, of_its_turn: bool) -
         for name in attrs.fields_dict(Usage)
     )
     first = tx.value("SELECT number FROM _ck_runs WHERE id = ?", run.turn_id) if of_its_turn else 0
-    query = f"SELECT {sums} FROM _ck_runs WHERE number >= ? AND id != ?"
-    return Usage(*map(int, tx.db.execute(query, (first, run.id)).fetchone()))
+    query = f"""SELECT {sums} FROM _ck_runs WHERE number >= ?1 AND id != ?2
+        AND (?1 = 0 OR json_extract(body, '$.turn_id') = ?3)"""
+    return Usage(*map(int, tx.db.execute(query, (first, run.id, run.turn_id)).fetchone()))
 
 
 def result_from(tx: Transaction, first: StoredRun) -> TurnResult:

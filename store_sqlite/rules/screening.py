@@ -14,6 +14,8 @@ _DIGEST_OF_CHANGED_INPUT = 4
 
 
 def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
+    if (done := entry.screened) is not None:
+        return attrs.evolve(entry, messages=done.messages, usage=done.usage, screened=None)
     was_screened = entry.accepted and entry.kind != "spawn"
     if agent not in tx.env.screening_agents or was_screened or not entry.messages:
         return entry
@@ -29,7 +31,9 @@ def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
         claims=entry.claims,
         context=context,
     )
-    if (messages := (tx.screen or tx.env.screen)(given)) == entry.messages:
+    done = (tx.screen or tx.env.screen)(given)
+    entry = attrs.evolve(entry, usage=done.usage)
+    if (messages := done.messages) == entry.messages:
         return entry
     kept = {id for message in messages for id in transcript.artifact_ids(message)}
     return attrs.evolve(
@@ -61,12 +65,11 @@ def screened_alarm(tx: Transaction, alarm: Alarm, run: StoredRun | None) -> Alar
         context=run.context if run else None,
     )
     try:
-        messages = (tx.screen or tx.env.screen)(given)
+        text = (tx.screen or tx.env.screen)(given).text
     except CellkeepError as error:
         if run is None:
             raise
         said = f"Middleware refused the input of the alarm {alarm.name!r}. {error.message}"
         raise RunFailedError(said, cause="middleware") from None
-    text = "\n\n".join(message.text for message in messages)
     messages_from(text)
     return attrs.evolve(alarm, input=text)

@@ -264,6 +264,9 @@ def quoted_in(error: BaseException) -> str | None:
         ).__name__
     if isinstance(error, ToolError | ForbiddenError):
         return None
+    if any(isinstance(e, ModelError) and "status" in e.details for e in (error, error.__cause__)):
+        # A provider's words may name the account, its balance or part of its key.
+        return f"{type(error).__name__} with the cause {error.cause}"
     inner: BaseException | None = error
     for _ in range(10):
         if (inner := inner and (inner.__cause__ or inner.__context__)) is None:

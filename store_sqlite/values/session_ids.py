@@ -3,6 +3,7 @@
 A family is a session and all the sub-agents' sessions below it. Their ids begin alike.
 """
 
+import hashlib
 import re
 
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
@@ -36,3 +37,12 @@ def child_id(parent_id: str, call_key: str) -> str:
 
 def is_child(session_id: str) -> bool:
     return CHILD_MARK in session_id
+
+
+def is_alarm_s_run_id(run_id: str) -> bool:
+    """Anyone who sees an alarm can work out its run's id, so callers may not use such ids."""
+    return bool(re.fullmatch("alarm-[0-9a-f]{20}", run_id))
+
+
+def digest_of_used_id(session_id: str, id: str) -> str:
+    return hashlib.sha256(f"{session_id}/{id}".encode()).hexdigest()[:20]

@@ -27,6 +27,7 @@ from cellkeep.store_sqlite.values.records import (
     SessionStatus,
     Usage,
 )
+from cellkeep.store_sqlite.values.session_ids import is_alarm_s_run_id
 from cellkeep.store_sqlite.values.work_notes import WorkNote
 
 
@@ -54,6 +55,8 @@ class Head(msgspec.Struct):
     last_letter: int = 0
     # As JSON.
     labels: str = "{}"
+    # How many have been set aside.
+    failed_turns: int = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -144,6 +147,12 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     claims: dict[str, Any] | None = None
     context: Any = None
     span: Span | None = None
+    # For a turn that was set aside and brought back: the position that its input lies before.
+    input_before: int = 0
+
+    @property
+    def is_an_alarm_s(self) -> bool:
+        return is_alarm_s_run_id(self.turn_id)
 
     @property
     def journal_format(self) -> int:
@@ -158,6 +167,18 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 _RUN_FIELDS = [field.name for field in attrs.fields(Run)]
+
+
+@attrs.frozen
+class Screened:
+    """Input as `on_input` middleware has left it, and what that spent."""
+
+    messages: tuple[Message, ...]
+    usage: Usage = NO_USAGE
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(message.text for message in self.messages)
 
 
 @attrs.frozen(kw_only=True)
@@ -185,6 +206,12 @@ class Entry:
     client_tools: tuple[dict[str, Any], ...] = ()
     # The session has already taken this on, so a missing agent must not refuse it.
     accepted: bool = False
+    # The last run of the failed turn to bring back, if that is not the session's last.
+    retries: str | None = None
+    # What its agent's middleware made of the input, if that has seen it already.
+    screened: Screened | None = None
+    # What the middleware spent on that.
+    usage: Usage = NO_USAGE
 
     @property
     def steers(self) -> bool:
@@ -211,6 +238,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     key: str | None = None
     # For a sub-agent: it asks no model once this turn has spent so many tokens in all.
     budget: int | None = None
+    # For a sub-agent whose middleware has seen the input.
+    screened: Screened | None = None
 
 
 RUN_AT_ONCE = Plan()

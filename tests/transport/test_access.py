@@ -30,11 +30,11 @@ SCOPES = ("read", "chat", "approve", "state", "invoke")
 
 # Written out here, not derived, so that a new route or operation fails until someone decides.
 OPERATIONS_BY_SCOPE = {
-    "read": "snapshot messages find_message runs checkpoints read_turn read_events facts fact_log work read_document documents read_artifact list_artifacts",
+    "read": "snapshot failed_turns messages find_message runs checkpoints read_turn read_events facts fact_log work read_document documents read_artifact list_artifacts",
     "chat": "execute resume retry abandon interrupt abort submit add_artifact",
     "state": "signal save_state set_alarm cancel_alarm add_fact add_work claim renew_claim release_claim complete_claim revive_work write_document escalate acquire_lock renew_lock release_lock remove_artifact",
     "invoke": "invoke",
-    "admin": "fork delete compare_and_set_status model_calls set_labels deliveries retry_delivery drop_delivery",
+    "admin": "fork delete compare_and_set_status model_calls set_labels deliveries retry_delivery drop_delivery drop_failed_turn",
 }
 INSPECTOR_READS = {
     "read": "_turns _margins _shared",

@@ -1,0 +1,128 @@
+"""Failed turns that a later turn has passed before anyone could retry them.
+
+Each is set aside with its input, its journal and its waits, until it is retried or dropped.
+"""
+
+from typing import Any
+
+import attrs
+
+from cellkeep.store_sqlite.rules import open_waits, runs, transcript
+from cellkeep.store_sqlite.rules.journal import MESSAGES
+from cellkeep.store_sqlite.transaction import Transaction, load_event
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import NotFoundError
+from cellkeep.store_sqlite.values.records import Message, Run
+from cellkeep.store_sqlite.values.stored import Entry, StoredRun
+
+_LAST_INPUT = """SELECT body FROM _ck_messages JOIN _ck_events USING (seq)
+    WHERE position < ? AND json_extract(body, '$.message.role') = 'user'
+    ORDER BY position DESC LIMIT 1"""
+_RUNS = """SELECT run.body FROM _ck_failed_turns AS turn JOIN _ck_runs AS run ON run.id = run_id
+    ORDER BY run.number"""
+
+
+@attrs.frozen
+class FailedTurns:
+    """The last run of each, oldest first."""
+
+    runs: tuple[Run, ...]
+
+
+@attrs.frozen
+class _Kept:
+    input: Message | None
+    steps: list[tuple[str, int, str]]
+    waits: list[tuple[Any, ...]]
+
+
+def failed_turns(tx: Transaction) -> FailedTurns:
+    """The turns that have failed and can be retried."""
+    last = [tx.run] if tx.run and tx.run.status == "failed" else []
+    return FailedTurns(tuple(run.public() for run in (*set_aside(tx), *last)))
+
+
+def drop_failed_turn(tx: Transaction, turn_id: str) -> FailedTurns:
+    """Give up a failed turn that a later turn has passed. The answer lists those that remain."""
+    if (run := find(tx, turn_id)) is None:
+        raise NotFoundError(f"No failed turn {turn_id!r:.100} has been set aside.")
+    _drop(tx, run)
+    return failed_turns(tx)
+
+
+def set_aside(tx: Transaction) -> list[StoredRun]:
+    return tx.all(StoredRun, _RUNS) if tx.head.failed_turns else []
+
+
+def find(tx: Transaction, id: str) -> StoredRun | None:
+    """By the id of any of its runs."""
+    named = runs.find(tx, id)
+    return next((run for run in set_aside(tx) if named and run.turn_id == named.turn_id), None)
+
+
+def inputs(tx: Transaction) -> list[Message]:
+    return [kept.input for run in set_aside(tx) if (kept := _kept(tx, run)).input]
+
+
+def is_passed_unseen(run: StoredRun, entry: Entry) -> bool:
+    """Only the caller of a failed turn, by a plain new input, shows that it has moved on."""
+    if run.error is None or run.error.cause == "aborted" or run.parent is not None:
+        return False
+    is_plain = entry.kind == "execute" and entry.on_busy not in ("enqueue", "steer")
+    has_moved_on = is_plain and entry.caller == run.caller and not run.is_an_alarm_s
+    return entry.checkpoint_id is None and not has_moved_on
+
+
+def put_aside(tx: Transaction, run: StoredRun) -> None:
+    """`run` is the session's last, so the journal and the waits are its own."""
+    # A turn that has been brought back may lie before other turns' input.
+    end = run.input_before or tx.head.message_count
+    body = tx.value(_LAST_INPUT, end)
+    kept = _Kept(
+        load_event(body).message if body else None,
+        tx.db.execute("SELECT * FROM _ck_steps ORDER BY rowid").fetchall(),
+        tx.db.execute("SELECT * FROM _ck_waits ORDER BY rowid").fetchall(),
+    )
+    row = run.id, end, tx.head.message_count, codec.pack(kept)
+    tx.write("INSERT INTO _ck_failed_turns VALUES (?, ?, ?, ?)", *row)
+    tx.head.failed_turns += 1
+
+
+def bring_back(tx: Transaction, run: StoredRun) -> tuple[tuple[Message, ...], int]:
+    """Into an empty journal. Give the input to add again, or else the position that it lies before.
+
+    A workflow replays with the messages that it first had, unless retention has dropped those.
+    """
+    kept = _kept(tx, run)
+    end: int = tx.value("SELECT input_before FROM _ck_failed_turns WHERE run_id = ?", run.id)
+    _remove(tx, run)
+    tx.db.executemany("INSERT INTO _ck_steps VALUES (?, ?, ?)", kept.steps)
+    tx.db.executemany("INSERT INTO _ck_waits VALUES (?, ?, ?, ?, ?, ?)", kept.waits)
+    open_waits.offer_signals_anew(tx)
+    window = next((result for name, _, result in kept.steps if name == f"{MESSAGES} is"), None)
+    if window and codec.decode(window)[0] >= transcript.first_position(tx):
+        return (), end
+    return (attrs.evolve(kept.input, id=""),) if kept.input else (), 0
+
+
+def drop_after(tx: Transaction, message_count: int) -> None:
+    """A rewind into or past a turn gives it up."""
+    cut = tx.values("SELECT run_id FROM _ck_failed_turns WHERE message_count > ?", message_count)
+    for run in set_aside(tx):
+        if run.id in cut:
+            _drop(tx, run)
+
+
+def _kept(tx: Transaction, run: StoredRun) -> _Kept:
+    kept = tx.one(_Kept, "SELECT body FROM _ck_failed_turns WHERE run_id = ?", run.id)
+    assert kept is not None
+    return kept
+
+
+def _drop(tx: Transaction, run: StoredRun) -> None:
+    _remove(tx, run)
+    runs.save(tx, runs.without_what_was_lent(run))
+
+
+def _remove(tx: Transaction, run: StoredRun) -> None:
+    tx.head.failed_turns -= tx.write("DELETE FROM _ck_failed_turns WHERE run_id = ?", run.id)
