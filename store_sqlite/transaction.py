@@ -47,6 +47,8 @@ class Environment:
     screening_agents: frozenset[str] = frozenset()
     screen: Screen = attrs.field(default=lambda given: Screened(given.messages))
     tracing: Tracing = "off"
+    # The agents that ask a model whenever they have no open call.
+    loop_agents: frozenset[str] = frozenset()
 
 
 @attrs.frozen

@@ -38,7 +38,8 @@ def driver_for(agent: Agent) -> Driver:
         if (hook := getattr(agent.hooks, name, None)) is not None
     }
     on_input = hooks_for("on_input", agent.middleware)
-    return Driver(drive, hooks, functools.partial(screen, on_input) if on_input else None)
+    screening = functools.partial(screen, on_input) if on_input else None
+    return Driver(drive, hooks, screening, is_a_loop=agent.run is None)
 
 
 def _work_of(agent: Agent) -> Callable[[Port], Awaitable[None]]:

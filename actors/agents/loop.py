@@ -6,26 +6,20 @@ from cellkeep.actors.middleware.around_model import call_model
 from cellkeep.actors.models import output
 from cellkeep.actors.models.calls import ModelCall
 from cellkeep.actors.models.model import Model
-from cellkeep.actors.models.window import read_window
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
 from cellkeep.actors.tools.side_by_side import finish_calls, run_calls
-from cellkeep.store_sqlite.rules import calls, spending, steering, steps
+from cellkeep.store_sqlite.rules import journal, steering, steps
 from cellkeep.store_sqlite.values.errors import RunFailedError
-from cellkeep.store_sqlite.values.records import Message, estimated, failure_of, tokens_in
+from cellkeep.store_sqlite.values.records import Message, failure_of
 
 
 async def run_loop(agent: Agent, model: Model, port: Port) -> None:
     tools = await gather_tools(agent, port)
-    if port.run.entry == "recover" and not await port.read(calls.open_calls):
-        # It was most likely asking the model, which is paid for and has left no record.
-        window = await read_window(port, agent._history_bounds)
-        size = sum(window.sizes) + len(
-            agent.instructions if isinstance(agent.instructions, str) else ""
-        )
-        await port.commit(spending.add, estimated(tokens_in(size)))
-    if port.run.continues is not None and not await finish_calls(port, tools):
-        return
+    if port.run.continues is not None:
+        await port.read(journal.check_is_no_workflow_s)
+        if not await finish_calls(port, tools):
+            return
     corrections_left = agent.output_retries
     model_call = ModelCall(
         model=model,

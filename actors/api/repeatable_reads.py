@@ -10,7 +10,7 @@ import msgspec
 
 from cellkeep.actors.api.operation import BaseOperation
 from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.cells.invocations import Invoked
+from cellkeep.store_sqlite.cells.invocations import OnlyRead
 from cellkeep.store_sqlite.rules import earlier_reads
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError
@@ -37,7 +37,7 @@ class RepeatableReads:
             return msgspec.convert(stored, operation.result_type)
         if operation.is_read:
             answer = await send()
-        elif _wrote(answer := await self._write(send)):
+        elif not isinstance(answer := await self._write(send), OnlyRead):
             return answer
         self._since_last_write[key] = codec.copy(answer)
         return answer
@@ -59,12 +59,8 @@ class RepeatableReads:
             if reads and self._port.is_live and not error.details.get("outcome_unknown"):
                 await self._port.commit(earlier_reads.forget, self._call, prefix)
             raise
-        if _wrote(answer):
+        if not isinstance(answer, OnlyRead):
             self._writes, self._since_last_write = self._writes + 1, {}
         elif reads:
             await self._port.commit(earlier_reads.forget, self._call, prefix)
         return answer
-
-
-def _wrote(answer: Any) -> bool:
-    return not isinstance(answer, Invoked) or answer.wrote

@@ -29,6 +29,7 @@ from cellkeep.store_sqlite.values.errors import ModelError, describe
 from cellkeep.store_sqlite.values.events import Partial, ReasoningDelta, TextDelta
 from cellkeep.store_sqlite.values.model_calls import Sent
 from cellkeep.store_sqlite.values.records import (
+    NO_USAGE,
     FinishReason,
     Message,
     Outcome,
@@ -142,7 +143,7 @@ class Mirror:
     def end(self, draft: Draft, usage: Usage, how: FinishReason | BaseException) -> None:
         """The model is done. Whether its reply becomes a message is known only later."""
         assert draft.notes is not None
-        draft.notes.usage = usage
+        draft.notes.usage, draft.notes.has_reported = usage, usage != NO_USAGE
         self.record(_ASKING + draft.message_id, None)
         self.was_refused = isinstance(how, BaseException) and _is_about_the_history(how)
         if isinstance(how, BaseException):

@@ -27,6 +27,7 @@ def recorded(port: Port, reply: Reply, asked_by: str | None = None) -> Iterator[
     message_id = None if asked_by else reply._message_id
     notes = reply._notes = CallNotes(port.kernel.platform.now, message_id, asked_by)
     port.model_calls.append(notes)
+    reply._pass_fence = port.pass_fence
     try:
         yield notes
     finally:
@@ -58,6 +59,8 @@ async def ask_patiently(
 
 
 async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelError | None:
+    if reply._pass_fence is not None:
+        await reply._pass_fence()  # A stop that is being stored could not count this attempt.
     if (notes := reply._notes) is not None:
         notes.instructions, notes.tools = request.instructions, request.tools
         notes.input_size = lambda: len(request.instructions) + sum(map(text_size, request.messages))

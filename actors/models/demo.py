@@ -20,6 +20,7 @@ _FILLER = frozenset(_FILLER_TEXT.split())
 
 class DemoModel:
     async def generate(self, request: ModelRequest, reply: Reply) -> None:
+        await reply.usage()
         asked = max((i for i, m in enumerate(request.messages) if m.role == "user"), default=0)
         question = request.messages[asked].text if request.messages else ""
         if results := [m for m in request.messages[asked:] if m.role == "tool"]:

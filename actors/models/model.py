@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, get_args
 
 import attrs
@@ -124,6 +124,7 @@ class Reply:
         self._source_data: dict[str, Any] | None = None
         self._deltas = 0
         self._notes: CallNotes | None = None
+        self._pass_fence: Callable[[], Awaitable[None]] | None = None
 
     async def text(self, text: str) -> None:
         """Append text, and show it to subscribers."""
@@ -162,7 +163,7 @@ class Reply:
             *map(int, (input_tokens, output_tokens, cached_tokens, reasoning_tokens))
         )
         if self._notes is not None:
-            self._notes.usage = self._usage
+            self._notes.usage, self._notes.has_reported = self._usage, True
 
     async def finish(self, reason: FinishReason) -> None:
         """Say how the reply ended. After "length", "filtered" or "refusal", no call of it runs."""

@@ -50,6 +50,7 @@ class ScriptedModel:
             position += message.role == "assistant"
         if position >= len(self._steps):
             raise ModelError(f"The script has {len(self._steps)} steps, and all are used.")
+        await reply.usage()  # It costs nothing, unless a step says so.
         await self._play(self._steps[position], request, reply)
 
     async def _play(self, step: Step | None, request: ModelRequest, reply: Reply) -> None:

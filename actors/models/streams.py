@@ -120,11 +120,12 @@ async def conclude(
     for name, arguments, id in calls if can_finish or reason == "stop" else ():
         await reply.tool_call(name, arguments, id=id)
     parts = {"cached_tokens": usage.cached_tokens, "reasoning_tokens": usage.reasoning_tokens}
-    try:
-        reported = reply.usage(usage.input_tokens, usage.output_tokens, **parts)
-    except TypeError:
-        reported = reply.usage(usage.input_tokens, usage.output_tokens)
-    await reported
+    if usage != Usage():  # If the server has reported none, the call's record makes an estimate.
+        try:
+            reported = reply.usage(usage.input_tokens, usage.output_tokens, **parts)
+        except TypeError:
+            reported = reply.usage(usage.input_tokens, usage.output_tokens)
+        await reported
     if can_finish:
         await reply.finish(reason)
 

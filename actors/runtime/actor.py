@@ -175,7 +175,7 @@ class Actor:
         run, around = self.view.run, self._around
         if run is not None and run.status == "running" and not around.is_passive:
             self.stream.move_to(self.view.head.epoch, self.view.head.seq)
-            if recovery.has_agent(run, around.drivers) and not around.tasks.is_draining:
+            if not around.tasks.is_draining:
                 await self._transact([recovering := Request(recovery.recover)])
                 await recovering.outcome()
         self._note(Happening.FILE_OPENED)

@@ -33,7 +33,7 @@ class CallNotes:
         self.instructions = ""
         self.tools: Sequence[Any] = ()
         self.sent = Sent((), 0)
-        self.usage = NO_USAGE
+        self.usage, self.has_reported = NO_USAGE, False
         self._model, self._provider, self._settings = "", "", dict[str, Any]()
         self._started_at = now()
         self._ended_at: float | None = None
@@ -53,13 +53,13 @@ class CallNotes:
     def trying(self, model: str, provider: str, settings: dict[str, Any]) -> None:
         self._model, self._provider, self._settings = model, provider, settings
         self._attempt_began, self._first_token = self._now(), None
-        self._output_size, self._usage_before = 0, self.usage
+        self._output_size, self._usage_before, self.has_reported = 0, self.usage, False
 
     @property
     def spent(self) -> Usage:
         """An attempt is paid for, even if it is cut off or its model reports nothing."""
-        has_reported = self._finish_reason is not None and self.usage != self._usage_before
-        is_owed = self._attempt_began is not None and not has_reported
+        is_known = self._finish_reason is not None and self.has_reported
+        is_owed = self._attempt_began is not None and not is_known
         return self.usage + self._estimate + (self._unreported() if is_owed else NO_USAGE)
 
     def _unreported(self) -> Usage:

@@ -83,6 +83,7 @@ class Host:
             self.screener.agents,
             self.screener.from_thread,
             next((each.tracing for each in observers if each.tracing != "off"), "off"),
+            frozenset(name for name, each in drivers.items() if each.is_a_loop),
         )
         self._around = Surroundings(
             kernel=self,

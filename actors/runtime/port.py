@@ -20,7 +20,7 @@ from cellkeep.actors import logs
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.history import Bounds, SizeOf, Window
 from cellkeep.actors.runtime.interfaces import Kernel, OwnActor
-from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.runtime.mailbox import Answer, Lane
 from cellkeep.actors.runtime.work_log import WorkLog
 from cellkeep.store_sqlite.disk.session_file import View
 from cellkeep.store_sqlite.rules import model_calls, transcript, work_notes
@@ -66,6 +66,8 @@ class Port:
         self.middleware: Sequence[object] = ()
         # The model calls that no commit has stored yet.
         self.model_calls: list[CallNotes] = []
+        # Those that a commit is taking to the file. A stop that overtakes it stores them instead.
+        self._sent_calls: list[tuple[Answer, list[NewModelCall]]] = []
         self.work_log = WorkLog(kernel.platform.now)
         # The id of a workflow's unstored message, and the marks that a stop must store with it.
         self.text_marks: tuple[str, Sequence[str]] = "", ()
@@ -165,6 +167,10 @@ class Port:
                 break
         return history.window(self.view.first_position, bounds, size_of)
 
+    def unstored_calls(self) -> tuple[NewModelCall, ...]:
+        sent = [call for commit, calls in self._sent_calls if not commit.is_given for call in calls]
+        return (*sent, *(notes.record() for notes in self.model_calls))
+
     def _submit(
         self, rule: Callable[[Transaction], R], is_small: bool
     ) -> Callable[[], Awaitable[R]]:
@@ -173,8 +179,11 @@ class Port:
         if ended:
             self.model_calls = [notes for notes in self.model_calls if notes not in ended]
         work = self.work_log.take_ended()
-        fenced = self._fenced(rule, [notes.record() for notes in ended], work)
+        fenced = self._fenced(rule, records := [notes.record() for notes in ended], work)
         request = self._actor.mailbox.put(fenced, is_small=is_small and not self.needs_threads)
+        if records:
+            self._sent_calls = [each for each in self._sent_calls if not each[0].is_given]
+            self._sent_calls.append((request, records))
 
         async def outcome() -> R:
             try:
@@ -216,6 +225,8 @@ class Driver:
     drive: Callable[[Port], Awaitable[None]]
     hooks: Mapping[str, Callable[[Kernel, TurnResult], Awaitable[None]]] = attrs.Factory(dict)
     screen: Callable[[Kernel, NewInput], Awaitable[Screened]] | None = None
+    # Whether it asks a model whenever it has no open call.
+    is_a_loop: bool = False
 
 
 def _recent(tx: Transaction, count: int) -> tuple[int, list[Message], dict[str, int]]:

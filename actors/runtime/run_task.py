@@ -42,9 +42,8 @@ class RunTask:
         work, (message_id, marks) = self._port.work_log.unstored(), self._port.text_marks
         if draft is not None and draft.message_id == message_id:
             draft = replace(draft, marks=tuple(marks))
-        if not (self._port.model_calls or work):
+        if not ((records := self._port.unstored_calls()) or work):
             return draft
-        records = tuple(notes.record() for notes in self._port.model_calls)
         return replace(draft or Draft(self.run.id), model_calls=records, work_notes=work)
 
     async def drive(self, driver: Driver) -> None:

@@ -49,6 +49,8 @@ class Branch:
     origin: str = ""
     # Names its last operation, or that of its parent when it was started.
     after: str = ""
+    # The path of its last operation, if new code put that in. Then `after` has not moved on.
+    after_added: str = ""
     # It is a task that has had no operation of its own yet.
     is_new: bool = False
     # By `Tasks.clock`: when it was started, and when its parent and it last had a result.

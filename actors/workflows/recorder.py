@@ -107,6 +107,9 @@ class Recorder:
                 # What follows a step that new code has put in keeps its place.
                 label = self.older.label(operation) if self.older else operation.path
                 branch.after, branch.is_new = f"{label} failed" if has_failed else label, False
+                branch.after_added = ""
+            else:
+                branch.after_added = operation.path
             branch.last_result = next(tasks.clock)
             operation.arguments, operation.function, operation.given = (), None, []
 

@@ -86,7 +86,9 @@ class Replay:
         self._positions = journal.positions()
         # What must be asked for, or must end again, before anything that follows it.
         self._due = OrderedDict.fromkeys(journal.required(self._positions))
-        self._names = {name_in(path) for path in self._due}
+        # Steps that a deploy added keep their order, but the next deploy may take them out again.
+        self._added = {path for path in self._due if "added" in journal.records[path].note}
+        self._names = {name_in(path) for path in self._due.keys() - self._added}
         self._serial = itertools.count(len(self._positions) + 1)
         self._results: list[tuple[float, int, Hold]] = []
         # Held until the replay has caught up; until it is cancelled again; until a stall.
@@ -121,7 +123,8 @@ class Replay:
 
     def check_end(self, *, has_raised: bool = False) -> None:
         """The function has returned, or a trial has raised."""
-        missing = next((path for path in self._due if path in self._unclaimed), None)
+        required = (path for path in self._due if path not in self._added)
+        missing = next((path for path in required if path in self._unclaimed), None)
         # If a made-up result broke the code, nothing is known against it. It only took a lock late.
         if has_raised and self._has_freed_a_lock:
             missing = None
@@ -297,6 +300,8 @@ class Replay:
             min(self._doubtful, key=lambda h: self._positions[h.operation.path]).released.set()
         elif not self._due:
             self._let_go(list(self._cancelled))  # Nothing cancels them this time.
+        elif (first := next(iter(self._due))) in self._added:
+            self._pass(first)
         elif has_lock and may_shuffle and not (self.is_trial or known.has_passed_a_trial):
             # trio may yet give out the lock in the first order, and keep that of the results.
             self._start_again(shuffles=known.shuffles + 1, first_shuffle_at=since)

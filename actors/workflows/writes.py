@@ -52,12 +52,15 @@ class Writes:
     def add(self, branch: Branch, write: Write, older_mark: str | None) -> None:
         if self.take_mark(older_mark) or self.take_mark(mark := write.mark_at(branch.place)):
             return
+        # A write that came with an added step goes by that step, wherever later code puts them.
+        if branch.after_added and self.take_mark(mark := write.mark_at(branch.after_added)):
+            return
         if self._held and not (self._replay.is_behind or branch.enclosing):
             self.release(but=branch if branch.is_new else None)
         if branch.enclosing or not (self._replay.is_behind or branch.is_new):
             write.make(mark)
         else:
-            held = next(self._serial), write, None if branch.is_new else mark
+            held = next(self._serial), write, None if branch.is_new and not branch.after_added else mark
             self._held.setdefault(branch, []).append(held)
             branch.tasks.news.set()
 

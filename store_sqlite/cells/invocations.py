@@ -16,14 +16,14 @@ from cellkeep.store_sqlite.values.errors import ForbiddenError
 
 @attrs.frozen
 class Invoked:
-    """The method's result. `replayed` says that it is the stored result of an earlier request.
-
-    `wrote` is false if the method only read.
-    """
+    """The method's result. `replayed` says that it is the stored result of an earlier request."""
 
     result: Any
     replayed: bool
-    wrote: bool = True
+
+
+class OnlyRead(Invoked):
+    """How a run learns that the method wrote nothing."""
 
 
 def invoke(
@@ -63,7 +63,7 @@ def invoke(
     if wrote and receipt:
         seconds = max(tx.env.limits.request_id_seconds, LONG_SECONDS * bool(caller.run_id))
         receipt.store(tx, result, seconds)
-    return Invoked(result, replayed=False, wrote=wrote)
+    return (OnlyRead if caller.run_id and not wrote else Invoked)(result, replayed=False)
 
 
 def _permitted(tx: Transaction, name: str) -> MethodCode:

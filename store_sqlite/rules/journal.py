@@ -15,6 +15,7 @@ import attrs
 from cellkeep.store_sqlite.rules import open_waits
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.errors import RunFailedError
 from cellkeep.store_sqlite.values.states import State
 from cellkeep.store_sqlite.values.stored import OpenWait, StoredRun
 
@@ -84,7 +85,8 @@ class Journal:
         for path, record in self.records.items():
             has_ended = record.has_result or record.timed_out
             earlier = record.note.get("added", None if has_ended else record.note.get("follows"))
-            positions[path] = numbers[earlier] + 0.5 if earlier in numbers else numbers[path]
+            within = 0.5 + numbers[path] / (2 * len(numbers)) * ("added" in record.note)
+            positions[path] = numbers[earlier] + within if earlier in numbers else numbers[path]
         return positions
 
     def required(self, positions: dict[str, float]) -> list[str]:
@@ -93,7 +95,8 @@ class Journal:
             path
             for path, record in self.records.items()
             if _SEGMENT.fullmatch(path)
-            and record.note.keys().isdisjoint(("optional", "added"))
+            and "optional" not in record.note
+            and ("added" not in record.note or record.has_result)
             and ("follows" in record.note or not record.note.get("cancelled"))
         ]
         return sorted(paths, key=positions.__getitem__)
@@ -120,6 +123,16 @@ def add_readings(tx: Transaction, rows: Iterable[tuple[str, str]]) -> None:
 
 def clear(tx: Transaction) -> None:
     tx.write("DELETE FROM _ck_steps WHERE 1")
+
+
+def check_is_no_workflow_s(tx: Transaction) -> None:
+    """For another kind of driver, which would end the turn without the rest of its work."""
+    if open_waits.any_is_open(tx) or tx.value("SELECT 1 FROM _ck_steps WHERE raised = ?", _MARK):
+        raise RunFailedError(
+            "This turn began in a workflow, and its agent is no longer one. Put the old code back"
+            " and retry, or start a new turn.",
+            cause="replay_diverged",
+        )
 
 
 def has_result(tx: Transaction, path: str) -> bool:

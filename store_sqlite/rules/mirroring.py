@@ -48,6 +48,7 @@ def take_up(tx: Transaction, run_id: str) -> Unfinished:
     origin = run = fence(tx.run, run_id)
     if run.continues is None:
         return Unfinished(run, None, {}, [], {})
+    journal.check_is_no_workflow_s(tx)
     while (before := runs.find(tx, origin.continues or "")) and origin.entry in (
         "continue",
         "recover",

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated
 
 import attrs
@@ -85,8 +85,11 @@ def what_was_sent(tx: Transaction, number: int) -> tuple[int, Sent]:
     return seq, codec.unpack(body, CallFacts).sent
 
 
-def store(tx: Transaction, run: StoredRun, calls: Iterable[NewModelCall]) -> StoredRun:
+def store(tx: Transaction, run: StoredRun, calls: Sequence[NewModelCall]) -> StoredRun:
     """Add their usage to the run too, since a call costs tokens even if its reply is not kept."""
+    if tx.draft is not None:
+        left = tuple(call for call in tx.draft.model_calls if all(call is not c for c in calls))
+        tx.draft = replace(tx.draft, model_calls=left)
     spent = NO_USAGE
     for call in calls:
         setup, instructions = _digest(call.setup), _digest(call.instructions)

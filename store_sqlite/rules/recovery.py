@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from cellkeep.store_sqlite.rules import runs, steps
+from cellkeep.store_sqlite.rules import runs, spending, steps
 from cellkeep.store_sqlite.rules.fence import fence
 from cellkeep.store_sqlite.rules.run_start import start_run
 from cellkeep.store_sqlite.transaction import Transaction
@@ -16,7 +16,10 @@ from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 def recover(tx: Transaction) -> None:
     """The first thing that a waking session does: a run still `running` has lost its task."""
     run = tx.run
-    if run is None or run.status != "running" or not has_agent(run, tx.env.agents):
+    if run is None or run.status != "running":
+        return
+    run = spending.add_lost_call(tx, run)
+    if not has_agent(run, tx.env.agents):
         return
     if run.recoveries >= tx.env.limits.recoveries and not run.parked:
         error = RunFailedError(

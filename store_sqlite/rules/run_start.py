@@ -158,22 +158,18 @@ def _check_owner(tx: Transaction, entry: Entry) -> None:
     if run is None or entry.on_busy != "reject" or entry.kind in ("continue", "recover"):
         return
     if _is_owned(tx, run) and (entry.owner is None or entry.owner != run.owner):
-        raise _conflict(
-            tx, f"Run {run.id!r} has this session. Follow it, or pass on_busy.", "run_active"
-        )
+        advice = "Follow it, or pass on_busy."
+        if run.agent not in tx.env.agents:
+            advice = f"It waits for the agent {run.agent!r} to come back. Stop it, or pass on_busy."
+        raise _conflict(tx, f"Run {run.id!r} has this session. {advice}", "run_active")
 
 
 def _is_owned(tx: Transaction, run: StoredRun) -> bool:
-    if run.status == "running":
-        # Recovery precedes every request, so only a run that it had to leave has no owner.
-        return run.agent in tx.env.agents
+    """Also while a deploy lacks the run's agent, since the next may bring it back."""
     # A new message may take the place of an answer in a chat, but must not end a workflow.
-    if run.agent in tx.env.agents and open_waits.any_is_open(tx):
+    if run.status == "running" or open_waits.any_is_open(tx):
         return True
-    return any(
-        wait.kind == "child" and wait.name in tx.env.agents and not wait.needs_a_caller
-        for wait in waits.current(tx)
-    )
+    return any(wait.kind == "child" and not wait.needs_a_caller for wait in waits.current(tx))
 
 
 def _check_session_status(tx: Transaction, entry: Entry) -> None:
@@ -267,6 +263,7 @@ def _create(tx: Transaction, entry: Entry, agent: str, previous: StoredRun | Non
         start_seq=tx.head.seq + 1,
         client_tools=entry.client_tools,
         usage=entry.usage,
+        is_a_loop=agent in tx.env.loop_agents,
         began_in=journal.FORMAT,
         # They name messages by position, and a rewind gives the positions to new messages.
         omissions=tx.run.omissions if tx.run and entry.checkpoint_id is None else None,

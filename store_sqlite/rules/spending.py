@@ -1,4 +1,4 @@
-"""Adding what sub-agents spend to the turns above them. A total may be told any number of times."""
+"""Spending that no call's record has. A sub-agent may tell its total any number of times."""
 
 from typing import Any
 
@@ -8,16 +8,35 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import outbox, runs
 from cellkeep.store_sqlite.rules.fence import fence
-from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
+from cellkeep.store_sqlite.values.records import NO_USAGE, Usage, estimated, tokens_in
 from cellkeep.store_sqlite.values.stored import Letter, Parent, StoredRun
+
+_LAST_CALL = """SELECT seq, coalesce(json_extract(body, '$[4][0]'), 0) FROM _ck_model_calls
+    WHERE json_extract(body, '$[0]') NOT NULL ORDER BY number DESC LIMIT 1"""
+_MESSAGES_SINCE = """SELECT body FROM _ck_messages JOIN _ck_events USING (seq)
+    WHERE seq > ? ORDER BY position DESC LIMIT 200"""
 
 
 def add(tx: Transaction, run_id: str, usage: Usage) -> None:
     """For what has no record of a model call."""
     run = fence(tx.run, run_id)
     runs.save(tx, replace(run, usage=run.usage + usage))
+
+
+def add_lost_call(tx: Transaction, run: StoredRun) -> StoredRun:
+    """A loop with no open call was asking its model, which is paid for and has left no record.
+
+    Its request was about the last one, with the messages that have come since.
+    """
+    if not run.is_a_loop or tx.value("SELECT 1 FROM _ck_open_calls"):
+        return run
+    seq, last = tx.db.execute(_LAST_CALL).fetchone() or (0, 0)
+    since = [load_event(body).message for body in tx.values(_MESSAGES_SINCE, seq)]
+    size = sum(len(each.text) + len(str(each.result or "")) for each in since)
+    usage = run.usage + estimated(max(1, last + tokens_in(size)))
+    return runs.save(tx, replace(run, usage=usage, is_a_loop=False))
 
 
 def count_child(tx: Transaction, run_id: str | None, child: str, total: Any) -> None:

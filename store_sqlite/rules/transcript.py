@@ -12,6 +12,7 @@ from cellkeep.store_sqlite.values.errors import NotFoundError
 from cellkeep.store_sqlite.values.events import MessageAdded
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.states import State, StoredState
+from cellkeep.store_sqlite.values.stored import Draft
 
 # The checkpoint that every session has: before its first message.
 BEGINNING = 0
@@ -24,7 +25,7 @@ def append(tx: Transaction, message: Message) -> int:
     tx.write("INSERT INTO _ck_messages VALUES (?, ?, ?)", tx.head.message_count, message.id, seq)
     tx.head.message_count += 1
     if tx.draft is not None and tx.draft.message_id == message.id:
-        tx.draft = None
+        tx.draft = Draft(tx.draft.run_id, model_calls=tx.draft.model_calls)
     return seq
 
 

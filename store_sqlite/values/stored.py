@@ -149,6 +149,8 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     span: Span | None = None
     # For a turn that was set aside and brought back: the position that its input lies before.
     input_before: int = 0
+    # If a crash cuts it off, it may have been asking a model.
+    is_a_loop: bool = msgspec.field(default=False, name="loop")
 
     @property
     def is_an_alarm_s(self) -> bool:

@@ -23,6 +23,7 @@ APP = r"""
     class Summarizer:
         async def generate(self, request, reply):
             note("summarized")
+            await reply.usage(0)
             await reply.text("THE SUMMARY")
 
     class Desk:

@@ -43,7 +43,8 @@ async def test_a_turn_with_interleaved_calls_reasoning_and_usage(tmp_path):
         open_runtime(tmp_path, agent_at(provider, temperature=0)) as runtime,
     ):
         result = await finish(runtime.session("s"))
-        assert (result.text, result.usage) == ("ok \u2028🙂", Usage(9, 2))
+        # The second reply reports nothing.
+        assert (result.text, result.usage) == ("ok \u2028🙂", Usage(39, 4, estimated_tokens=32))
         assert {(r.call_id, r.result) for r in await results(runtime.session("s"))} == {
             ("x", 3),
             ("y", 7),

@@ -92,7 +92,7 @@ async def test_it_runs_as_its_own_caller_and_no_other_token_can_retry_it(tmp_pat
 
 
 async def test_a_chat_is_asked_the_failed_message_again(autojump_clock):
-    def model(request):
+    def model(request, reply):
         if request.messages[-1].text == "report" and is_down:
             raise ModelError("Down.")
         return f"Re: {request.messages[-1].text}"

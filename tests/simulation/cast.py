@@ -150,8 +150,9 @@ class Cast:
         if any(message.role == "user" for message in request.messages[self.context + 1 :]):
             raise ModelError("Too long.", cause="context_length")
         await self.read_files(request)
-        await reply.usage(tokens := self.dice.randint(1, 1000))
-        self.checker.reported[request.session_id] += tokens
+        # No estimate adds to the cached tokens, so they are the exact part of a sum.
+        await reply.usage(tokens := self.dice.randint(1, 1000), cached_tokens=tokens)
+        self.checker.spending.reported(request.session_id, reply._run_id, tokens)
         if self.is_calm:
             await reply.text(f"<{request.session_id}>")
             return

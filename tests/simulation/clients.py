@@ -149,8 +149,8 @@ class Clients:
         await self.dice.choice([session.interrupt, session.abort])()
 
     async def go_on(self, session):
-        is_failed = (await session.snapshot(0)).status == "failed"
-        await (session.retry if is_failed else session.resume)()
+        is_stopped = (await session.snapshot(0)).status == "interrupted"
+        await (session.resume if is_stopped else session.retry)()
 
     async def some_checkpoint(self, session):
         # An unknown checkpoint is refused only after the live run has given way.
@@ -207,6 +207,7 @@ class Clients:
     def install(self, deploy):
         """The next start runs other code."""
         survivor = self.runtime._survivor
+        self.checker.deploys.append(deploy)
         old, (agents, cells) = survivor.new_runtime, self.cast.code(deploy)
         keywords = old.keywords | {"cells": cells}
         survivor.new_runtime = functools.partial(old.func, old.args[0], agents, **keywords)

@@ -58,9 +58,13 @@ class Attempt:
         result = await self.ctx.step(name, function, argument or label)
         self.returned(label, result)
 
+    @property
+    def is_real(self):
+        """After a deploy, a replay that does nothing may try added steps with made-up results."""
+        return not self.ctx._recorder.replay.is_trial
+
     def returned(self, label, result):
-        # After a deploy, a replay that does nothing may try an added step with a made-up result.
-        if not self.ctx._recorder.replay.is_trial:
+        if self.is_real:
             self.checker.returned(self.turn, label, result)
 
     def note(self, label):
@@ -70,7 +74,7 @@ class Attempt:
         self.ctx.update_state(lambda state: state.setdefault("calls", []).append(name))
 
     async def charge(self, label, seconds=(0, 0.3, 2)):
-        self.checker.started(self.turn, label, self.ctx.idempotency_key, self.is_changed)
+        self.checker.started(self.turn, label, self.ctx.idempotency_key)
         await self.cast.use_other_features(self.ctx)
         await trio.sleep(self.dice.choice(seconds))
         return label
@@ -94,7 +98,8 @@ class Attempt:
         with contextlib.suppress(CellkeepError):
             await board.add_fact(name, True, author="simulation")
             await board.update_document("list", lambda value: [*(value or []), name])
-            if board.id == self.ctx.session_id:  # Another may be deleted and made anew meanwhile.
+            # Another board may be deleted and made anew meanwhile.
+            if board.id == self.ctx.session_id and self.is_real:
                 checker.fact_added(board.id, name)
                 checker.document_updated(board.id, name)
 
@@ -124,7 +129,9 @@ class Attempt:
             for name in "xy":
                 nursery.start_soon(fetch, f"{stage} {name}")
         labels = [document["label"] for document in done]
-        self.checker.results_came(self.ctx.session_id, self.ctx.run_id, self.turn, labels)
+        # A replay that has been ended lets its tasks go in any order. They can do nothing more.
+        if self.is_real and not self.ctx._recorder.replay._is_closed:
+            self.checker.results_came(self.turn, labels)
         for document in done:
             await self.step("save", save, document["label"], document)
 

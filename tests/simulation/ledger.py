@@ -105,12 +105,13 @@ class Callers:
             await self.send(session, self.dice.choice(earlier))
 
     async def send(self, session, arguments):
-        label = arguments["label"]
+        label, deploys = arguments["label"], self.cast.checker.deploys
+        first = max(0, len(deploys) - 2)  # The one before may still be shutting down.
         with self.clients.expected_errors():
             try:
                 answer = await session.invoke("ledger.transfer", arguments, request_id=label)
             except MethodError as error:
-                self.checker.refused(label, error.message)
+                self.checker.refused(arguments, error.message, deploys[first:])
             else:
                 self.checker.acknowledged(session.id, arguments, answer.result)
 

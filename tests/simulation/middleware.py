@@ -52,5 +52,7 @@ class Summarizer:
     async def generate(self, request, reply):
         notes = request.messages[0].text.split("\n")[1]
         self.cast.checker.loop.summary_asked(request.session_id, RUN_ID.get(), notes)
+        await reply.usage(7, cached_tokens=7)
+        self.cast.checker.spending.reported(request.session_id, RUN_ID.get(), 7)
         await trio.sleep(self.cast.dice.choice([0, 1]))
         await reply.text(f"summary {next(self.cast.numbers)}")

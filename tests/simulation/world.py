@@ -1,6 +1,7 @@
 """The real runtime and real SQL, under random clients and faults, on a virtual clock."""
 
 import gc
+import itertools
 import logging
 import math
 import random
@@ -104,12 +105,16 @@ class World:
                 break
             await trio.sleep(1000)
         self.checker.check_progress()
-        for view in self.views:
-            session = self.runtime.session(view.session_id)
-            for turn_id in sorted({run.turn_id for run in (await session.runs(limit=999)).runs}):
+        results = {}
+        for session in map(self.runtime.session, self.checker.living()):
+            runs = (await session.runs(limit=999)).runs
+            for turn_id in sorted({run.turn_id for run in runs}):
                 result = (await session.read_turn(turn_id)).result
-                self.checker.check_usage(session.id, codec.copy(result))
-                await self.check_trace(session, result)
+                results[session.id, turn_id] = codec.copy(result)
+                if session.id in SESSIONS and is_unbroken(runs, turn_id):
+                    await self.check_trace(session, result)
+            await self.checker.check_failed_turns(session)
+        self.checker.spending.check(results)
 
     async def check_trace(self, session, result):
         """The inspector's account of a turn agrees with the turn's result."""
@@ -146,6 +151,11 @@ class World:
         await self.talk_to("a")
         await trio.sleep(0.6 * DAY)
         self.checker.check_only_file_is("a")
+
+
+def is_unbroken(runs, turn_id):
+    """A turn that was set aside has a trace for each stretch."""
+    return [id for id, _ in itertools.groupby(run.turn_id for run in runs)].count(turn_id) == 1
 
 
 async def _play(seed, path, without):

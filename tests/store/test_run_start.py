@@ -148,7 +148,7 @@ async def test_p3_a_replay_returns_the_run_and_writes_nothing(autojump_clock, tm
         assert "mine" not in "".join(before)
 
 
-async def test_p3_a_run_id_is_remembered_across_crashes_until_the_session_is_deleted(
+async def test_p3_a_run_id_is_remembered_across_crashes_and_a_deletion(
     autojump_clock,
 ):
     async with open_test_runtime([AGENT]) as runtime:
@@ -159,7 +159,8 @@ async def test_p3_a_run_id_is_remembered_across_crashes_until_the_session_is_del
         await turn.result()
         assert await transcript(session) == [("user", "x"), ("assistant", "done")]
         await session.delete()
-        assert not (await session.execute("y", run_id="r")).replayed
+        with pytest.raises(RunStartRejectedError, match="before this session was deleted"):
+            await session.execute("x", run_id="r")
 
 
 async def test_p1_fifty_entries_in_one_batch_have_one_winner(autojump_clock):

@@ -11,6 +11,7 @@ from tests.simulation.checker.boards import Boards
 from tests.simulation.checker.ledger import Ledger
 from tests.simulation.checker.loop import Loop
 from tests.simulation.checker.session_log import SessionLog
+from tests.simulation.checker.spending import Spending
 from tests.simulation.checker.steps import Steps
 from tests.simulation.checker.view import View
 from tests.simulation.checker.waits import Waits
@@ -34,8 +35,8 @@ class Checker:
         self.on_busy, self.agents, self.accepted = {}, {}, {}
         self.sends, self.refusals = collections.Counter(), collections.Counter()
         self.fork_sources, self.doomed, self.deleted = {}, set(), set()
-        self.agents_may_be_missing = self.has_middleware = False
-        self.views, self.hooks_heard, self.reported = [], set(), collections.Counter()
+        self.has_middleware, self.deploys = False, [None]
+        self.views, self.hooks_heard, self.spending = [], set(), Spending(self)
 
     def require(self, condition, promise, detail):
         # Noted rather than raised, because inside a tool or a model it would be swallowed.
@@ -57,7 +58,6 @@ class Checker:
         self.logs[session_id].features.add(feature)
 
     def met_where_busy(self, feature):
-        self.agents_may_be_missing |= feature == "deploys"
         for log in self.logs.values():
             if log.live or any(log.alarms.values()):
                 log.features.add(feature)
@@ -148,25 +148,13 @@ class Checker:
             self.boards.check(log)
         self.ledger.check_sends()
 
-    def check_usage(self, session_id, result):
-        log = self.logs[session_id]
-        runs = {id for id, event in log.runs.items() if event["turn_id"] == result["turn_id"]}
-        children = [e["child"] for e in log.of_type("child_started") if e["run_id"] in runs]
-        if "total_usage" not in result:  # The first release has none.
-            return
-        beyond = result["total_usage"]["input_tokens"] - result["usage"]["input_tokens"]
-        least, most = (sum(self._spent(each)[bound] for each in children) for bound in (0, 1))
-        most += result["total_usage"]["estimated_tokens"] - result["usage"]["estimated_tokens"]
-        self.require(least <= beyond <= most, "usage", f"{beyond} is not in {least} to {most}")
-
-    def _spent(self, session_id):
-        """By a sub-agent and its own: what their stored replies say, and what models reported."""
-        # An alarm may have started later turns in the child, which are not its parent's.
-        events = self.logs[session_id].events
-        log = list(itertools.takewhile(lambda event: event.get("entry") != "alarm", events))
-        own = sum((e.get("message", {}).get("usage") or {}).get("input_tokens", 0) for e in log)
-        below = [self._spent(event["child"]) for event in log if event["type"] == "child_started"]
-        return tuple(map(sum, zip((own, self.reported[session_id]), *below, strict=True)))
+    async def check_failed_turns(self, session):
+        listed = {run.turn_id for run in (await session.failed_turns()).runs}
+        log = self.logs[session.id]
+        failed = {turn for turn, status in log.endings.items() if status == "failed"}
+        self.require(
+            log.unseen_failures <= listed <= failed, "P7", f"{listed} are listed as failed"
+        )
 
     def _each_file(self):
         for path in sorted(self.folder.glob("sessions/*/*.sqlite")):
@@ -226,6 +214,8 @@ class Checker:
             for log in self.logs.values()
             for event in log.of_type("message")
             if event["message"]["role"] == "user" and event["run_id"]
+            # A failed turn that others have passed says its input again.
+            if log.runs[event["run_id"]]["entry"] != "retry"
         )
         for run_id, sends in self.sends.items():
             self.require(landings[run_id] <= 1, "P3", f"{run_id} landed twice")

@@ -36,10 +36,13 @@ class Ledger:
     def broadcast_seen(self, log, label):
         self.require(label in labels(log), f"{label} was broadcast and is not on disk")
 
-    def refused(self, label, message):
-        is_of_a_deploy = "this code lacks" in message or "There is no agent" in message
-        is_planned = is_of_a_deploy and self.checker.agents_may_be_missing
-        self.require(is_planned or label.startswith("doomed"), f"{label} failed: {message}")
+    def refused(self, arguments, message, deploys):
+        """`deploys` were installed while it was asked. Such a refusal has stored nothing."""
+        label = arguments["label"]
+        lacks_a_migration = "cell older" in deploys and "this code lacks" in message
+        lacks_an_agent = "turn" in arguments["also"] and "There is no agent" in message
+        is_due = lacks_a_migration or (lacks_an_agent and any("gone" in str(d) for d in deploys))
+        self.require(is_due or label.startswith("doomed"), f"{label} failed: {message}")
 
     def later_call_failed(self, label, error):
         self.require(label.startswith("unwanted"), f"{label} failed: {error}")

@@ -40,6 +40,8 @@ class SessionLog:
         self.first_position, self.trimmed_seq = {}, 0
         self.pending, self.queued, self.alarms = set(), set(), {}
         self.alarm_agents, self.rung = {}, collections.Counter()
+        # How each turn last ended, and the failed ones that input which was waiting has passed.
+        self.endings, self.unseen_failures, self.has_just_failed = {}, set(), None
         self.errors, self.waits = set(), SessionWaits(self)
 
     @property
@@ -71,12 +73,20 @@ class SessionLog:
         run_id = event["run_id"]
         self.require(self.running is None, "P1", f"{run_id} started beside {self.running}")
         self.require(run_id not in self.runs, "P3", f"{run_id} started twice")
+        if self.has_just_failed and run_id in self.queued:
+            self.unseen_failures.add(self.has_just_failed)
+            self.features.add("queued input")
+        self.unseen_failures.discard(event["turn_id"])
+        self.has_just_failed = None
         self.running = self.live = run_id
         self.runs[run_id] = event
         self.queued.discard(run_id)
 
     def on_run_finished(self, event):
         self.close(event)
+        self.endings[turn_id := self.runs[event["run_id"]]["turn_id"]] = event["status"]
+        if event["status"] == "failed" and event["error"]["cause"] != "aborted":
+            self.has_just_failed = None if self.answers_a_parent else turn_id
         if (error := event.get("error")) is None:
             if event["status"] == "completed":
                 self.checker.steps.completed(self, event["run_id"])
@@ -98,9 +108,8 @@ class SessionLog:
     def on_run_terminated(self, event):
         self.close(event)
         is_allowed = self.checker.on_busy.get(event["by"]) == "supersede"
-        has_no_owner = self.checker.agents_may_be_missing
         is_pushed_aside = event["reason"] == "superseded"
-        self.require(not is_pushed_aside or is_allowed or has_no_owner, "P1", "no owner guard")
+        self.require(not is_pushed_aside or is_allowed, "P1", "no owner guard")
 
     def close(self, event):
         run_id = event["run_id"]
@@ -112,6 +121,8 @@ class SessionLog:
 
     def on_status_changed(self, event):
         self.live = self.running
+        if self.runs:
+            self.endings[self.of_type("run_started")[-1]["turn_id"]] = event["status"]
 
     def on_message(self, event):
         message, run_id = event["message"], event.get("run_id")
@@ -152,6 +163,7 @@ class SessionLog:
             self.state in known or is_kept, "retention", f"a rewind gave the state {self.state}"
         )
         del self.transcript[count:]
+        self.unseen_failures.clear()
 
     def on_input_queued(self, event):
         self.queued.add(event["turn_id"])

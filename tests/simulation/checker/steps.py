@@ -24,21 +24,16 @@ class Steps:
     def may_diverge(self, session_id, run_id):
         self.with_twins.add(self.turn_of(session_id, run_id))
 
-    def results_came(self, session_id, run_id, turn, labels):
+    def results_came(self, turn, labels):
         for label in labels:
             self.orders[turn, label].add(tuple(labels))
-        if len(self.versions[self.turn_of(session_id, run_id)]) == 1:
-            self.expect(len(self.orders[turn, label]) == 1, turn, label, "changed its place")
+        self.expect(len(self.orders[turn, label]) == 1, turn, label, "changed its place")
 
-    def started(self, turn, label, key, is_changed):
+    def started(self, turn, label, key):
         self.expect((turn, label) not in self.recorded, turn, label, "ran again")
-        # Other code may put another step where one was cut off, with no record to show it.
-        # So may the same code, once a deploy has mixed up the order of its nurseries' results.
-        if len(self.orders[turn, label]) > 1:
-            return
-        first_key = self.keys.setdefault((turn, label, is_changed), key)
+        first_key = self.keys.setdefault((turn, label), key)
         self.expect(first_key == key, turn, label, "changed its key")
-        first_label = self.labels.setdefault((key, is_changed), label)
+        first_label = self.labels.setdefault(key, label)
         self.expect(first_label == label, turn, label, "got another's key")
 
     def expect_unrecorded(self, turn, later, label):
@@ -53,14 +48,13 @@ class Steps:
 
     def diverged(self, log, run_id, text):
         turn = self.turn_of(log.id, run_id)
-        has_reason = turn in self.with_twins or len(self.versions[turn]) > 1
+        is_no_workflow = "no longer one" in text and "root as a job" in self.checker.deploys
+        has_reason = turn in self.with_twins or len(self.versions[turn]) > 1 or is_no_workflow
         self.require(has_reason, "P13", f"a replay diverged for no reason: {text}")
 
     def completed(self, log, run_id):
         """What the function emitted or changed outside its steps is stored exactly once."""
         _, noted = self.noted.get(run_id, (None, ()))
-        if len(self.versions[self.turn_of(log.id, run_id)]) != 1:
-            return
         stored = collections.Counter(
             e["data"] for e in log.of_type("custom") if e["name"] == "noted"
         )

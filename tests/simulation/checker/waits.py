@@ -14,7 +14,7 @@ class SessionWaits:
 
     def __init__(self, log):
         self.log, self.checker = log, log.checker
-        self.open = collections.defaultdict(list)
+        self.open, self.by_turn = collections.defaultdict(list), {}
         self.unread = collections.defaultdict(collections.deque)
         self.reads = 0
 
@@ -27,20 +27,16 @@ class SessionWaits:
     def on_run_started(self, event):
         is_plain = self.checker.on_busy.get(event["run_id"]) == "reject"
         is_owned = self.log.live and any(self.open.values())
-        is_excused = self.checker.agents_may_be_missing
-        self.checker.require(
-            not (is_plain and is_owned) or is_excused, "P1", "a wait was cut short"
-        )
-        if event["continues"] is None:
-            self.open.clear()
+        self.checker.require(not (is_plain and is_owned), "P1", "a wait was cut short")
+        self.open = self.by_turn.setdefault(event["turn_id"], collections.defaultdict(list))
 
     def on_signal_received(self, event):
         self.unread[event["name"]].append(event["time"])
 
     def on_wait_started(self, event):
         self.log.features.add("waits")
-        self.open[event["name"]].append({**event, "earliest": event["until"] or math.inf})
-        if event["name"] is None and self.checker.waits.is_orderly(self.log.id, event["run_id"]):
+        self.open[event["name"]].append(event)
+        if event["name"] is None:
             self.checker.waits.sleep_began(self.log.id, event["run_id"])
 
     def on_wait_ended(self, event):
@@ -55,18 +51,15 @@ class SessionWaits:
         arrival = unread.popleft() if event["by"] == "signal" else None
         self.reads += event["by"] == "signal"
         if event["by"] == "cancellation":
-            # Changed code can leave two waits for one signal, and either deadline may be left.
-            for other in begun:
-                other["earliest"] = min(other["earliest"], first["earliest"])
             return
         if self.checker.waits.has_clock_gone_back:
             return
-        earliest, until = first["earliest"], first["until"] or math.inf
+        until = first["until"] or math.inf
         if arrival is not None:
             self.require(arrival <= until + SLACK, "a signal that was late beat its timeout")
         else:
-            self.require(event["time"] >= earliest - SLACK, "a wait ended early")
-            self.require(not unread or unread[0] >= earliest - SLACK, "a timeout beat its signal")
+            self.require(event["time"] >= until - SLACK, "a wait ended early")
+            self.require(not unread or unread[0] >= until - SLACK, "a timeout beat its signal")
 
     def on_message(self, event):
         if event["run_id"] and not event["message"]["interrupted"]:
@@ -89,10 +82,6 @@ class Waits:
     def require(self, condition, detail):
         self.checker.require(condition, "waits", detail)
 
-    def is_orderly(self, session_id, run_id):
-        """Changed code may give a wait's record to another wait that looks the same."""
-        return len(self.checker.steps.versions[self.checker.steps.turn_of(session_id, run_id)]) == 1
-
     def sleep_asked(self, session_id, run_id, label):
         self.sleeps_asked[self.checker.steps.turn_of(session_id, run_id)].add(label)
 
@@ -112,10 +101,7 @@ class Waits:
     def signal_read(self, session_id, run_id, label, data):
         turn = self.checker.steps.turn_of(session_id, run_id)
         reader = self.readers[session_id].setdefault(data, (turn, label))
-        is_orderly = self.is_orderly(session_id, run_id)
-        self.require(
-            reader[: 1 + is_orderly] == (turn, label)[: 1 + is_orderly], f"{data} was read twice"
-        )
+        self.require(reader == (turn, label), f"{data} was read twice")
         self.settled(session_id, run_id, label, data)
 
     def timed_out(self, session_id, run_id, label):
@@ -125,15 +111,15 @@ class Waits:
         first = self.outcomes.setdefault(
             (self.checker.steps.turn_of(session_id, run_id), label), outcome
         )
-        is_same = first == outcome or not self.is_orderly(session_id, run_id)
+        is_same = first == outcome
         self.checker.require(is_same, "P13", f"{label} gave {first} and then {outcome}")
 
     def race_ended(self, session_id, run_id, winners):
-        is_fair = len(winners) == 1 or not self.is_orderly(session_id, run_id)
+        is_fair = len(winners) == 1
         self.require(is_fair, f"a race had the winners {winners}")
 
     def said(self, session_id, run_id, phrase):
-        is_new = phrase not in self.phrases or not self.is_orderly(session_id, run_id)
+        is_new = phrase not in self.phrases
         self.checker.require(is_new, "P13", f"{phrase} was stored twice")
         self.phrases.add(phrase)
 
