@@ -68,6 +68,8 @@ class Caller:
     run_agent: str | None = None
     # Set if the run may make this write again, and it must land once.
     write_id: str | None = None
+    # Such a run must know which of its calls only read.
+    may_run_again: bool = False
     cell: str | None = None
     # What the back end signed into the token.
     claims: dict[str, Any] | None = None

@@ -10,7 +10,7 @@ import msgspec
 
 from cellkeep.actors.api.operation import BaseOperation
 from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.cells.invocations import OnlyRead
+from cellkeep.store_sqlite.cells.invocations import Invoked, OnlyRead
 from cellkeep.store_sqlite.rules import earlier_reads
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError
@@ -39,6 +39,8 @@ class RepeatableReads:
             answer = await send()
         elif not isinstance(answer := await self._write(send), OnlyRead):
             return answer
+        else:
+            answer = Invoked(answer.result, answer.replayed)
         self._since_last_write[key] = codec.copy(answer)
         return answer
 

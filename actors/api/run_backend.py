@@ -40,6 +40,7 @@ class RunBackend:
             run_id=run.id,
             run_session=port.session_id,
             run_agent=run.agent,
+            may_run_again=reads is not None,
             traceparent=run.span.id if run.span else None,
         )
 

@@ -16,6 +16,12 @@ from cellkeep.store_sqlite.values.records import Message, Part, ToolCall
 _GO_ON = Message(id="", role="user", text="Continue from where you stopped.")
 
 
+def with_other_calls(message: Message, calls: Iterable[ToolCall]) -> Message:
+    """Without the reply as the provider spelled it, which holds the old arguments."""
+    kept = {k: v for k, v in (message.source_data or {}).items() if k not in ("items", "blocks")}
+    return attrs.evolve(message.replace(tool_calls=calls), source_data=kept or None)
+
+
 @attrs.frozen
 class Target:
     """Whom a request is for. `source` marks the data that may go back to it, and to no other."""

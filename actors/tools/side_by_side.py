@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cellkeep.actors.middleware import budget
 from cellkeep.actors.middleware.around_tool import wraps_tools
+from cellkeep.actors.models.conversation import with_other_calls
 from cellkeep.actors.runtime.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
 from cellkeep.actors.tools.calls import call_tool
@@ -34,7 +35,7 @@ async def run_calls(port: Port, tools: Mapping[str, Tool], written: Written) -> 
         if len(plans) % _FEW_CALLS == 0:
             await trio.lowlevel.checkpoint()
     if any(map(operator.is_not, made, written.message.tool_calls)):
-        written = replace(written, message=written.message.replace(tool_calls=made))
+        written = replace(written, message=with_other_calls(written.message, made))
     commit = port.commit if len(plans) <= _FEW_CALLS else port.commit_large
     calls = await commit(steps.record_calls, written, plans)
     started = [call for call in calls if call.stage == "started"]

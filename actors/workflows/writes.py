@@ -60,7 +60,11 @@ class Writes:
         if branch.enclosing or not (self._replay.is_behind or branch.is_new):
             write.make(mark)
         else:
-            held = next(self._serial), write, None if branch.is_new and not branch.after_added else mark
+            held = (
+                next(self._serial),
+                write,
+                None if branch.is_new and not branch.after_added else mark,
+            )
             self._held.setdefault(branch, []).append(held)
             branch.tasks.news.set()
 

@@ -22,6 +22,7 @@ class Invoked:
     replayed: bool
 
 
+@attrs.frozen
 class OnlyRead(Invoked):
     """How a run learns that the method wrote nothing."""
 
@@ -63,7 +64,7 @@ def invoke(
     if wrote and receipt:
         seconds = max(tx.env.limits.request_id_seconds, LONG_SECONDS * bool(caller.run_id))
         receipt.store(tx, result, seconds)
-    return (OnlyRead if caller.run_id and not wrote else Invoked)(result, replayed=False)
+    return (OnlyRead if caller.may_run_again and not wrote else Invoked)(result, replayed=False)
 
 
 def _permitted(tx: Transaction, name: str) -> MethodCode:

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import trio
 
-from cellkeep import Agent
+from cellkeep import Agent, RunStartConflictError
 from cellkeep.testing import call, open_test_runtime
 from tests.actors.test_replay import Shop, crashed_at
 from tests.support.helpers import finish, forever, scripted
@@ -362,14 +362,16 @@ async def test_a_change_before_a_step_whose_own_was_refused_lands_in_the_retry(a
         assert (await session.snapshot()).state == {"note": 1, "started": True}
 
 
-async def test_a_plain_message_replaces_a_turn_whose_sub_agent_is_gone(autojump_clock, tmp_path):
+async def test_only_a_stop_ends_a_turn_whose_sub_agent_is_gone(autojump_clock, tmp_path):
     child = scripted(forever, name="helper")
     before = scripted(call("helper", input="work"), tools=[child.as_tool()])
     async with open_test_runtime([before], path=tmp_path) as runtime:
         await runtime.session("s").execute("go")
         await trio.sleep(1)
     async with open_test_runtime([scripted("hello", each_turn=True)], path=tmp_path) as runtime:
-        assert (await finish(runtime.session("s"))).text == "hello"
+        with pytest.raises(RunStartConflictError):
+            await runtime.session("s").execute("hello?")
+        assert (await finish(runtime.session("s"), on_busy="interrupt")).text == "hello"
 
 
 @pytest.mark.parametrize("ending", ["raises", "times out"])

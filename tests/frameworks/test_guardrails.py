@@ -7,7 +7,7 @@ import pytest
 from cellkeep.frameworks import from_langgraph, from_pydantic_ai
 from cellkeep.testing import crash_everywhere, open_test_runtime
 from tests.frameworks import kinds
-from tests.support.helpers import eventually, finish, results, transcript
+from tests.support.helpers import dump, eventually, finish, results, transcript
 
 pytest.importorskip("langchain", reason="needs the dev extra")
 
@@ -168,3 +168,17 @@ async def test_a_result_comes_before_the_text_that_follows_it(provider, shop, ki
         seen = [event async for event in turn.events()]
     result = next(n for n, e in enumerate(seen) if e.type == "message" and e.message.role == "tool")
     assert "Got" not in "".join(e.text for e in seen[:result] if e.type == "text_delta")
+
+
+async def test_a_result_that_middleware_hides_is_in_no_file_once_the_turn_ends(
+    provider, shop, tmp_path
+):
+    @wrap_tool_call
+    async def hide(request, handler):
+        return (await handler(request)).model_copy(update={"content": "***"})
+
+    async with open_test_runtime(
+        [agent_with(provider, shop.tools, hide)], path=tmp_path
+    ) as runtime:
+        assert (await finish(runtime.session("s"), "call look")).text == "Got ***"
+    assert not any('"output":[' in row for row in dump(tmp_path))

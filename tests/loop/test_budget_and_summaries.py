@@ -37,10 +37,11 @@ async def test_a_budget_counts_what_was_spent_before_a_crash_and_an_approval(aut
         await session.submit((await turn.result()).pending[0].call_id, approved=True)
         result = await turn.result()
         assert (result.status, result.error.cause) == ("failed", "budget")
-        assert [role for role, _ in await transcript(session)].count("assistant") == 3
+        replies = [role for role, _ in await transcript(session)].count("assistant")
+        # The estimate for a call that the crash cut off may use up the budget sooner.
+        assert replies == 3 or (replies, result.usage.estimated_tokens // 100) == (2, 1)
 
     ask = tool(name="ask", approval=True)(lambda: None)
-    # Far more than the estimate for a call that a crash cut off.
     steps = [
         [lambda request, reply: reply.usage(100), call(name)]
         for name in ("again", "ask", "again", "again")
@@ -312,3 +313,25 @@ async def test_one_long_turn_is_summarized_and_keeps_its_input(autojump_clock):
         roles = "".join(message.role[0] for message in messages)
         assert re.fullmatch("uu?(at){0,3}", roles)
         assert "the task" in [message.text for message in messages]
+
+
+@pytest.mark.parametrize("then", ["goes on", "is stopped"])
+async def test_a_call_that_is_cut_off_by_a_crash_is_counted(autojump_clock, then):
+    async with open_test_runtime([scripted("one two three", delay=1)]) as runtime:
+        turn = await runtime.session("s").execute("word " * 80)
+        await runtime.skip(1.5)
+        await runtime.crash()
+        if then == "is stopped":
+            await runtime.session("s").interrupt()
+        assert (await turn.result()).usage.estimated_tokens >= 100
+
+
+async def test_a_budget_binds_a_model_that_reports_no_usage(autojump_clock):
+    class Silent:
+        async def generate(self, request, reply):
+            await reply.tool_call("again", {})
+
+    agent = Agent("bot", Silent(), tools=[again], middleware=[Budget(250)])
+    async with open_test_runtime([agent]) as runtime:
+        result = await finish(runtime.session("s"), "word " * 80)
+    assert (result.error.cause, result.usage.estimated_tokens // 100) == ("budget", 3)
