@@ -149,7 +149,7 @@ async def plant(runtime, url):
         await trio.lowlevel.checkpoint()
 
 
-async def everything_read_with(token, url, turn_ids):
+async def everything_read_with(token, url, turn_ids, children):
     asked = [(name, {}) for name in (*READS, "_turns", "_shared", "_cell")]
     asked += [("read_document", {"key": "plan"}), ("_query", {"sql": "SELECT * FROM notes"})]
     asked += [("invoke", {"method": "room.crash"})]
@@ -164,6 +164,7 @@ async def everything_read_with(token, url, turn_ids):
     ) as http:
         answers = [await http.post(f"/v1/sessions/s/{name}", json=body) for name, body in asked]
         answers += [await http.get(f"/v1/{path}") for path in paths.split()]
+        answers += [await http.post(f"/v1/sessions/{id}/runs", json={}) for id in children]
         answers += [await http.get("/metrics"), await http.post("/v1/ag-ui/bot", json=thread)]
     assert max(answer.status_code for answer in answers) < 500
     return b"".join(answer.content for answer in answers)
@@ -195,9 +196,10 @@ async def test_where_each_secret_is(tmp_path, agents, holder, caplog):
         seqs = list(range(1, (await runtime.session("s").snapshot()).seq + 1))
         await eventually(lambda: holder == "approver" or [e.seq for e in streamed if e.seq] == seqs)
         turn_ids = {run.turn_id for run in (await runtime.session("s").runs()).runs}
-        found = repr(streamed).encode() + await everything_read_with(token, server.url, turn_ids)
+        children = [each.id for each in (await runtime.sessions()).sessions if each.parent]
+        found = await everything_read_with(token, server.url, turn_ids, children)
         nursery.cancel_scope.cancel()
-    assert marks_in(found) == SEEN_BY[holder]
+    assert marks_in(found + repr(streamed).encode()) == SEEN_BY[holder]
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     everything = IN_THE_FILES | IN_THE_LOG | NOWHERE
     assert {name for name in everything if f"secret-{name}".encode() in stored} == IN_THE_FILES
