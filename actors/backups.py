@@ -1,14 +1,11 @@
-"""A server's backups, on a schedule."""
+"""A server's backups: a round on a schedule, and one more when it has shut down."""
 
-import functools
 import logging
-from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import trio
 
 from cellkeep.actors.logs import log
-from cellkeep.actors.observers.metrics import Metrics
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.rounds import Backup
 from cellkeep.store_sqlite.incremental.targets import target_at
@@ -16,37 +13,53 @@ from cellkeep.store_sqlite.values.errors import CellkeepError
 
 _MOST_PROBLEMS_LOGGED = 10
 _LEAST_PAUSE_SECONDS = 1
+_LAST_ROUND_SECONDS = 60
 
 
-def schedule(
-    folder: Folder, address: str, seconds: float
-) -> Callable[[Metrics], Awaitable[NoReturn]]:
-    """Check the address now, and return what the server should run."""
-    return functools.partial(_back_up_every, seconds, Backup(folder, target_at(address)))
+class Schedule:
+    """Whatever goes wrong is logged. Cancelling cuts a round short."""
 
+    def __init__(self, folder: Folder, address: str, every: float, keep: float | None) -> None:
+        self._backup, self._every = Backup(folder, target_at(address), keep), every
+        self.label = self._backup.target.label
 
-async def _back_up_every(seconds: float, backup: Backup, metrics: Metrics) -> NoReturn:
-    """Whatever goes wrong is logged, and the server goes on. Cancelling cuts a round short."""
-    metrics.backup_target = backup.target.label
-    while True:
-        due = trio.current_time() + seconds
+    async def run(self) -> NoReturn:
+        while True:
+            due = trio.current_time() + self._every
+            await self._round()
+            # Even after a long round it pauses, so that a waiting `cellkeep backup` gets a turn.
+            await trio.sleep(max(due - trio.current_time(), min(self._every, _LEAST_PAUSE_SECONDS)))
+
+    async def finish(self) -> None:
+        """A round that was cut short may still hold the lock for a moment."""
+        with trio.move_on_after(_LAST_ROUND_SECONDS) as patience:
+            while not await self._round(is_last=True):
+                await trio.sleep(0.1)
+        if patience.cancelled_caught:
+            log.error("The last backup took too long. Run `cellkeep backup --incremental`.")
+
+    async def _round(self, *, is_last: bool = False) -> bool:
+        """`False` if another round was under way."""
+        failed = "The last backup failed." if is_last else "The backup failed, and will be retried."
         try:
-            done = await trio.to_thread.run_sync(backup.run, _go_on, abandon_on_cancel=True)
+            done = await trio.to_thread.run_sync(self._backup.run, _go_on, abandon_on_cancel=True)
         except CellkeepError as error:
-            level = logging.WARNING if error.cause == "backup_under_way" else logging.ERROR
-            log.log(level, "The backup failed, and will be tried again. %s", error.message)
+            if not ((is_busy := error.cause == "backup_under_way") and is_last):
+                log.log(
+                    logging.WARNING if is_busy else logging.ERROR, "%s %s", failed, error.message
+                )
+            return not is_busy
         except Exception:
-            log.exception("The backup failed, and will be tried again.")
+            log.exception(failed)
         else:
             for problem in done.problems[:_MOST_PROBLEMS_LOGGED]:
                 log.error("The backup is not whole. %s", problem)
             if done.copied or done.deleted:
                 summary = "Backed up to %s: %d sessions copied, and %d deleted."
-                log.info(summary, backup.target.label, done.copied, done.deleted)
+                log.info(summary, self.label, done.copied, done.deleted)
         finally:
-            backup.target.interrupt()
-        # Even after a long round it pauses, so that a waiting `cellkeep backup` gets a turn.
-        await trio.sleep(max(due - trio.current_time(), min(seconds, _LEAST_PAUSE_SECONDS)))
+            self._backup.target.interrupt()
+        return True
 
 
 def _go_on(done: int, total: int) -> None:

@@ -1,5 +1,6 @@
 """What a rule works on: the open transaction, and the session's head in memory."""
 
+import contextlib
 import functools
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -70,6 +71,8 @@ class Caller:
     write_id: str | None = None
     # Such a run must know which of its calls only read.
     may_run_again: bool = False
+    # It wants only the answer, so nothing is kept.
+    is_trying_out: bool = False
     cell: str | None = None
     # What the back end signed into the token.
     claims: dict[str, Any] | None = None
@@ -93,6 +96,10 @@ class TransactionLostError(Exception):
     def __init__(self, call: object, error: CellkeepError) -> None:
         self.call = call
         self.error = error
+
+
+class _UndoError(Exception):
+    pass
 
 
 class Transaction(msgspec.Struct):
@@ -154,6 +161,19 @@ class Transaction(msgspec.Struct):
         self.db.execute("INSERT INTO _ck_events VALUES (?, ?)", (event.seq, body))
         self.events.append(event)
         return event.seq
+
+    def for_another_session(self, rule: Callable[["Transaction"], T]) -> T:
+        """Apply a rule that another session asks for. A backup must know if it changes anything."""
+        before, answer = self.changes, rule(self)
+        self.head.exchanges += self.changes != before
+        return answer
+
+    def try_out(self, rule: Callable[["Transaction"], T]) -> T:
+        """Apply a rule for its answer, and keep nothing that it does."""
+        with contextlib.suppress(_UndoError), self.savepoint():
+            answer = rule(self)
+            raise _UndoError
+        return answer
 
     def only_read(self, rule: Callable[["Transaction"], T]) -> T:
         """Apply a rule that must change nothing. If it does, that is a bug, and is undone."""

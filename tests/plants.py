@@ -4,6 +4,7 @@ import dataclasses
 
 RULES, DISK = "store_sqlite/rules", "store_sqlite/disk"
 CELLS, BACKUPS = "store_sqlite/cells", "store_sqlite/incremental"
+MAINTENANCE = "store_sqlite/maintenance"
 RUNTIME, WORKFLOWS = "actors/runtime", "actors/workflows"
 
 
@@ -150,23 +151,27 @@ PLANTS = [
     Plant("P8", "an agent's cut-off tool", "frameworks/test_every_kind follows and report-pydantic",
           "actors/frameworks/pydantic_ai/units.py", "was_cut_off=record == _STARTED", "was_cut_off=False", False),
     Plant("backup", "awake sessions", "backups/test_rounds is_awake",
-          f"{BACKUPS}/changes.py", "is not None and is_mark(wake_at):", "is not None and False:"),
+          f"{DISK}/census.py", "None if is_mark(wake_at) else time", "time"),
     Plant("backup", "owner of a backup", "backups/test_ownership first_to_write",
-          f"{BACKUPS}/ownership.py", "if not catalog.listed:", "if True:", False),
+          f"{BACKUPS}/ownership.py", "if history.rounds and not (", "if False and not (", False),
     Plant("backup", "rotten file", "backups/test_losses keeps_its_last and page",
-          f"{BACKUPS}/packing.py", 'tx.value("PRAGMA quick_check(1)") != "ok" or ', "", False),
-    Plant("backup", "failed restore", "backups/test_losses restore_that_fails",
-          "store_sqlite/maintenance/adoption.py", "not index.expects_a_file(id)", "True", False),
-    Plant("backup", "rebuilt index", "backups/test_losses moved_aside",
-          f"{BACKUPS}/rounds.py", "self._does_index_vouch_for(kept)", "True", False),
-    Plant("backup", "lost while marked", "backups/test_losses lost_while_marked",
-          "actors/runtime/wake_index.py", "if exists or session_id in self._may_lack_file:", "if True:", False),
+          f"{MAINTENANCE}/moment.py", 'tx.value("PRAGMA quick_check(1)") != "ok" or ', "", False),
+    Plant("backup", "paused exchanges", "backups/test_one_moment holds_back",
+          f"{DISK}/pause.py", "            return True\n", "            return False\n", False),
+    Plant("backup", "counted exchanges", "backups/test_one_moment on_its_way and whole",
+          "store_sqlite/transaction.py", "+= self.changes != before", "+= 0", False),
+    Plant("backup", "checked objects", "backups/test_history is_replaced and True-flipped",
+          f"{BACKUPS}/upkeep.py", "if not got.is_intact(key))", "if False)", False),
+    Plant("P5", "lost file", "backups/test_losses until_it_is_deleted and crash",
+          f"{RUNTIME}/wake_index.py", "                self._index.note_file(session_id)\n", "", False),
+    Plant("P5", "lasting locks", "faults/test_neighbours take_the_log and session",
+          f"{DISK}/connections.py", "            db.guard(path)\n", "            pass\n", False),
     Plant("safety", "failed turn set aside", "safety/test_failed_turns behind_others",
           f"{RULES}/failed_turns.py", "is None and not has_moved_on", "is None and False"),
     Plant("safety", "senders outlive a deletion", "safety/test_repeats deleted_session_anew",
           f"{DISK}/deleted_ids.py", "            used.senders,\n", "            [],\n", False),
     Plant("safety", "repeatable reads", "safety/test_repeats own_write and step",
-          "actors/api/repeatable_reads.py", "        if reads:\n            self.has", "        if False:\n            self.has", False),
+          "actors/api/repeatable_reads.py", "if key.startswith(since)}", "if False}", False),
     Plant("safety", "hidden labels", "safety/test_secrets where_each and agent",
           "actors/api/visibility.py", "isinstance(event, events.LabelsChanged) or", "False or", False),
     Plant("safety", "a lost call is counted", "loop/test_budget_and_summaries cut_off_by_a_crash",

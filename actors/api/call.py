@@ -42,7 +42,10 @@ class Call(msgspec.Struct, frozen=True):
             if self.caller.run_session == self.session_id:
                 fence(tx.run, self.caller.run_id or "")
             tx.caller = self.caller
-            return rule(tx)
+            if self.caller.is_trying_out:
+                return tx.try_out(rule)
+            is_an_exchange = self.caller.run_session not in (None, self.session_id)
+            return tx.for_another_session(rule) if is_an_exchange else rule(tx)
 
         return await self.kernel.ask(
             self.session_id, as_caller, lane, is_urgent=is_stop, is_small=self.is_small

@@ -3,8 +3,9 @@
 Otherwise it would see its own write, ask for a different one, and that would land too.
 """
 
+import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,53 +17,69 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError
 
 
+class Asked(NamedTuple):
+    """`look_again` gives the answer that the request would have now, and writes nothing."""
+
+    operation: BaseOperation
+    session_id: str
+    digest: str
+    send: Callable[[], Awaitable[Any]]
+    look_again: Callable[[], Awaitable[Any]]
+
+
 class RepeatableReads:
     """For one attempt. Of equal reads between two writes, as in polling, the last one counts."""
 
     def __init__(self, port: Port, call: str) -> None:
         self._port, self._call = port, call
         self._earlier: dict[str, Any] | None = None
-        self._since_last_write: dict[str, Any] = {}
-        self._writes = 0
-        self.has_kept = False
+        self._reads: dict[str, tuple[Asked, Any]] = {}
+        self._written: list[str] = []
 
-    async def perform(
-        self, operation: BaseOperation, request: str, send: Callable[[], Awaitable[Any]]
-    ) -> Any:
+    @property
+    def has_written(self) -> bool:
+        return bool(self._written)
+
+    async def perform(self, asked: Asked) -> Any:
         if self._earlier is None:
             self._earlier = await self._port.read(lambda tx: earlier_reads.of(tx, self._call))
-            self.has_kept |= bool(self._earlier)
-        if (key := f"{self._writes} {operation.name} {request}") in self._earlier:
-            self._since_last_write[key] = stored = self._earlier.pop(key)
-            return msgspec.convert(stored, operation.result_type)
-        if operation.is_read:
-            answer = await send()
-        elif not isinstance(answer := await self._write(send), OnlyRead):
-            return answer
-        else:
+        operation = asked.operation
+        if (key := f"{len(self._written)} {operation.name} {asked.digest}") in self._earlier:
+            answer = msgspec.convert(self._earlier.pop(key), operation.result_type)
+        elif operation.is_read:
+            answer = await asked.send()
+        elif isinstance(answer := await self._write(asked), OnlyRead):
             answer = Invoked(answer.result, answer.replayed)
-        self._since_last_write[key] = codec.copy(answer)
+        else:
+            return answer
+        self._reads[key] = asked, codec.copy(answer)
         return answer
 
-    async def forget(self) -> None:
-        """The attempt has raised, so the next is to look again."""
-        if self._port.is_live:
-            await self._port.commit(earlier_reads.forget, self._call)
+    async def after_a_failure(self) -> None:
+        """The next attempt may wait for news, so it reads afresh what these writes left alone."""
+        fresh = []
+        for key, (asked, answer) in self._reads.items():
+            with contextlib.suppress(CellkeepError):
+                is_unwritten = asked.session_id not in self._written
+                if is_unwritten or codec.copy(await asked.look_again()) == answer:
+                    fresh.append(key)
+        if fresh and self._port.is_live:
+            await self._port.commit(earlier_reads.forget, self._call, fresh)
 
-    async def _write(self, send: Callable[[], Awaitable[Any]]) -> Any:
+    async def _write(self, asked: Asked) -> Any:
         """Whether a method will write is known only afterwards."""
-        reads, prefix = self._since_last_write.copy(), f"{self._writes} "
+        since = f"{len(self._written)} "
+        reads = {key: answer for key, (_, answer) in self._reads.items() if key.startswith(since)}
         if reads:
-            self.has_kept = True
             await self._port.commit(earlier_reads.keep, self._call, reads)
         try:
-            answer = await send()
+            answer = await asked.send()
         except CellkeepError as error:
             if reads and self._port.is_live and not error.details.get("outcome_unknown"):
-                await self._port.commit(earlier_reads.forget, self._call, prefix)
+                await self._port.commit(earlier_reads.forget, self._call, list(reads))
             raise
         if not isinstance(answer, OnlyRead):
-            self._writes, self._since_last_write = self._writes + 1, {}
+            self._written.append(asked.session_id)
         elif reads:
-            await self._port.commit(earlier_reads.forget, self._call, prefix)
+            await self._port.commit(earlier_reads.forget, self._call, list(reads))
         return answer

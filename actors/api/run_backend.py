@@ -7,7 +7,7 @@ import attrs
 
 from cellkeep.actors.api.local import perform
 from cellkeep.actors.api.operations import find_operation
-from cellkeep.actors.api.repeatable_reads import RepeatableReads
+from cellkeep.actors.api.repeatable_reads import Asked, RepeatableReads
 from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values import codec
@@ -57,9 +57,15 @@ class RunBackend:
             return self._id_for(request())
 
         async def send() -> Any:
+            if session_id != self._port.session_id:
+                await kernel.before_an_exchange()
             await self._port.pass_fence()
             self._check_call_is_open()
             return await perform(kernel, caller, session_id, name, sent)
+
+        async def look_again() -> Any:
+            looker = attrs.evolve(self._caller, is_trying_out=True)
+            return await perform(kernel, looker, session_id, name, arguments)
 
         operation, caller = find_operation(name), self._caller
         sent = operation.policy.with_id(arguments, new_id)
@@ -68,4 +74,4 @@ class RunBackend:
         # An artifact never changes, and one that is added again is the same.
         if self._reads is None or operation.policy.transfer:
             return await send()
-        return await self._reads.perform(operation, request(), send)
+        return await self._reads.perform(Asked(operation, session_id, request(), send, look_again))

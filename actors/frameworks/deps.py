@@ -6,6 +6,7 @@ makes the changes that came after. If it has had no such value, the turn fails.
 """
 
 import collections
+import inspect
 import itertools
 import sys
 import types
@@ -126,6 +127,8 @@ class DepsChanges:
             owner[path[-1]] = value
         elif owner is None:
             raise self._failure(path, "is not there this time")
+        elif path[-1] in getattr(owner, "__private_attributes__", ()):
+            setattr(owner, path[-1], value)
         else:
             object.__setattr__(owner, path[-1], value)
 
@@ -136,7 +139,18 @@ class DepsChanges:
         """An object counts by its class, since its fields each count by themselves."""
         if id(value) in self._shared:
             return _SHARED
-        return digests.of(value) if self._parts(value, path) is None else type(value).__qualname__
+        if self._parts(value, path) is not None:
+            return type(value).__qualname__
+        return digests.of(self._opened(value, _DEEPEST))
+
+    def _opened(self, value: Any, depth: int) -> Any:
+        """With the fields of the objects in it, which a digest would leave out."""
+        if not depth or id(value) in self._shared or digests.is_fixed(value):
+            return value
+        if isinstance(value, list | collections.deque):
+            return [self._opened(item, depth - 1) for item in value]
+        parts = value if isinstance(value, dict) else self._parts(value, ())
+        return value if parts is None else {k: self._opened(v, depth - 1) for k, v in parts.items()}
 
     def _walk(self, value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, value
@@ -149,12 +163,18 @@ class DepsChanges:
             return None
         if isinstance(value, dict):
             return value if not path and all(type(key) is str for key in value) else None
-        if (fields := fields_in(value)) is not None or not hasattr(value, "__dict__"):
-            return fields
+        if type(value) is tuple:
+            return {str(index): item for index, item in enumerate(value)}
+        if (fields := fields_in(value)) is not None:
+            return fields | (getattr(value, "__pydantic_private__", None) or {})
         # A library's object may be a client, whose insides change as it is used.
         kind = type(value)
         is_own = kind.__module__.partition(".")[0] == self._package or not _is_installed(kind)
-        return vars(value) if is_own or kind is types.SimpleNamespace else None
+        if not (is_own or kind is types.SimpleNamespace):
+            return None
+        slots = inspect.getmembers(kind, inspect.ismemberdescriptor) if is_own else []
+        named = {name: getattr(value, name) for name, _ in slots if hasattr(value, name)}
+        return named | getattr(value, "__dict__", {})
 
     def _stored(self, path: Path) -> list[Any]:
         value = dict(self._walk(self._deps)).get(path)
@@ -173,6 +193,10 @@ class DepsChanges:
             " way for each run of a turn.",
             cause="replay_diverged",
         )
+
+
+def has_changes(records: dict[str, Any]) -> bool:
+    return any(key.startswith(_PREFIX) for key in records)
 
 
 def _is_installed(kind: type) -> bool:

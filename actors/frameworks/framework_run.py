@@ -13,7 +13,7 @@ from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.way_back import WayBack
-from cellkeep.actors.frameworks.deps import DepsChanges
+from cellkeep.actors.frameworks.deps import DepsChanges, has_changes
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.mirror import Mirror, Said
 from cellkeep.actors.frameworks.past import Past, origin_of
@@ -115,8 +115,10 @@ class FrameworkRun(abc.ABC):
         given, port = made.given, self.port
         if not (inspect.isroutine(given) or isinstance(given, functools.partial)):
             return given
-        value = await resolved(given(TurnContext(port, self._first_state, self._way_back)))
-        others, made.last = (made.last, port.kernel.services.deps), value
+        value = await resolved(given(turn := TurnContext(port, self._first_state, self._way_back)))
+        others, made.last = [made.last, port.kernel.services.deps], value
+        if has_changes(self.past.records):  # Only a second making shows for sure what is shared.
+            others.append(await resolved(given(turn)))
         package = str(getattr(given, "func", given).__module__).partition(".")[0]
         self.deps = DepsChanges(port, self.past.records, made.name, value, others, package)
         return value

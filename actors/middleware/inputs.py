@@ -1,5 +1,6 @@
 """`on_input`: each middleware in turn sees the input, before any of it is stored."""
 
+import functools
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +9,29 @@ from cellkeep.actors import logs
 from cellkeep.actors.middleware.context import InputContext
 from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.store_sqlite.rules import spending
 from cellkeep.store_sqlite.rules.inputs import messages_from
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, RunStartRejectedError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
-from cellkeep.store_sqlite.values.records import Message
+from cellkeep.store_sqlite.values.records import NO_USAGE, Message
 from cellkeep.store_sqlite.values.stored import NewInput, Screened
 
 
 async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> Screened:
-    messages, ctx = given.messages, InputContext(kernel, given)
+    ctx = InputContext(kernel, given)
+    try:
+        return Screened(await _through(hooks, kernel, given, ctx), ctx._spent)
+    except CellkeepError:
+        if ctx._spent != NO_USAGE:
+            count = functools.partial(spending.add_beside_a_turn, usage=ctx._spent)
+            kernel.ask_later(given.parent or given.session_id, count)
+        raise
+
+
+async def _through(
+    hooks: Sequence[Hook], kernel: Kernel, given: NewInput, ctx: InputContext
+) -> tuple[Message, ...]:
+    messages = given.messages
     for hook in hooks:
         timer = Timer(kernel.limits.middleware_seconds)
         try:
@@ -25,7 +40,7 @@ async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> Scre
         except RunFailedError as error:
             _log_without_its_text(hook, given.session_id, error)
             raise RunStartRejectedError(error.message, cause=error.cause) from None
-    return Screened(messages, ctx._spent)
+    return messages
 
 
 def _checked(hook: Hook, kernel: Kernel, returned: Any) -> tuple[Message, ...]:

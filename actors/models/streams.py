@@ -15,6 +15,7 @@ from cellkeep.actors.models.pacing import pace
 from cellkeep.actors.models.refusals import Keys
 from cellkeep.actors.models.sse import EventData
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, describe
 from cellkeep.store_sqlite.values.records import FinishReason, Usage
@@ -42,6 +43,9 @@ def timeout(silence: float) -> httpx2.Timeout:
 
 
 async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Kernel) -> None:
+    if (connection := response.extensions.get("network_stream")) is not None:
+        # Or a stop would not reach the provider, which would go on writing.
+        keep_from_children(connection.get_extra_info("socket"))
     if response.status_code != 200:
         detail = (await response.aread()).decode(errors="replace")
         raise refusals.from_response(response.status_code, detail, response.headers, keys)
@@ -50,7 +54,7 @@ async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Ke
             f"The model's server sent {kind}, not a stream. Does its base URL lack a /v1?",
             cause="not_a_stream",
         )
-    pace(response.extensions.get("network_stream"), kernel.platform.pause_between_reads)
+    pace(connection, kernel.platform.pause_between_reads)
     await _take_all(response, reader, keys)
     await take(None, reader, keys)
 

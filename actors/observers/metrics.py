@@ -22,6 +22,10 @@ class Metrics(Observer):
         self.counts: collections.Counter[tuple[str, str]] = collections.Counter()
         # The label of the target that the server itself backs up to.
         self.backup_target: str | None = None
+        # The sessions that have been found damaged, and have not worked since.
+        self.damaged: set[str] = set()
+        # Those whose files were gone when the folder last showed these signs of change.
+        self.lost: tuple[object, list[str]] = None, []
         self._now = now
         self._disk_was_full_at = -math.inf
 
@@ -32,6 +36,7 @@ class Metrics(Observer):
     def committed(self, session_id: str, events: Sequence[NumberedEvent]) -> None:
         counts = self.counts
         counts["commits", ""] += 1
+        self.damaged.discard(session_id)
         for event in events:
             if isinstance(event, MessageAdded) and event.message.outcome:
                 counts["tool_results", event.message.outcome] += 1
@@ -46,5 +51,7 @@ class Metrics(Observer):
 
     def batch_failed(self, session_id: str, error: Exception) -> None:
         self.counts["storage_failures", ""] += 1
+        if getattr(error, "cause", None) == "damaged":
+            self.damaged.add(session_id)
         if getattr(error, "cause", None) == "disk_full":
             self._disk_was_full_at = self._now()

@@ -169,7 +169,7 @@ class Actor:
             self.release_deleters()
 
     async def _open(self) -> None:
-        await self._platform.in_storage_thread(self._file.open)
+        await self._platform.in_storage_thread(self._open_file)
         self.view = self._file.view
         self.history = History(empty=self.view.head.message_count == 0)
         run, around = self.view.run, self._around
@@ -179,6 +179,11 @@ class Actor:
                 await self._transact([recovering := Request(recovery.recover)])
                 await recovering.outcome()
         self._note(Happening.FILE_OPENED)
+
+    def _open_file(self) -> None:
+        self._file.open()
+        if not self._file.exists:
+            self._around.wake_index.check_is_not_lost(self.session_id)
 
     # One batch.
 
@@ -233,7 +238,8 @@ class Actor:
         if batch.wrote:
             self._around.wake_index.mark(batch.view, is_new=not self._file.exists)
             self._platform.commit(self._file, batch)
-            self._around.wake_index.note_committed(self.session_id)
+            if self._file.exists:
+                self._around.wake_index.note_committed(self.session_id)
         return batch
 
     def _publish(self, batch: Batch) -> None:

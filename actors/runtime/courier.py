@@ -142,7 +142,11 @@ class _Round:
         if letter.kind == "send":
             # Only the recipient's own rule can refuse a send. A damaged file may yet be restored.
             return await kernel.deliver(letter.to, sends.sends_in(bundle))
-        receive = functools.partial(letters.receive, letter=letter)
+        await kernel.before_an_exchange()
+
+        def receive(tx: Transaction) -> None:
+            tx.for_another_session(functools.partial(letters.receive, letter=letter))
+
         lane = Lane.DELETE if letter.kind == "delete" else Lane.UNBOUNDED
         ask = functools.partial(kernel.ask, letter.to, lane=lane, is_urgent=letter.kind == "stop")
         try:

@@ -23,20 +23,23 @@ from cellkeep.actors.runtime.services import Services
 from cellkeep.actors.runtime.surroundings import Surroundings
 from cellkeep.actors.runtime.tasks import Tasks
 from cellkeep.actors.runtime.wake_index import WakeIndex
+from cellkeep.store_sqlite.disk.connections import check_sqlite
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
+from cellkeep.store_sqlite.disk.pause import Pause
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from cellkeep.store_sqlite.disk.shard import Shard
 from cellkeep.store_sqlite.rules import sends, timers
 from cellkeep.store_sqlite.transaction import Environment, Transaction
 from cellkeep.store_sqlite.values.cell_code import CellCode
-from cellkeep.store_sqlite.values.errors import WrongNodeError
+from cellkeep.store_sqlite.values.errors import CellkeepError, WrongNodeError
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.stored import Send
 
 T = TypeVar("T")
 
 _CLEAN_UP_SECONDS = 5
+_PAUSE_POLL_SECONDS = 0.01
 
 
 class Host:
@@ -98,6 +101,7 @@ class Host:
         )
         self.pool = Pool(self._around)
         self._stop = trio.Event()
+        self._pause: Pause | None = None
         self._own_accord = trio.CancelScope()
 
     @property
@@ -119,6 +123,10 @@ class Host:
         answer: T = await actor.mailbox.put(rule, lane, is_small=is_small).outcome()
         return answer
 
+    def ask_later(self, session_id: str, rule: Callable[[Transaction], object]) -> None:
+        with contextlib.suppress(CellkeepError):
+            self.pool.actor_for(session_id, False).mailbox.put(rule)
+
     async def deliver(self, session_id: str, calls: list[Send]) -> sends.Received:
         try:
             return await self.deliver_here(session_id, calls)
@@ -128,7 +136,15 @@ class Host:
         return await self.forward(session_id, calls)
 
     async def deliver_here(self, session_id: str, calls: list[Send]) -> sends.Received:
-        return await self.ask(session_id, lambda tx: sends.receive(tx, calls), Lane.UNBOUNDED)
+        await self.before_an_exchange()
+        receive = functools.partial(sends.receive, sends=calls)
+        return await self.ask(
+            session_id, lambda tx: tx.for_another_session(receive), Lane.UNBOUNDED
+        )
+
+    async def before_an_exchange(self) -> None:
+        while self._pause is not None and self._pause.is_on:
+            await trio.sleep(_PAUSE_POLL_SECONDS)
 
     def stream(self, session_id: str) -> FencedStream:
         if (stream := self.streams.get(session_id)) is None:
@@ -139,7 +155,10 @@ class Host:
         """Hold the folder until `stop`. Cancelling this is as abrupt as a crash."""
         tasks = self._around.tasks
         with contextlib.ExitStack() as cleanup:
+            check_sqlite()
             cleanup.enter_context(self.folder.locked())
+            self._pause = cleanup.enter_context(contextlib.closing(Pause(self.folder)))
+            cleanup.callback(setattr, self, "_pause", None)
             cleanup.enter_context(frequent_thread_switches())
             self.pool.shard = Shard.load(self.folder.root)
             cleanup.callback(self.index.close)

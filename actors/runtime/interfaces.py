@@ -49,6 +49,12 @@ class Kernel(Protocol):
         Cancelling stops the wait, and the rule may still be applied.
         """
 
+    def ask_later(self, session_id: str, rule: Callable[[Transaction], object]) -> None:
+        """`ask`, for a caller that the session may itself be waiting for. A failure is dropped."""
+
+    async def before_an_exchange(self) -> None:
+        """One session is about to ask something of another. A backup may hold that up briefly."""
+
     async def deliver(self, session_id: str, calls: list[Send]) -> Received:
         """Have a session apply calls that another sent it, on whichever node owns it."""
 

@@ -11,8 +11,8 @@ from cellkeep.store_sqlite.disk.shard import Shard
 from cellkeep.store_sqlite.values.errors import OverloadedError
 from cellkeep.store_sqlite.values.session_ids import family_of, is_child
 
-# The file, its log, the log's index, and a connection for its run.
-_DESCRIPTORS_PER_SESSION = 4
+# The file, its log, the log's index, two that hold locks, and a connection for its run.
+_DESCRIPTORS_PER_SESSION = 6
 # Beyond the limit, for urgent requests.
 _SPARE_PLACES = 2
 _MANY = 16

@@ -7,6 +7,7 @@ be woken at once, before its first write, and the mark is cleared when it sleeps
 import contextlib
 from collections.abc import Container, Iterator
 
+from cellkeep.store_sqlite.disk import census
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index, is_mark
 from cellkeep.store_sqlite.disk.index_entries import scan
@@ -56,19 +57,20 @@ class WakeIndex:
         self._ahead[session_id] = None
 
     def note_committed(self, session_id: str) -> None:
-        self._may_lack_file.discard(session_id)
+        if session_id in self._may_lack_file:
+            with contextlib.suppress(StorageError):  # The next commit tries again.
+                self._index.note_file(session_id)
+                self._may_lack_file.discard(session_id)
+
+    def check_is_not_lost(self, session_id: str) -> None:
+        """For a session that has no file."""
+        if session_id not in self._may_lack_file and self._index.expects_a_file(session_id):
+            raise StorageError(census.loss_of(session_id), cause="damaged")
 
     def note_asleep(self, view: View) -> None:
         """Replace the mark with the time at which the session really needs waking."""
-        session_id, exists = view.head.id, view.head.epoch is not None
-        if exists or session_id in self._may_lack_file:
-            self._may_lack_file.discard(session_id)
-            self._store(session_id, view if exists else None, view.wake_at)
-        else:
-            # Its file was lost. Without its row, a backup would delete its copy too.
-            self._marked.discard(session_id)
-            self._index.set_wake_at(session_id, None)
-            self._ahead.pop(session_id, None)
+        self._may_lack_file.discard(view.head.id)
+        self._store(view.head.id, view if view.head.epoch is not None else None, view.wake_at)
 
     @contextlib.contextmanager
     def removing(self, session_id: str) -> Iterator[None]:

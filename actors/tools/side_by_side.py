@@ -98,6 +98,7 @@ async def _screened(port: Port, call: ToolCall, plan: Plan) -> tuple[ToolCall, P
         session_id=child_id(port.session_id, key),
         agent=plan.child or "",
         messages=(Message(id="", role="user", text=call.arguments["input"]),),
+        parent=port.session_id,
         caller=run.caller,
         claims=run.claims,
         context=run.context,

@@ -178,8 +178,8 @@ class Steps:
                 returned.add_done_callback(lambda done: keep(done.result()))
             raise
         except Exception:
-            if invocation.reads is not None and invocation.reads.has_kept:
-                await tasks.on_trio(invocation.reads.forget)
+            if invocation.reads is not None and invocation.reads.has_written:
+                await tasks.on_trio(invocation.reads.after_a_failure)
             raise
         finally:
             invocation.is_open = may_end_late and not (returned and returned.done())

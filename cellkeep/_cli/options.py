@@ -1,6 +1,9 @@
 """Options that several commands share. Each has a `CELLKEEP_*` variable."""
 
+import contextlib
+import datetime
 import re
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +24,28 @@ def duration(text: str) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
+def moment(text: str) -> float:
+    """An age, or a time in ISO 8601. One with no offset could be in either of two zones."""
+    with contextlib.suppress(click.BadParameter):
+        return time.time() - duration(text)
+    try:
+        given = datetime.datetime.fromisoformat(text.strip().replace(" UTC", "Z").upper())
+    except ValueError:
+        raise click.BadParameter(
+            f"{text!r} is neither an age, such as 2h, nor a time, such as 2030-01-31T09:00Z"
+        ) from None
+    if given.tzinfo is None:
+        local = given.astimezone().isoformat()
+        raise click.BadParameter(f"{text!r} needs an offset: Z for UTC, or as in {local}")
+    return given.timestamp()
+
+
+def was_typed(name: str) -> bool:
+    """Whether the option is on the command line, and not in a variable that others share."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source is click.core.ParameterSource.COMMANDLINE
+
+
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     variable = "CELLKEEP_" + flag.partition("/")[0].removeprefix("--").upper().replace("-", "_")
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
@@ -29,6 +54,16 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
 def port(function: F) -> F:
     kind = click.IntRange(0, 65535)
     return option("--port", default=DEFAULT_PORT, type=kind, help="0 picks a free port.")(function)
+
+
+def backup_keep(function: F) -> F:
+    def longer_than_0(text: str) -> float:
+        if (seconds := duration(text)) <= 0:
+            raise click.BadParameter("it must be longer than 0s")
+        return seconds
+
+    help = "How far back a restore can go.  [default: 7d, or as the target was last told]"
+    return option("--backup-keep", type=longer_than_0, metavar="TIME", help=help)(function)
 
 
 def client_token(function: F) -> F:

@@ -5,9 +5,9 @@ import functools
 import gc
 import resource
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import click
@@ -16,15 +16,17 @@ import trio
 from cellkeep._cli import logs, options, supervisor
 from cellkeep._cli.app import App, load_app
 from cellkeep.actors.background import open_background
-from cellkeep.actors.observers.metrics import Metrics
 from cellkeep.actors.observers.telemetry import Telemetry
 from cellkeep.actors.opening import open_runtime
+from cellkeep.store_sqlite.disk import forking
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.transport.server import serving
 
-BackUp = Callable[[Metrics], Awaitable[object]]
+if TYPE_CHECKING:
+    from cellkeep.actors.backups import Schedule
 
+_STOPS = signal.SIGINT, signal.SIGTERM
 _FILE = click.Path(exists=True, dir_okay=False)
 
 
@@ -58,6 +60,7 @@ def _parse_limits(
 @options.option(
     "--backup-every", default="1m", type=options.duration, metavar="TIME", help="How often."
 )
+@options.backup_keep
 @options.option("--reload", is_flag=True, help="Restart when a Python file or .env changes.")
 @options.option("--telemetry", is_flag=True, help="Export traces over OTLP. See OTEL_* variables.")
 @options.option("--telemetry-content", is_flag=True, help="The same, with the text of messages.")
@@ -70,6 +73,7 @@ def serve(
     sync: bool,
     backup_to: str | None,
     backup_every: float,
+    backup_keep: float | None,
     reload: bool,
     telemetry: bool,
     telemetry_content: bool,
@@ -83,21 +87,22 @@ def serve(
         return
     logs.configure(log_level, log_format == "json")
     traces = Telemetry(content=telemetry_content) if telemetry or telemetry_content else None
-    back_up = _schedule_backups(data, backup_to, backup_every)
+    back_up = _schedule_backups(data, backup_to, backup_every, backup_keep)
     run_server(load_app(app), data, limit, sync, server, telemetry=traces, back_up=back_up)
 
 
-def _schedule_backups(data: Path, address: str | None, seconds: float) -> BackUp | None:
+def _schedule_backups(
+    data: Path, address: str | None, seconds: float, keep: float | None
+) -> "Schedule | None":
     if address is None:
-        source = click.get_current_context().get_parameter_source("backup_every")
-        if source is click.core.ParameterSource.COMMANDLINE:
-            raise click.UsageError("--backup-every needs --backup-to.")
+        for name in filter(options.was_typed, ("backup_every", "backup_keep")):
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --backup-to.")
         return None
     if seconds <= 0:
         raise click.UsageError("--backup-every must be longer than 0s.")
     from cellkeep.actors import backups  # Only a server that backs up pays for these imports.
 
-    return backups.schedule(Folder.at(data), address, seconds)
+    return backups.Schedule(Folder.at(data), address, seconds, keep)
 
 
 def announce(server: serving.Server, app: App) -> None:
@@ -113,9 +118,17 @@ def run_server(
     server: dict[str, Any],
     on_ready: Callable[[serving.Server, App], None] = announce,
     telemetry: Telemetry | None = None,
-    back_up: BackUp | None = None,
+    back_up: "Schedule | None" = None,
 ) -> None:
     async def main() -> None:
+        await until_a_signal()
+        if back_up is not None:
+            with trio.open_signal_receiver(*_STOPS) as signals:
+                async with open_background() as patience:
+                    patience.start_soon(_cancel_on_signal, signals, patience.cancel_scope)
+                    await back_up.finish()
+
+    async def until_a_signal() -> None:
         async with (
             app.open_deps() as deps,
             open_runtime(
@@ -129,11 +142,12 @@ def run_server(
             ) as runtime,
             open_background() as nursery,
         ):
-            with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            with trio.open_signal_receiver(*_STOPS) as signals:
                 start = functools.partial(serving.serve, runtime, authorize=app.authorize, **server)
                 on_ready(await nursery.start(start), app)
                 if back_up is not None:
-                    nursery.start_soon(back_up, runtime._metrics)
+                    runtime._metrics.backup_target = back_up.label
+                    nursery.start_soon(back_up.run)
                 await anext(signals)
                 # Subscribers stay connected through the grace period. A second signal ends it.
                 async with open_background() as grace:
@@ -144,8 +158,16 @@ def run_server(
     if supervisor.is_supervised():
         supervisor.stop_with_supervisor()
     _raise_descriptor_limit()
+    forking.in_each_child(_restore_signals)
     gc.freeze()  # What the app's imports made is here to stay too.
     trio.run(main)
+
+
+def _restore_signals() -> None:
+    """Or a pool could not end its workers."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 async def _cancel_on_signal(signals: Any, scope: trio.CancelScope) -> None:

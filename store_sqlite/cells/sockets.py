@@ -1,16 +1,10 @@
 """The methods that run when a websocket opens and closes."""
 
-import contextlib
-
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.cell_code import Socket
 from cellkeep.store_sqlite.values.errors import OverloadedError
-
-
-class _AdmittedError(Exception):
-    pass
 
 
 def connect(tx: Transaction, socket: Socket, wanted: str | None) -> None:
@@ -27,9 +21,7 @@ def connect(tx: Transaction, socket: Socket, wanted: str | None) -> None:
 
 def check(tx: Transaction, socket: Socket, wanted: str | None) -> None:
     """For a request over HTTP: raise if `connect` would, and keep nothing that it does."""
-    with contextlib.suppress(_AdmittedError), tx.savepoint():
-        connect(tx, socket, wanted)
-        raise _AdmittedError
+    tx.try_out(lambda tx: connect(tx, socket, wanted))
 
 
 def disconnect(tx: Transaction, socket: Socket) -> None:

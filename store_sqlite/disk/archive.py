@@ -6,6 +6,7 @@ waits for and never holds a log back.
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 from collections.abc import AsyncIterator
@@ -13,8 +14,8 @@ from pathlib import Path
 
 import aiosqlite
 
-from cellkeep.store_sqlite.disk import durable, index, schema
-from cellkeep.store_sqlite.disk.connections import LOAD_HEAD, uri_of
+from cellkeep.store_sqlite.disk import census, connections, durable, index, schema
+from cellkeep.store_sqlite.disk.connections import LOAD_HEAD
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, entry_from
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
@@ -23,7 +24,7 @@ from cellkeep.store_sqlite.rules.transcript import MESSAGES_BETWEEN
 from cellkeep.store_sqlite.transaction import EventReader, load_event
 from cellkeep.store_sqlite.values import states
 from cellkeep.store_sqlite.values.cursors import parse_cursor
-from cellkeep.store_sqlite.values.errors import NotFoundError
+from cellkeep.store_sqlite.values.errors import NotFoundError, StorageError
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, with_its_state
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.session_ids import check_session_id
@@ -47,7 +48,7 @@ class Archive:
             )
         rows = []
         for row in map(entry_from, found):
-            with contextlib.suppress(NotFoundError):
+            with contextlib.suppress(NotFoundError, StorageError):
                 if row.wake_at == AT_ONCE:  # It is awake, so its row is out of date.
                     async with self._session(row.id) as (_, head):
                         row = IndexEntry.of(View(head), None)
@@ -99,6 +100,8 @@ class Archive:
     async def _session(self, session_id: str) -> AsyncIterator[tuple[aiosqlite.Connection, Head]]:
         path = self._folder.session_path(check_session_id(session_id))
         if not path.exists():
+            if await asyncio.to_thread(census.is_lost, self._folder, session_id):
+                raise StorageError(census.loss_of(session_id), cause="damaged")
             raise NotFoundError(f"There is no session {session_id!r}.")
         async with _reading(path) as db:
             ((application_id, version),) = await db.execute_fetchall(schema.READ_MARKS)
@@ -112,9 +115,9 @@ class Archive:
 
 @contextlib.asynccontextmanager
 async def _reading(path: Path) -> AsyncIterator[aiosqlite.Connection]:
-    uri = uri_of(path, read_only=True)
+    connect = functools.partial(connections.connect, path, read_only=True)
     with durable.storage_errors(path):
-        async with aiosqlite.connect(uri, uri=True, isolation_level=None) as db:
+        async with aiosqlite.Connection(connect, iter_chunk_size=_PAGE) as db:
             await db.execute("BEGIN")
             yield db
 

@@ -94,6 +94,13 @@ def open_checked(folder: Path, artifact: Artifact) -> BinaryIO:
     return file
 
 
+def is_intact(path: Path) -> bool:
+    """Whether the file's bytes have the hash that names it."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == path.name
+    return False
+
+
 def is_missing(error: StorageError) -> bool:
     """Whether it is about a file that is gone, and so worth another of the `LOOKS`."""
     return isinstance(error.__cause__, FileNotFoundError)

@@ -1,17 +1,25 @@
 """Connecting to a session's file, and checking that it is one."""
 
+import contextlib
 import os
 import sqlite3
 import threading
 from pathlib import Path
 
 from cellkeep.store_sqlite.disk import durable, schema
+from cellkeep.store_sqlite.disk.guarded import GuardedConnection
 from cellkeep.store_sqlite.transaction import HEAD_COLUMNS, Environment
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.store_sqlite.values.stored import Head
 
 LOAD_HEAD = f"SELECT {', '.join(HEAD_COLUMNS)} FROM _ck_session"
-_PAGES_BEFORE_A_SPILL = 16_384
+_OLDEST_SQLITE = (3, 36)
+# Each is a statement that fails on a build without the feature.
+_FEATURES = {
+    "JSON functions": "SELECT value FROM json_each('[]')",
+    "pragmas as tables": schema.READ_MARKS,
+    "common table expressions": "WITH RECURSIVE one AS (SELECT 1) SELECT * FROM one",
+}
 # SQLite opens a file's log later than the file, by name. No deletion may come in between, or a
 # reader could take the log of a new session of that name, which its own process does not lock.
 WHILE_OPENING = threading.Lock()
@@ -30,23 +38,49 @@ def uri_of(path: Path, *, read_only: bool, frozen: bool = False) -> str:
     return f"{path.absolute().as_uri()}?mode=ro&immutable={int(frozen)}"
 
 
-def connect(path: Path, *, read_only: bool = False, frozen: bool = False) -> sqlite3.Connection:
-    uri = uri_of(path, read_only=read_only, frozen=frozen)
-    return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+def check_sqlite() -> None:
+    lacking = [] if sqlite3.threadsafety else ["support for threads"]
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        lacking += [] if hasattr(db, "serialize") else ["serialization"]
+        for feature, statement in _FEATURES.items():
+            try:
+                db.execute(statement)
+            except sqlite3.OperationalError:
+                lacking.append(feature)
+    if lacking or sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise StorageError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, which lacks"
+            f" {', '.join(lacking) or 'statements that cellkeep uses'}. Use a Python whose SQLite"
+            " is a standard build of 3.40 or later.",
+            cause="unsupported_sqlite",
+        )
 
 
-def connect_as_owner(path: Path) -> tuple[sqlite3.Connection, bool]:
-    """Also say whether a full disk made it keep the log's index in memory, for itself alone."""
-    db = connect(path)
+def connect(path: Path, *, read_only: bool = False, frozen: bool = False) -> GuardedConnection:
+    db = _connect(uri := uri_of(path, read_only=read_only, frozen=frozen))
     try:
         db.execute("PRAGMA schema_version")
-    except sqlite3.Error as error:
+        if not uri.endswith("immutable=1"):
+            db.guard(path)
+    except BaseException:
         db.close()
+        raise
+    return db
+
+
+def connect_as_owner(path: Path) -> tuple[GuardedConnection, bool]:
+    """Also say whether a full disk made it keep the log's index in memory, for itself alone."""
+    try:
+        return connect(path), False
+    except sqlite3.Error as error:
         if not durable.lacks_room_for_log_index(error):
             raise
-        (db := connect(path)).execute("PRAGMA locking_mode = EXCLUSIVE")
-        return db, True
-    return db, False
+    (db := _connect(uri_of(path, read_only=False))).execute("PRAGMA locking_mode = EXCLUSIVE")
+    return db, True
+
+
+def _connect(uri: str) -> GuardedConnection:
+    return GuardedConnection(uri, uri=True, isolation_level=None, check_same_thread=False)
 
 
 def configure(db: sqlite3.Connection, env: Environment, *, sync: bool) -> None:
@@ -66,9 +100,10 @@ def configure(db: sqlite3.Connection, env: Environment, *, sync: bool) -> None:
 
 
 def configure_for_rules(db: sqlite3.Connection, env: Environment) -> None:
-    """Our own rules leave the disk alone until COMMIT. Users' SQL may need more than memory has."""
+    """Users' SQL may sort more than memory holds."""
     db.executescript(f"""
-        PRAGMA cache_spill = {_PAGES_BEFORE_A_SPILL if env.cells else "OFF"};
+        -- Before 3.50.2, a spill followed by a savepoint's rollback can lose acknowledged writes.
+        PRAGMA cache_spill = OFF;
         PRAGMA temp_store = {"FILE" if env.cells else "MEMORY"};
         PRAGMA foreign_keys = {"ON" if env.cells else "OFF"}""")
 

@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import fcntl
+import io
 import os
 import shutil
 import sqlite3
 from pathlib import Path
 
+from cellkeep.store_sqlite.disk import forking
 from cellkeep.store_sqlite.values.errors import StorageError
 
 _NEARLY_FULL_BYTES = 64 * 1024
@@ -53,18 +55,18 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def lock_file(path: Path) -> int | None:
-    """A descriptor that holds the lock until it is closed, or `None` if another holds it."""
+def lock_file(path: Path) -> io.FileIO | None:
+    """A file that holds the lock until it is closed, or `None` if another holds it."""
     # Never unlinked: two processes could then each lock a file of this name.
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    file = forking.keep_from_children(io.FileIO(path, "a", opener=private_opener))
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        os.close(descriptor)
+        file.close()
         if isinstance(error, BlockingIOError):
             return None
         raise
-    return descriptor
+    return file
 
 
 def write_new_file(path: Path, content: bytes | bytearray, *, sync: bool = True) -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,9 @@ import attrs
 
 from cellkeep.store_sqlite.disk.durable import lock_file, make_directory, storage_errors
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
+
+# In seconds.
+COARSEST_FILE_TIME = 2
 
 
 @attrs.frozen
@@ -50,19 +55,38 @@ class Folder:
         # It is cleared at each start, so it has a name that nobody else would use.
         return self.root / ".cellkeep-staging"
 
-    def session_path(self, session_id: str) -> Path:
+    @staticmethod
+    def session_name(session_id: str) -> str:
         """A readable slug, and a hash that tells ids apart on any file system."""
         digest = hashlib.sha256(session_id.encode()).hexdigest()
         slug = re.sub("[^a-z0-9]+", "-", session_id.lower()).strip("-")[:40] or "session"
-        return self.root / "sessions" / digest[0] / f"{slug}-{digest[:32]}.sqlite"
+        return f"{slug}-{digest[:32]}.sqlite"
+
+    def session_path(self, session_id: str) -> Path:
+        name = self.session_name(session_id)
+        return self.root.joinpath("sessions", name.rpartition("-")[2][0], name)
+
+    def session_names(self) -> dict[str, Path]:
+        """Each session file's name, and its folder. Far quicker than `session_paths`."""
+        parts = self.root.glob("sessions/?/")
+        return {name: p for p in parts for name in os.listdir(p) if name.endswith(".sqlite")}
 
     def session_paths(self) -> Iterator[Path]:
         return self.root.glob("sessions/*/*.sqlite")
 
-    def count_sessions(self) -> int:
-        """Far quicker than counting `session_paths`."""
-        names = (name for part in self.root.glob("sessions/?/") for name in os.listdir(part))
-        return sum(name.endswith(".sqlite") for name in names)
+    def signs_of_change(self) -> object:
+        """Something that differs once a session has woken to write, or a file has come or gone.
+
+        `None` if that happened too lately for the file system's clock to tell it from a next time.
+        """
+        paths = [*self.root.glob("index.sqlite"), *self.root.glob("index.sqlite-wal")]
+        found = [path.stat() for path in (*paths, *self.root.glob("sessions/?/"))]
+        is_settled = all(time.time() - each.st_mtime > COARSEST_FILE_TIME for each in found)
+        return (
+            [(each.st_ino, each.st_size, each.st_mtime_ns) for each in found]
+            if is_settled
+            else None
+        )
 
     @property
     def exists(self) -> bool:
@@ -83,24 +107,21 @@ class Folder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Take the folder, creating it if need be."""
-        descriptor = self._lock()
-        try:
+        with self._lock():
             yield
-        finally:
-            os.close(descriptor)
 
-    def _lock(self) -> int:
+    def _lock(self) -> io.FileIO:
         with storage_errors(f"the data folder {self.root}"):
             if self.backup_seal.exists():
                 # Serving it would reuse epochs that clients have seen go further.
                 raise InvalidRequestError(f"{self.root} is a backup. Use `cellkeep restore`.")
             make_directory(self.root)
-            if (descriptor := lock_file(self.root / "lock")) is None:
+            if (file := lock_file(self.root / "lock")) is None:
                 raise StorageError(
                     f"The data folder {self.root} is in use by another cellkeep."
                     " Stop that one, or choose another folder.",
                     cause="folder_in_use",
                 )
-            os.ftruncate(descriptor, 0)
+            file.truncate(0)
         shutil.rmtree(self.staging, ignore_errors=True)
-        return descriptor
+        return file

@@ -4,13 +4,12 @@ The index cannot commit together with a session, so it errs towards waking: a se
 before its first write of each wake, and the mark is cleared when it sleeps.
 
 A mark is a `wake_at` of `AT_ONCE` while the session is being made or deleted, and so may lack a
-file. Otherwise it is `_MARK_WITH_FILE`, and a missing file was lost. A backup relies on this.
+file. Otherwise it is `_MARK_WITH_FILE`, and a missing file was lost.
 """
 
 import contextlib
 import json
 import logging
-import secrets
 import sqlite3
 import threading
 from typing import Any
@@ -23,6 +22,7 @@ from cellkeep.store_sqlite.disk.connections import (
     connect_as_owner,
 )
 from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.disk.guarded import GuardedConnection
 from cellkeep.store_sqlite.disk.index_entries import (
     Filters,
     IndexEntry,
@@ -77,6 +77,7 @@ class _Write:
     wake_at: float | None
     is_new: bool = False
     keeps_row: bool = False
+    needs_a_sync: bool = True
     done: bool = False
     error: StorageError | None = None
 
@@ -89,7 +90,7 @@ class Index:
         self._sync = sync
         self._lock = threading.Lock()
         self._waiting: list[_Write] = []
-        self._db: sqlite3.Connection
+        self._db: GuardedConnection
         # The log still has the rows of a session that was deleted.
         self._has_residue = False
 
@@ -121,8 +122,15 @@ class Index:
         self._db.execute("PRAGMA secure_delete = ON")
         if self._folder.replicated_mark.exists():
             self._db.execute("PRAGMA wal_autocheckpoint = 0")
-        self._db.execute(f"PRAGMA synchronous = {'FULL' if self._sync else 'NORMAL'}")
+        self._set_syncing(self._sync)
         self._db.execute(f"PRAGMA fullfsync = {int(self._sync)}")
+        if not self._is_exclusive:  # A new file has had no log until now.
+            self._db.execute("PRAGMA schema_version")
+            self._db.guard(path)
+
+    def _set_syncing(self, is_on: bool) -> None:
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if is_on else 'NORMAL'}")
+        self._is_syncing = is_on
 
     def _waking(self) -> list[tuple[str, float]]:
         return self._db.execute(
@@ -146,8 +154,6 @@ class Index:
                 if error.retryable:
                     raise
                 _log.error("Left out of the index: %s", error)
-        # By this stamp, a backup tells a session that was deleted from one whose file was lost.
-        self._db.execute(f"PRAGMA application_id = {secrets.randbits(31)}")
         # The version goes in last, so a scan that was cut short starts again.
         self._db.execute(f"PRAGMA user_version = {_VERSION}")
         self._db.execute("COMMIT")
@@ -163,6 +169,10 @@ class Index:
         """Change only that, if the session is listed. `AT_ONCE` here lets it lack a file."""
         self._submit(_Write(session_id, None, wake_at, keeps_row=True))
 
+    def note_file(self, session_id: str) -> None:
+        """A new session has its file. This is not synced, since the next commit will be."""
+        self._submit(_Write(session_id, None, _MARK_WITH_FILE, keeps_row=True, needs_a_sync=False))
+
     def _submit(self, write: _Write) -> None:
         self._waiting.append(write)
         with self._lock:
@@ -176,6 +186,8 @@ class Index:
         del self._waiting[: len(writes)]
         failure = None
         try:
+            if (sync := self._sync and any(w.needs_a_sync for w in writes)) != self._is_syncing:
+                self._set_syncing(sync)
             self._db.execute("BEGIN IMMEDIATE")
             for write in writes:
                 self._write(write)

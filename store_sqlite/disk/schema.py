@@ -108,6 +108,7 @@ CREATE TABLE _ck_deliveries (
     id TEXT NOT NULL UNIQUE, due REAL, holds TEXT, body TEXT NOT NULL, payload TEXT);
 CREATE TABLE _ck_kept_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL) WITHOUT ROWID;
 ALTER TABLE _ck_session ADD failed_turns INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE _ck_session ADD exchanges INTEGER NOT NULL DEFAULT 0;
 CREATE TABLE _ck_failed_turns (
     run_id TEXT NOT NULL, input_before INTEGER NOT NULL, message_count INTEGER NOT NULL,
     body TEXT NOT NULL);
@@ -175,10 +176,11 @@ def disguise(version: int) -> list[str]:
         "PRAGMA temp_store = MEMORY",
         "CREATE TEMP VIEW _ck_deliveries AS SELECT NULL AS due, NULL AS holds WHERE 0",
     ]
+    since_3 = "0 AS failed_turns, 0 AS exchanges"
     if version == 2:
-        session = "SELECT *, 0 AS failed_turns FROM main._ck_session"
+        session = f"SELECT *, {since_3} FROM main._ck_session"
         return [*since_2, f"CREATE TEMP VIEW _ck_session AS {session}"]
-    added = {"session": ", NULL AS cell, 0 AS last_letter, '{}' AS labels, 0 AS failed_turns"}
+    added = {"session": f", NULL AS cell, 0 AS last_letter, '{{}}' AS labels, {since_3}"}
     without_rowid = re.findall(r"CREATE TABLE (\w+)[^;]*WITHOUT ROWID", _FORMAT_1)
     return [
         *since_2,

@@ -1,6 +1,7 @@
 """One session's file, and the batch of requests that shares a transaction on it."""
 
 import contextlib
+import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -300,6 +301,8 @@ class SessionFile:
                 retryable=reason.retryable,
                 outcome_unknown=True,
             ) from error
+        if not os.path.exists(self._path):  # It was removed while it was open.
+            raise StorageError(f"{self._name} is gone. Restore it, or delete it.", cause="damaged")
         self.view = batch.view
         if self._db is None and batch.view.head.status == "active":
             # The run's next batch need then not go to a thread. If this fails, it says why.

@@ -1,9 +1,8 @@
-"""Incremental backups: a copy of a data folder that is brought up to date in rounds.
+"""Incremental backups: a history of a data folder, which grows in rounds.
 
-A *target* is where the backup is kept. It holds *copies* of sessions and artifacts, each named by
-the hash of its bytes and never changed, and a *catalog* that says which copies make up the backup.
+A *target* is where the backup is kept. It holds *objects*, each named by the hash of its bytes, and
+a small file for each *round*, which names the objects that made up the folder at that moment.
 
-A round adds the copies of the sessions that changed, then adds one file to the catalog, and only
-then removes the copies that are no longer needed. So wherever a round stops, the catalog describes
-a whole backup.
+A round adds its new objects, and then its own file. Nothing is ever changed, so wherever a round
+stops, every earlier one is whole. Old rounds are thinned, and then the objects that only they need.
 """

@@ -1,161 +1,149 @@
-"""The catalog: which copies make up a backup.
+"""What each round holds.
 
-It is a series of numbered files. A *full* one lists every session, and each later one lists only
-what changed. So a round writes in proportion to its changes.
+A round's file names *pages*, which are objects that each list some of the sessions. So a round
+stands by itself, and still writes only the pages that have changed. The file is stored twice, since
+nothing else would show that the newest round was missing.
 """
 
-import gzip
+import hashlib
 import re
 import secrets
-import shutil
-import time
-import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import attrs
 import msgspec
 
-from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental import objects
+from cellkeep.store_sqlite.incremental.objects import Uploader
 from cellkeep.store_sqlite.incremental.targets import Target
+from cellkeep.store_sqlite.maintenance.moment import Stamp
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
-FORMAT = 1
-COPY_NAME = re.compile(r"(copies/[0-9a-f]/[a-z0-9-]+-[0-9a-f]{32})\.[^/]*")
-_PAGE_NAME = re.compile(r"catalog/[0-9]{10}-[0-9a-f]{16}\.json\.gz")
-_PAGES_BETWEEN_FULL_ONES = 100
+FORMAT = 2
+DIRECTORY = "rounds"
+_NAME = re.compile(rf"({DIRECTORY}/[0-9]{{10}}-([0-9]+)-[0-9a-f]{{16}})\.[ab]")
+_SESSIONS_IN_FEW_PAGES = 500
 
 Hash = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+Key = Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{32}|copies/[0-9a-f]/[a-z0-9.-]+)\Z")]
+IdsFile = Annotated[str, msgspec.Meta(pattern=r"^sessions/[0-9a-f]/deleted-[0-9a-f]{2}\Z")]
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """One session's copy. Without `updated_at` it lacks an artifact, and is made again."""
+    """One session's copy: the keys of its file, and of each artifact."""
 
     updated_at: float | None
-    database: Hash
-    artifacts: tuple[Hash, ...]
+    exchanges: int
+    database: tuple[Key, ...]
+    artifacts: tuple[tuple[Hash, tuple[Key, ...]], ...] = ()
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.updated_at, self.exchanges)
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.database, *(key for _, keys in self.artifacts for key in keys)]
 
 
-class Page(msgspec.Struct, frozen=True):
-    """One file of the catalog. In `sessions`, `None` stands for a deletion."""
+class Contents(msgspec.Struct):
+    """A round's own file. `keep` is in seconds, and `deleted_ids` gives a size and keys."""
 
+    format: int = FORMAT
+    keep: float | None = None
+    pages: list[Key] = []
+    deleted_ids: dict[IdsFile, tuple[int, tuple[Key, ...]]] = {}
+    problems: list[str] = []
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.pages, *(key for _, keys in self.deleted_ids.values() for key in keys)]
+
+
+class _AnyFormat(msgspec.Struct):
     format: int
-    # The page before it, unless this one is full.
-    follows: str | None
-    # The data folder that wrote it.
-    writer: str
-    # The stamp of the last index that agreed with the backup on which sessions exist.
-    index: int
+
+
+@attrs.frozen
+class Listed:
+    """A round as a listing shows it. Its name is partly random, so no two writers share one."""
+
+    name: str
     taken_at: float
-    sessions: dict[str, Entry | None]
-    problems: list[str]
+    files: tuple[str, ...]
 
-
-class _AnyPage(msgspec.Struct):
-    format: int
-
-
-def prefix_of(session_id: str) -> str:
-    """How the names of all a session's copies begin."""
-    path = Folder(Path()).session_path(session_id)
-    return f"copies/{path.parent.name}/{path.stem}"
-
-
-def prefix_in(name: str) -> str:
-    return name.partition(".")[0]
-
-
-def database_name(session_id: str, hash: str) -> str:
-    return f"{prefix_of(session_id)}.{hash}.sqlite.gz"
-
-
-def artifact_name(session_id: str, hash: str) -> str:
-    return f"{prefix_of(session_id)}.{hash}"
-
-
-def names_in(session_id: str, entry: Entry | None) -> Iterator[str]:
-    if entry is not None:
-        yield database_name(session_id, entry.database)
-        yield from (artifact_name(session_id, hash) for hash in entry.artifacts)
+    @classmethod
+    def after(cls, earlier: Sequence["Listed"], taken_at: float) -> "Listed":
+        number = int(Path(earlier[-1].name).name[:10]) + 1 if earlier else 1
+        name = f"{DIRECTORY}/{number:010}-{int(taken_at * 1000)}-{secrets.token_hex(8)}"
+        return cls(name, int(taken_at * 1000) / 1000, (f"{name}.a", f"{name}.b"))
 
 
 @attrs.define
-class Catalog:
-    """What the pages add up to. With no page `in_force`, it is empty or its pages are damaged."""
+class Round:
+    """`is_whole` unless its own file or one of its pages is missing or damaged."""
 
-    # All the pages at the target, oldest first, and those that were applied.
-    listed: list[str] = attrs.Factory(list)
-    in_force: list[str] = attrs.Factory(list)
+    contents: Contents = attrs.Factory(Contents)
     sessions: dict[str, Entry] = attrs.Factory(dict)
-    # The newest page that can be read.
-    newest: Page | None = None
+    is_whole: bool = True
 
-    @property
-    def problems(self) -> list[str]:
-        return self.newest.problems if self.newest else []
-
-    @property
-    def needs_a_full_page(self) -> bool:
-        return not 0 < len(self.in_force) < _PAGES_BETWEEN_FULL_ONES
-
-    def new_name(self) -> str:
-        """It is partly random, so that two writers see each other and overwrite nothing."""
-        number = _number(self.listed[-1]) + 1 if self.listed else 1
-        return f"catalog/{number:010}-{secrets.token_hex(8)}.json.gz"
-
-    def add(self, name: str, page: Page) -> None:
-        if page.follows is None:
-            self.in_force, self.sessions = [], {}
-        self.in_force.append(name)
-        self.newest = msgspec.structs.replace(page, sessions={})
-        for session_id, entry in page.sessions.items():
-            if entry is None:
-                self.sessions.pop(session_id, None)
-            else:
-                self.sessions[session_id] = entry
+    def keys(self) -> Iterator[str]:
+        yield from self.contents.keys
+        yield from (key for entry in self.sessions.values() for key in entry.keys)
 
 
-def in_utc(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
+def list_rounds(target: Target) -> list[Listed]:
+    """Oldest first."""
+    found: dict[tuple[str, int], list[str]] = {}
+    for name in filter(None, map(_NAME.fullmatch, sorted(target.names(DIRECTORY)))):
+        found.setdefault((name[1], int(name[2])), []).append(name[0])
+    return [Listed(name, time / 1000, tuple(files)) for (name, time), files in found.items()]
 
 
-def encode(page: Page) -> bytes:
-    return gzip.compress(msgspec.json.encode(page), compresslevel=6, mtime=0)
+def read_contents(target: Target, rounds: Iterable[Listed], scratch: Path) -> list[list[Contents]]:
+    """For each round, those of its two files that can be read."""
+    with objects.downloaded(
+        target, (file for each in rounds for file in each.files), scratch
+    ) as got:
+        return [
+            [found for file in each.files if (found := _decode(target, got.unpacked(file)))]
+            for each in rounds
+        ]
 
 
-def list_pages(target: Target) -> list[str]:
-    return sorted(filter(_PAGE_NAME.fullmatch, target.names("catalog")))
+def read_pages(
+    target: Target, keys: Iterable[str], scratch: Path
+) -> Iterator[dict[str, Entry] | None]:
+    with objects.downloaded(target, map(objects.name_of, keys), scratch) as got:
+        for content in map(got.read, keys):
+            yield None if content is None else msgspec.json.decode(content, type=dict[str, Entry])
 
 
-def read(target: Target, listed: list[str], scratch: Path) -> Catalog:
+def read(target: Target, listed: Listed, scratch: Path) -> Round:
+    if not (readable := read_contents(target, [listed], scratch)[0]):
+        return Round(is_whole=False)
+    found = Round(readable[0])
+    for page in read_pages(target, found.contents.pages, scratch):
+        found.sessions |= page or {}
+        found.is_whole &= page is not None
+    return found
+
+
+def add_pages(sessions: dict[str, Entry], uploader: Uploader, held: Container[str]) -> list[str]:
+    digits = 1 if len(sessions) <= _SESSIONS_IN_FEW_PAGES else 2
+    pages: dict[str, dict[str, Entry]] = {}
+    for id, entry in sessions.items():
+        pages.setdefault(hashlib.sha256(id.encode()).hexdigest()[:digits], {})[id] = entry
+    encode = msgspec.json.Encoder(order="deterministic").encode
+    return sorted(uploader.add(encode(page), held) for page in pages.values())
+
+
+def _decode(target: Target, content: bytes | None) -> Contents | None:
     try:
-        target.download(listed, scratch)
-        pages = {name: page for name in listed if (page := _decode(target, scratch / name))}
-    finally:
-        shutil.rmtree(scratch / "catalog", ignore_errors=True)
-    catalog = Catalog(listed, newest=pages[max(pages)] if pages else None)
-    chain, wanted = [], max(listed, default=None)
-    while wanted in pages:
-        chain.append((wanted, page := pages.pop(wanted)))
-        wanted = page.follows
-    if wanted is None:
-        for name, page in reversed(chain):
-            catalog.add(name, page)
-    elif (now_listed := list_pages(target)) != listed:
-        return read(target, now_listed, scratch)  # A round has just replaced them by a full page.
-    return catalog
-
-
-def _decode(target: Target, path: Path) -> Page | None:
-    try:
-        content = gzip.decompress(path.read_bytes())
-        if msgspec.json.decode(content, type=_AnyPage).format > FORMAT:
+        if msgspec.json.decode(content or b"", type=_AnyFormat).format > FORMAT:
             raise InvalidRequestError(f"A newer cellkeep wrote {target.label}. Upgrade this one.")
-        return msgspec.json.decode(content, type=Page)
-    except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
+        return msgspec.json.decode(content or b"", type=Contents)
+    except msgspec.DecodeError:
         return None
-
-
-def _number(name: str) -> int:
-    return int(Path(name).name.partition("-")[0])

@@ -1,35 +1,42 @@
-"""Bringing sessions back from an incremental backup, while its server may still be adding to it."""
+"""Bringing sessions back from a round of a backup, while its server may still be adding to it."""
 
-import shutil
+import io
 from pathlib import Path
 
 import attrs
 
-from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk import blobs, deleted_ids, durable
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.incremental import catalog, changes, ownership, packing, salvage
-from cellkeep.store_sqlite.incremental.catalog import Catalog
+from cellkeep.store_sqlite.incremental import objects, ownership
+from cellkeep.store_sqlite.incremental.catalog import Entry
+from cellkeep.store_sqlite.incremental.history import History, in_utc
+from cellkeep.store_sqlite.incremental.objects import Downloaded
 from cellkeep.store_sqlite.incremental.targets import Target, check_is_apart
 from cellkeep.store_sqlite.maintenance import adoption, backups
 from cellkeep.store_sqlite.maintenance.copies import Progress, renew
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
 
 _BATCH_SESSIONS = 500
-_MOST_TRIES = 5
+_TRY_ANOTHER = "An earlier round may have it: see `cellkeep backup --list`."
 
 
 @attrs.frozen
 class Restored(backups.Copied):
-    """`taken_at` is when the last round that changed the backup began."""
+    """`taken_at` is the moment of the round that was used."""
 
     taken_at: float
 
 
-def restore_all(target: Target, folder: Folder, progress: Progress) -> Restored:
+def restore_all(
+    target: Target, folder: Folder, progress: Progress, at: float | None = None
+) -> Restored:
     check_is_apart(target, folder)
     with backups.filling(folder) as staged:
-        source = _Source(target, staged.root / "downloads")
-        first, ids, count, problems = source.catalog, sorted(source.catalog.sessions), 0, []
+        source = _Source(target, staged.root / "downloads", at)
+        ids, count = sorted(source.round.sessions), 0
+        problems = [f"The round reported this: {each}" for each in source.round.contents.problems]
+        if not source.round.is_whole:
+            problems.append(f"The round's list of sessions is missing or damaged. {_TRY_ANOTHER}")
         for start in range(0, len(ids), _BATCH_SESSIONS):
             problems += source.fetch(batch := ids[start : start + _BATCH_SESSIONS], staged)
             for path in filter(Path.exists, map(staged.session_path, batch)):
@@ -43,75 +50,85 @@ def restore_all(target: Target, folder: Folder, progress: Progress) -> Restored:
                     durable.remove_database(path)
                 durable.sync_path(path.parent)
             progress(start + len(batch), len(ids))
-    # With problems, its first round would delete the copies that it failed to get.
-    if first.in_force and not problems:
-        with durable.storage_errors(folder.root):
-            ownership.inherit(folder, first, changes.stamp_of_index(folder))
-    earlier = [f"The backup's last round reported this: {problem}" for problem in first.problems]
-    return _outcome(count, [*earlier, *problems], first)
-
-
-def _outcome(count: int, problems: list[str], used: Catalog) -> Restored:
-    if used.newest and used.in_force:
-        return Restored(count, problems, used.newest.taken_at)
-    warning = (
-        "The backup's catalog is missing or damaged, so the newest copy of each session was used."
-        " If the first backup never finished, some sessions are missing."
-    )
-    newest = max(entry.updated_at or 0 for entry in used.sessions.values())
-    return Restored(count, [warning, *problems], newest)
+        problems += source.fetch_deleted_ids(staged)
+        ownership.inherit(staged, source.history)
+    return Restored(count, problems, source.taken_at)
 
 
 def restore_one(
-    target: Target, folder: Folder, session_id: str, progress: Progress, *, replace: bool
+    target: Target,
+    folder: Folder,
+    session_id: str,
+    progress: Progress,
+    at: float | None = None,
+    *,
+    replace: bool,
 ) -> Restored:
     check_is_apart(target, folder)
     with adoption.staging(folder) as staged:
-        source = _Source(target, staged.root / "downloads")
-        ids, problems = adoption.fetch_family(source.fetch, session_id, staged, target.label)
+        source = _Source(target, staged.root / "downloads", at)
+        place = f"{target.label} as of {in_utc(source.taken_at)}"
+        ids, problems = adoption.fetch_family(source.fetch, session_id, staged, place)
         problems += adoption.adopt(staged, ids, folder, progress, replace=replace)
-    return _outcome(len(ids), problems, source.catalog)
+    return Restored(len(ids), problems, source.taken_at)
+
+
+def history_of(target: Target, scratch: Path) -> History:
+    if not (history := History(target, scratch)).rounds:
+        raise InvalidRequestError(
+            f"{target.label} is not a finished cellkeep backup. Check the address, and the password"
+            " if it is encrypted."
+        )
+    return history
 
 
 class _Source:
-    def __init__(self, target: Target, scratch: Path) -> None:
+    def __init__(self, target: Target, scratch: Path, at: float | None) -> None:
         self._target, self._scratch = target, scratch
-        self.catalog = self._read()
-
-    def _read(self) -> Catalog:
-        found = catalog.read(self._target, catalog.list_pages(self._target), self._scratch)
-        copies = set(self._target.names("copies"))
-        # The same shows if a round has ended since the catalog was read.
-        if salvage.has_lost_a_page(found, copies) and self._is_current(found):
-            found.in_force = []
-        if not found.in_force:
-            found.sessions = salvage.sessions_among(copies, self._target, self._scratch)
-            if not found.sessions:
-                raise InvalidRequestError(
-                    f"{self._target.label} is not a finished cellkeep backup. Check the address,"
-                    " and the password if it is encrypted."
-                )
-        return found
-
-    def _is_current(self, known: Catalog) -> bool:
-        return catalog.list_pages(self._target) == known.listed
+        self.history = history = history_of(target, scratch)
+        if (listed := history.rounds[-1] if at is None else history.at(at)) is None:
+            first = in_utc(history.rounds[0].taken_at)
+            raise InvalidRequestError(f"The oldest round of {target.label} is from {first}.")
+        self.taken_at, self.round = listed.taken_at, history.read(listed)
 
     def fetch(self, ids: list[str], into: Folder) -> list[str]:
-        problems = self._try_to_fetch(ids, into)
-        for _ in range(_MOST_TRIES):
-            if not problems or self._is_current(self.catalog):
-                break
-            self.catalog = self._read()  # A newer round has replaced those copies.
-            for path in map(into.session_path, problems):
-                durable.remove_database(path)
-                blobs.sweep(blobs.folder_for(path), set())
-            problems = self._try_to_fetch(list(problems), into)
-        return [problem for found in problems.values() for problem in found]
+        entries = {id: entry for id in ids if (entry := self.round.sessions.get(id))}
+        names = [objects.name_of(key) for entry in entries.values() for key in entry.keys]
+        with objects.downloaded(self._target, names, self._scratch) as got:
+            lacking = [what for id, e in entries.items() for what in _unpack(got, id, e, into)]
+        if not self.round.is_whole:
+            lacking += [f"The entry for {id!r}" for id in ids if id not in entries]
+        return [f"{what} is missing or damaged. {_TRY_ANOTHER}" for what in lacking]
 
-    def _try_to_fetch(self, ids: list[str], into: Folder) -> dict[str, list[str]]:
-        entries = {id: entry for id in ids if (entry := self.catalog.sessions.get(id))}
-        names = [name for id, entry in entries.items() for name in catalog.names_in(id, entry)]
-        self._target.download(names, self._scratch)
-        found = {id: packing.unpack(self._scratch, id, each, into) for id, each in entries.items()}
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        return {id: problems for id, problems in found.items() if problems}
+    def fetch_deleted_ids(self, into: Folder) -> list[str]:
+        files, problems = self.round.contents.deleted_ids, []
+        names = [objects.name_of(key) for _, keys in files.values() for key in keys]
+        with objects.downloaded(self._target, names, self._scratch) as got:
+            for name, (_, keys) in files.items():
+                if not got.write(keys, content := io.BytesIO()):
+                    problems.append(f"The copy of {name} is missing or damaged.")
+                deleted_ids.add_lines(into.root / name, content.getvalue())
+        return problems
+
+
+def _unpack(got: Downloaded, id: str, entry: Entry, into: Folder) -> list[str]:
+    """Say what could not be written."""
+    if not _write(got, entry.database, path := into.session_path(id)):
+        return [f"The copy of {id!r}"]
+    return [
+        f"The copy of artifact {hash} of {id!r}"
+        for hash, keys in entry.artifacts
+        if not _write(got, keys, blobs.folder_for(path) / hash)
+    ]
+
+
+def _write(got: Downloaded, keys: tuple[str, ...], path: Path) -> bool:
+    durable.make_directory(path.parent)
+    with open(path, "wb", opener=durable.private_opener) as file:
+        is_whole = got.write(keys, file)
+    if not is_whole:
+        path.unlink()
+        return False
+    durable.sync_path(path)
+    durable.sync_path(path.parent)
+    return True

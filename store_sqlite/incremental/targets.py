@@ -20,12 +20,15 @@ _RCLONE_SETTINGS = {
     "RCLONE_LOW_LEVEL_RETRIES": "3",
     "RCLONE_CONTIMEOUT": "15s",
     "RCLONE_TIMEOUT": "30s",
+    # Otherwise it tries to create the bucket, which a key for objects alone may not do.
+    "RCLONE_S3_NO_CHECK_BUCKET": "true",
     # Little memory matters more than speed.
     "RCLONE_BUFFER_SIZE": "0",
     "RCLONE_S3_UPLOAD_CONCURRENCY": "1",
     "GOGC": "50",
 }
 _DIRECTORY_NOT_FOUND = 3
+_FULL = "no space|quota|storage.?full|insufficient storage"
 _LOG_PREFIX = re.compile(r"^[0-9/]+ [0-9:.]+ [A-Z]+ ?: ")
 
 
@@ -199,6 +202,7 @@ class RcloneTarget:
             reason = f"it was ended by signal {-code}"
         for _, value in re.findall(r"(\w*(?:key|pass|secret|token)\w*)=([^,]+)", self._settings):
             reason = reason.replace(value.strip("'\""), "...")
+        cause = "disk_full" if re.search(_FULL, log, re.IGNORECASE) else "backup_target"
         raise StorageError(
-            f"rclone could not use {self.label}: {reason}", cause="backup_target", retryable=True
+            f"rclone could not use {self.label}: {reason}", cause=cause, retryable=True
         )

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import shutil
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import attrs
@@ -13,6 +14,7 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.maintenance import adoption
 from cellkeep.store_sqlite.maintenance.copies import Progress, copy_session, renew
+from cellkeep.store_sqlite.maintenance.moment import Copier, Stamp
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
 
@@ -23,6 +25,31 @@ class Copied:
     problems: list[str]
 
 
+@attrs.frozen
+class _IntoAFolder:
+    source: Folder
+    target: Folder
+
+    def keep(self, id: str, file: Path, stamp: Stamp, hashes: set[str]) -> set[str]:
+        path, lacking = self.target.session_path(id), set()
+        theirs, ours = blobs.folder_for(self.source.session_path(id)), blobs.folder_for(path)
+        for hash in hashes:
+            try:
+                if not (ours / hash).exists():
+                    blobs.copy(theirs / hash, ours / hash)
+            except FileNotFoundError:
+                lacking.add(hash)
+        blobs.sweep(ours, hashes)
+        durable.make_directory(path.parent)
+        durable.sync_path(file)
+        durable.sync_path(file.rename(path).parent)
+        return lacking | {hash for hash in hashes - lacking if not blobs.is_intact(ours / hash)}
+
+    def drop(self, id: str) -> None:
+        durable.remove_database(path := self.target.session_path(id))
+        blobs.sweep(blobs.folder_for(path), set())
+
+
 def back_up(folder: Folder, target: Folder, progress: Progress) -> Copied:
     """A damaged session is reported, and the rest are still copied."""
     folder.require()
@@ -30,7 +57,12 @@ def back_up(folder: Folder, target: Folder, progress: Progress) -> Copied:
         if target.root.exists() and any(target.root.iterdir()):
             raise InvalidRequestError(f"{target.root} is not empty. Back up into a new folder.")
         durable.make_directory(target.root / "sessions")
-        copied = _copy_all(folder, target, progress, lambda path: None)
+        with tempfile.TemporaryDirectory(dir=target.root) as scratch:
+            problems = Copier(
+                folder, {}, _IntoAFolder(folder, target), Path(scratch), progress
+            ).run()
+        deleted_ids.merge(folder, target)
+        copied = Copied(len(target.session_names()), problems)
         durable.write_new_file(target.backup_seal, codec.encode(copied))
     return copied
 
@@ -67,7 +99,7 @@ def _read_seal(backup: Folder) -> Copied:
 def revive(source: Folder, target: Folder, progress: Progress) -> Copied:
     """Fill an empty data folder from copies of session files, each with a new epoch."""
     with filling(target) as staged:
-        return _copy_all(source, staged, progress, renew)
+        return _copy_all(source, staged, progress)
 
 
 @contextlib.contextmanager
@@ -87,15 +119,13 @@ def filling(target: Folder) -> Iterator[Folder]:
             index.rebuild()
 
 
-def _copy_all(
-    source: Folder, target: Folder, progress: Progress, finish: Callable[[Path], object]
-) -> Copied:
+def _copy_all(source: Folder, target: Folder, progress: Progress) -> Copied:
     paths, count, problems = sorted(source.session_paths()), 0, []
     for done, path in enumerate(paths, 1):
         copy = target.root / path.relative_to(source.root)
         try:
             problems += copy_session(path, copy)
-            finish(copy)
+            renew(copy)
             count += 1
         except StorageError as error:
             if path.exists() and error.cause != "deleted":

@@ -10,6 +10,7 @@ from pathlib import Path
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.connections import WHILE_OPENING, begin_reading, connect
+from cellkeep.store_sqlite.disk.folder import COARSEST_FILE_TIME
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from cellkeep.store_sqlite.rules import letters
 from cellkeep.store_sqlite.transaction import Environment, Transaction
@@ -19,7 +20,6 @@ from cellkeep.store_sqlite.values.stored import Head
 
 Progress = Callable[[int, int], None]
 
-_COARSEST_FILE_TIME_SECONDS = 2
 _ENVIRONMENT = Environment(Limits(), (), frozenset(), lambda: secrets.token_hex(8))
 
 
@@ -33,37 +33,38 @@ def reading(path: Path, *, frozen: bool = False) -> Iterator[Transaction]:
         yield Transaction(db, _ENVIRONMENT, time.time(), head, None)
 
 
-def copy_database(source: Path, target: Path) -> None:
+def copy_database(source: Path, target: Path) -> Head:
     """Copy a session's file as of one commit. The copy is not synced."""
     # An ordinary reader leaves 32 KiB of helper files beside a sleeping session.
     if (before := _version_at_rest(source)) is not None:
-        with contextlib.suppress(StorageError):
-            _copy_pages(source, target, frozen=True)
+        with contextlib.suppress(StorageError), reading(source, frozen=True) as tx:
+            copy_pages(tx, target)
             if _version_at_rest(source) == before:
-                return
-    _copy_pages(source, target, frozen=False)
+                return tx.head
+    with reading(source) as tx:
+        copy_pages(tx, target)
+        return tx.head
 
 
 def _version_at_rest(path: Path) -> tuple[int, int, int] | None:
     """Something that any write would change, if nobody has the file open."""
     with contextlib.suppress(FileNotFoundError):
         found = path.stat()
-        is_settled = time.time() - found.st_mtime > _COARSEST_FILE_TIME_SECONDS
+        is_settled = time.time() - found.st_mtime > COARSEST_FILE_TIME
         if is_settled and not Path(f"{path}-wal").exists() and path.stat() == found:
             return found.st_ino, found.st_size, found.st_mtime_ns
     return None
 
 
-def _copy_pages(source: Path, target: Path, *, frozen: bool) -> None:
-    with reading(source, frozen=frozen) as tx:
-        durable.remove_database(target)
-        target.touch(mode=0o600)
-        with contextlib.closing(sqlite3.connect(target)) as copy:
-            copy.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF")
-            tx.db.backup(copy)
+def copy_pages(tx: Transaction, target: Path) -> None:
+    durable.remove_database(target)
+    target.touch(mode=0o600)
+    with contextlib.closing(sqlite3.connect(target)) as copy:
+        copy.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF")
+        tx.db.backup(copy)
 
 
-def copy_with_artifacts(source: Path, target: Path, take: Callable[[Path], object]) -> set[str]:
+def _copy_with_artifacts(source: Path, target: Path, take: Callable[[Path], object]) -> set[str]:
     """`copy_database`, and `take` each artifact's file. Give the hashes that were taken.
 
     If a file is gone, the session may have dropped it, so the database is copied again.
@@ -88,7 +89,7 @@ def copy_session(source: Path, target: Path) -> list[str]:
     with durable.storage_errors(source), contextlib.ExitStack() as cleanup:
         durable.make_directory(target.parent)
         cleanup.callback(durable.remove_database, staged)
-        taken = copy_with_artifacts(
+        taken = _copy_with_artifacts(
             source, staged, lambda file: blobs.copy(file, folder / file.name)
         )
         with reading(staged, frozen=True) as tx:

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk import blobs, census, durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import adoption, verification
 from cellkeep.store_sqlite.maintenance.copies import Progress, reading
@@ -65,6 +65,8 @@ def import_session(folder: Folder, file: Path, progress: Progress) -> list[str]:
 def _existing(folder: Folder, session_id: str) -> Path:
     folder.require()
     if not (path := folder.session_path(check_session_id(session_id))).exists():
+        if census.is_lost(folder, session_id):
+            raise StorageError(census.loss_of(session_id), cause="damaged")
         raise NotFoundError(f"There is no session {session_id!r} in {folder.root}.")
     return path
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.disk import blobs, durable, index
+from cellkeep.store_sqlite.disk import blobs, census, durable, index
 from cellkeep.store_sqlite.disk.connections import EmptiedError, connect
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import IndexEntry, scan
@@ -150,13 +150,9 @@ def _check_index(folder: Folder, paths: list[Path]) -> list[str]:
                 return [f"The index is damaged. {_REBUILD}"]
             for path in paths:
                 problems += _check_listing(db, path)
-            listed = db.execute("SELECT id FROM sessions WHERE wake_at IS NOT 0").fetchall()
-            lost = [id for (id,) in listed if not folder.session_path(id).exists()]
-            still_listed = "SELECT 1 FROM sessions WHERE id = ? AND wake_at IS NOT 0"
-            lost = [id for id in lost if db.execute(still_listed, (id,)).fetchone()]
     except StorageError:
         return [f"The index is missing or damaged. {_REBUILD}"]
-    return problems + [f"{id!r} is in the index, and its file is gone." for id in lost]
+    return problems + [census.loss_of(id) for id in census.take(folder).lost]
 
 
 def _check_listing(db: sqlite3.Connection, path: Path) -> list[str]:

@@ -16,9 +16,9 @@ def keep(tx: Transaction, run_id: str, call: str, answers: dict[str, Any]) -> No
     tx.db.executemany("REPLACE INTO _ck_earlier_reads VALUES (?, ?, ?)", rows)
 
 
-def forget(tx: Transaction, run_id: str, call: str, starting_with: str = "") -> None:
-    query = "DELETE FROM _ck_earlier_reads WHERE call = ? AND instr(request, ?) = 1"
-    tx.write(query, call, starting_with)
+def forget(tx: Transaction, run_id: str, call: str, requests: list[str]) -> None:
+    query = "DELETE FROM _ck_earlier_reads WHERE call = ? AND request = ?"
+    tx.db.executemany(query, [(call, request) for request in requests])
 
 
 def forget_all(tx: Transaction) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from cellkeep.store_sqlite.rules import failed_turns, queue, runs
+from cellkeep.store_sqlite.rules import failed_turns, queue, runs, spending
 from cellkeep.store_sqlite.rules.inputs import messages_from, take_files
 from cellkeep.store_sqlite.rules.run_start import Started, start_run
 from cellkeep.store_sqlite.transaction import Transaction
@@ -155,7 +155,9 @@ def abandon(tx: Transaction, run_id: Name) -> Abandoned:
         return Abandoned(False, run.public())
     if is_alarm_s_run_id(run_id) and tx.caller.agent is not None:
         raise ForbiddenError("This token cannot withdraw an alarm's input.", cause="scope")
-    if queue.remove(tx, run_id):
+    if (queued := queue.find(tx, run_id)) is not None:
+        queue.remove(tx, run_id)
+        spending.add_beside_a_turn(tx, queued.usage)
         tx.emit(InputWithdrawn(turn_id=run_id))
     tx.write("INSERT OR IGNORE INTO _ck_tombstones VALUES (?)", run_id)
     return Abandoned(True, None)

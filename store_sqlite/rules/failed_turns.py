@@ -9,15 +9,18 @@ import attrs
 
 from cellkeep.store_sqlite.rules import open_waits, runs, transcript
 from cellkeep.store_sqlite.rules.journal import MESSAGES
-from cellkeep.store_sqlite.transaction import Transaction, load_event
+from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import NotFoundError
+from cellkeep.store_sqlite.values.events import StatusChanged
 from cellkeep.store_sqlite.values.records import Message, Run
 from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 
-_LAST_INPUT = """SELECT body FROM _ck_messages JOIN _ck_events USING (seq)
+_LAST_INPUT = """SELECT position FROM _ck_messages JOIN _ck_events USING (seq)
     WHERE position < ? AND json_extract(body, '$.message.role') = 'user'
     ORDER BY position DESC LIMIT 1"""
+# Within so many messages, a model is taken to see the turn's results where they are.
+_NEAR = 20
 _RUNS = """SELECT run.body FROM _ck_failed_turns AS turn JOIN _ck_runs AS run ON run.id = run_id
     ORDER BY run.number"""
 
@@ -31,22 +34,31 @@ class FailedTurns:
 
 @attrs.frozen
 class _Kept:
-    input: Message | None
+    # Its input, and what followed.
+    messages: list[Message]
     steps: list[tuple[str, int, str]]
     waits: list[tuple[Any, ...]]
 
 
 def failed_turns(tx: Transaction) -> FailedTurns:
     """The turns that have failed and can be retried."""
-    last = [tx.run] if tx.run and tx.run.status == "failed" else []
+    last = [tx.run] if tx.run and tx.run.status == tx.head.status == "failed" else []
     return FailedTurns(tuple(run.public() for run in (*set_aside(tx), *last)))
 
 
 def drop_failed_turn(tx: Transaction, turn_id: str) -> FailedTurns:
-    """Give up a failed turn that a later turn has passed. The answer lists those that remain."""
-    if (run := find(tx, turn_id)) is None:
-        raise NotFoundError(f"No failed turn {turn_id!r:.100} has been set aside.")
-    _drop(tx, run)
+    """Give up a failed turn. If it is the session's last, that counts as interrupted from now on.
+
+    The answer lists those that remain.
+    """
+    named, last = runs.find(tx, turn_id), tx.run
+    if (run := find(tx, turn_id)) is not None:
+        _drop(tx, run)
+    elif named and last and named.turn_id == last.turn_id and tx.head.status == "failed":
+        runs.set_session_status(tx, "interrupted")
+        tx.emit(StatusChanged(status="interrupted", version=tx.head.version))
+    else:
+        raise NotFoundError(f"There is no failed turn {turn_id!r:.100}.")
     return failed_turns(tx)
 
 
@@ -60,8 +72,8 @@ def find(tx: Transaction, id: str) -> StoredRun | None:
     return next((run for run in set_aside(tx) if named and run.turn_id == named.turn_id), None)
 
 
-def inputs(tx: Transaction) -> list[Message]:
-    return [kept.input for run in set_aside(tx) if (kept := _kept(tx, run)).input]
+def messages_of_all(tx: Transaction) -> list[Message]:
+    return [message for run in set_aside(tx) for message in _kept(tx, run).messages]
 
 
 def is_passed_unseen(run: StoredRun, entry: Entry) -> bool:
@@ -69,7 +81,8 @@ def is_passed_unseen(run: StoredRun, entry: Entry) -> bool:
     if run.error is None or run.error.cause == "aborted" or run.parent is not None:
         return False
     is_plain = entry.kind == "execute" and entry.on_busy not in ("enqueue", "steer")
-    has_moved_on = is_plain and entry.caller == run.caller and not run.is_an_alarm_s
+    is_watched = not (run.is_an_alarm_s or run.was_set_aside)
+    has_moved_on = is_plain and is_watched and entry.caller == run.caller
     return entry.checkpoint_id is None and not has_moved_on
 
 
@@ -77,9 +90,9 @@ def put_aside(tx: Transaction, run: StoredRun) -> None:
     """`run` is the session's last, so the journal and the waits are its own."""
     # A turn that has been brought back may lie before other turns' input.
     end = run.input_before or tx.head.message_count
-    body = tx.value(_LAST_INPUT, end)
+    start = tx.value(_LAST_INPUT, end)
     kept = _Kept(
-        load_event(body).message if body else None,
+        [] if start is None else transcript.between(tx, start, end),
         tx.db.execute("SELECT * FROM _ck_steps ORDER BY rowid").fetchall(),
         tx.db.execute("SELECT * FROM _ck_waits ORDER BY rowid").fetchall(),
     )
@@ -89,7 +102,7 @@ def put_aside(tx: Transaction, run: StoredRun) -> None:
 
 
 def bring_back(tx: Transaction, run: StoredRun) -> tuple[tuple[Message, ...], int]:
-    """Into an empty journal. Give the input to add again, or else the position that it lies before.
+    """Into an empty journal. Give the messages to add again, or else the position after them.
 
     A workflow replays with the messages that it first had, unless retention has dropped those.
     """
@@ -102,7 +115,12 @@ def bring_back(tx: Transaction, run: StoredRun) -> tuple[tuple[Message, ...], in
     window = next((result for name, _, result in kept.steps if name == f"{MESSAGES} is"), None)
     if window and codec.decode(window)[0] >= transcript.first_position(tx):
         return (), end
-    return (attrs.evolve(kept.input, id=""),) if kept.input else (), 0
+    # A model that no longer saw its calls' results would make the calls again.
+    is_far = end - len(kept.messages) < max(
+        transcript.first_position(tx), tx.head.message_count - _NEAR
+    )
+    again = kept.messages if is_far and not window else kept.messages[:1]
+    return tuple(attrs.evolve(each, id="", source_data=None, usage=None) for each in again), 0
 
 
 def drop_after(tx: Transaction, message_count: int) -> None:

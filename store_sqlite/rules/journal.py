@@ -127,7 +127,8 @@ def clear(tx: Transaction) -> None:
 
 def check_is_no_workflow_s(tx: Transaction) -> None:
     """For another kind of driver, which would end the turn without the rest of its work."""
-    if open_waits.any_is_open(tx) or tx.value("SELECT 1 FROM _ck_steps WHERE raised = ?", _MARK):
+    marks = "SELECT 1 FROM _ck_steps WHERE raised = ? AND name != ?"
+    if open_waits.any_is_open(tx) or tx.value(marks, _MARK, INPUTS_CHANGED):
         raise RunFailedError(
             "This turn began in a workflow, and its agent is no longer one. Put the old code back"
             " and retry, or start a new turn.",

@@ -98,7 +98,7 @@ def _trim_messages(tx: Transaction, keep: int) -> bool:
     tx.write("DELETE FROM _ck_checkpoints WHERE id != 0 AND message_count <= ?", cut)
     if unused:
         queued = [message for entry in queue.waiting(tx) for message in entry.messages]
-        queued += failed_turns.inputs(tx)
+        queued += failed_turns.messages_of_all(tx)
         unused -= {id for message in queued for id in transcript.artifact_ids(message)}
         for id in sorted(unused - _artifacts_between(tx, cut, count)):
             artifacts.drop(tx, id)

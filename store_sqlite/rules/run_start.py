@@ -228,7 +228,7 @@ def _leave_the_last_turn(tx: Transaction, entry: Entry) -> tuple[Entry, StoredRu
     last = tx.run
     goes_on = entry.continues_turn and entry.retries is None
     if last is not None and not goes_on and last.status != "completed":
-        if last.status == "failed" and failed_turns.is_passed_unseen(last, entry):
+        if last.status == tx.head.status == "failed" and failed_turns.is_passed_unseen(last, entry):
             failed_turns.put_aside(tx, last)
         else:
             runs.save(tx, runs.without_what_was_lent(last))
@@ -242,7 +242,8 @@ def _leave_the_last_turn(tx: Transaction, entry: Entry) -> tuple[Entry, StoredRu
     earlier = runs.find(tx, entry.retries)
     assert earlier is not None
     messages, input_before = failed_turns.bring_back(tx, earlier)
-    return attrs.evolve(entry, messages=messages), replace(earlier, input_before=input_before)
+    earlier = replace(earlier, was_set_aside=True, input_before=input_before)
+    return attrs.evolve(entry, messages=messages), earlier
 
 
 def _create(tx: Transaction, entry: Entry, agent: str, previous: StoredRun | None) -> StoredRun:
@@ -298,6 +299,7 @@ def _carry_on(previous: StoredRun, run: StoredRun, entry: Entry) -> StoredRun:
     run = replace(
         run, turn_id=previous.turn_id, continues=previous.id, client_tools=offered, context=context
     )
+    run = replace(run, was_set_aside=previous.was_set_aside)
     if not (entry.messages or entry.checkpoint_id is not None):
         run = replace(run, input_before=previous.input_before)
     if entry.steers:

@@ -2,7 +2,7 @@
 
 import attrs
 
-from cellkeep.store_sqlite.rules import transcript
+from cellkeep.store_sqlite.rules import spending, transcript
 from cellkeep.store_sqlite.rules.inputs import messages_from
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
@@ -65,11 +65,12 @@ def screened_alarm(tx: Transaction, alarm: Alarm, run: StoredRun | None) -> Alar
         context=run.context if run else None,
     )
     try:
-        text = (tx.screen or tx.env.screen)(given).text
+        done = (tx.screen or tx.env.screen)(given)
     except CellkeepError as error:
         if run is None:
             raise
         said = f"Middleware refused the input of the alarm {alarm.name!r}. {error.message}"
         raise RunFailedError(said, cause="middleware") from None
-    messages_from(text)
-    return attrs.evolve(alarm, input=text)
+    messages_from(done.text)
+    spending.add_beside_a_turn(tx, done.usage)
+    return attrs.evolve(alarm, input=done.text)

@@ -25,6 +25,12 @@ def add(tx: Transaction, run_id: str, usage: Usage) -> None:
     runs.save(tx, replace(run, usage=run.usage + usage))
 
 
+def add_beside_a_turn(tx: Transaction, usage: Usage) -> None:
+    """For input that started no turn. It counts in the session's newest, as a sub-agent's would."""
+    if tx.run is not None and usage != NO_USAGE:
+        runs.save(tx, replace(tx.run, child_usage=tx.run.child_usage + usage))
+
+
 def add_lost_call(tx: Transaction, run: StoredRun) -> StoredRun:
     """A loop with no open call was asking its model, which is paid for and has left no record.
 

@@ -57,6 +57,8 @@ class Head(msgspec.Struct):
     labels: str = "{}"
     # How many have been set aside.
     failed_turns: int = 0
+    # How many times another session has changed it.
+    exchanges: int = 0
 
 
 @attrs.frozen(kw_only=True)
@@ -147,7 +149,8 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     claims: dict[str, Any] | None = None
     context: Any = None
     span: Span | None = None
-    # For a turn that was set aside and brought back: the position that its input lies before.
+    was_set_aside: bool = False
+    # If it was, and came back without its input: the position that the input lies before.
     input_before: int = 0
     # If a crash cuts it off, it may have been asking a model.
     is_a_loop: bool = msgspec.field(default=False, name="loop")
@@ -359,6 +362,8 @@ class NewInput:
     agent: str
     messages: tuple[Message, ...]
     files: tuple[tuple[Artifact, bytes], ...] = ()
+    # The session that is to be its parent, if this one does not exist yet.
+    parent: str | None = None
     caller: str | None = None
     claims: dict[str, Any] | None = None
     context: Any = None

@@ -2,7 +2,23 @@ import json
 import tempfile
 
 from cellkeep import open_runtime_blocking
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.targets import FolderTarget
+from cellkeep.store_sqlite.maintenance import backups
 from tests.support.processes import cli, succeeds
+
+
+def quietly(done, total):
+    pass
+
+
+def whole(folder, copy):
+    return backups.back_up(folder, Folder(copy), quietly)
+
+
+def incremental(folder, copy):
+    return Backup(folder, FolderTarget(copy)).run(quietly)
 
 
 def write(data, **states):

@@ -1,10 +1,11 @@
 """What a backup does about files that are lost or damaged, in the data folder or at the target."""
 
-import errno
 import json
+import re
 import shutil
 import sqlite3
 
+import httpx2
 import pytest
 import trio
 
@@ -19,7 +20,7 @@ from cellkeep.store_sqlite.incremental.targets import FolderTarget
 from cellkeep.store_sqlite.maintenance.copies import copy_session
 from cellkeep.testing import call, open_test_runtime
 from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
-from tests.support.helpers import scripted
+from tests.support.helpers import scripted, served
 from tests.support.processes import cli, succeeds
 
 
@@ -34,48 +35,11 @@ def test_a_damaged_session_keeps_its_last_good_copy(data, tmp_path, harm):
         path.unlink()
     outcome = try_to_back_up(data, copy)
     (problem,) = json.loads(outcome.stdout)["problems"]
-    assert (outcome.returncode, problem.startswith("'a' ")) == (1, True)
+    assert (outcome.returncode, "'a' " in problem) == (1, True)
     assert problem in cli("restore", copy, "--data", tmp_path / "new").stdout
     assert states_in(tmp_path / "new") == {"a": 1, "b": 2}
     succeeds("restore", copy, "--session", "a", "--replace", "--data", data)
     assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 2})
-
-
-def test_a_restore_names_what_is_damaged_and_brings_back_the_rest(data, tmp_path):
-    write(data, a=1, b=1)
-    with open_runtime_blocking(data) as runtime:
-        artifact = runtime.session("b").add_artifact(b"bytes")
-    back_up(data, copy := tmp_path / "copy")
-    next(copy.glob("copies/*/a-*")).write_bytes(b"rot")
-    next(copy.glob(f"copies/*/*{artifact.hash}")).write_bytes(b"rot")
-    outcome = cli("restore", copy, "--data", tmp_path / "new")
-    assert (outcome.returncode, outcome.stdout.count("missing or damaged")) == (1, 2)
-    assert states_in(tmp_path / "new") == {"b": 1}
-    # Or it would delete the session that it lacks.
-    assert "another data folder" in try_to_back_up(tmp_path / "new", copy).stderr
-
-
-@pytest.mark.parametrize("page", [0, 1, 2])
-def test_a_damaged_catalog_is_worked_around_and_mended(data, tmp_path, page):
-    for states in ({"a": 1, "b": 1}, {"a": 2}, {"c": 3}):
-        write(data, **states)
-        back_up(data, copy := tmp_path / "copy")
-    sorted(copy.glob("catalog/*"))[page].write_bytes(b"rot")
-    assert (
-        "catalog is missing or damaged" in cli("restore", copy, "--data", tmp_path / "new").stdout
-    )
-    assert states_in(tmp_path / "new") == states_in(data)
-    assert (back_up(data, copy), restored_states(copy)) == ((3, 0, 0), states_in(data))
-
-
-def test_a_restore_uses_the_copies_of_a_round_whose_page_was_lost(data, tmp_path):
-    for states in ({"a": 1, "b": 1}, {"a": 2, "c": 3}):
-        write(data, **states)
-        back_up(data, copy := tmp_path / "copy")
-    max(copy.glob("catalog/*")).unlink()
-    outcome = cli("restore", copy, "--data", tmp_path / "new")
-    assert "catalog is missing or damaged" in outcome.stdout
-    assert states_in(tmp_path / "new") == states_in(data)
 
 
 @pytest.mark.parametrize("is_replicated", [False, True])
@@ -89,21 +53,51 @@ def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path, is_r
     backup.run(lambda done, total: None)
     Folder(data).session_path("a").unlink()
     (problem,) = backup.run(lambda done, total: None).problems
-    assert problem.startswith("'a' is in the index, and its file is gone.")
+    assert "'a' is damaged: its file is gone" in problem
     cli("restore", copy, "--data", tmp_path / "new")
     assert states_in(tmp_path / "new") == {"a": 1, "b": 1}
 
 
-def test_a_lost_file_is_not_taken_for_a_deletion(data, tmp_path):
-    write(data, a=1, b=1)
-    back_up(data, copy := tmp_path / "copy")
-    Folder(data).session_path("a").unlink()
-    succeeds("verify", "--rebuild-index", "--data", data)
-    for _ in range(2):
-        assert "--forget-missing" in try_to_back_up(data, copy).stdout
-    succeeds("restore", copy, "--session", "a", "--data", tmp_path / "new")
-    succeeds("backup", "--incremental", "--forget-missing", copy, "--data", data)
-    assert restored_states(copy) == {"b": 1}
+@pytest.mark.parametrize("when", ["asleep", "awake", "new, and then a crash"])
+def test_a_session_whose_file_is_gone_is_damaged_until_it_is_deleted(data, tmp_path, when):
+    with open_runtime_blocking(data) as runtime:
+        (session := runtime.session("a")).save_state(1, 0)
+        if when == "awake":
+            session.save_state(2, 1)
+            Folder(data).session_path("a").unlink()
+            with pytest.raises(StorageError, match="is gone"):
+                session.save_state(3, 2)
+        elif when != "asleep":
+            shutil.copytree(data, data := tmp_path / "as a crash leaves it")
+    durable.remove_database(Folder(data).session_path("a"))
+    for command in (["verify"], ["backup", tmp_path / "full"], ["export", "a"], ["show", "a"]):
+        outcome = cli(*command, "--data", data)
+        assert (outcome.returncode, "its file is gone" in outcome.stdout + outcome.stderr) == (
+            1,
+            True,
+        )
+    with open_runtime_blocking(data) as runtime:
+        with pytest.raises(StorageError, match="its file is gone") as refused:
+            runtime.session("a").save_state("anew", 0)
+        assert refused.value.cause == "damaged"
+        runtime.session("a").delete()
+        runtime.session("a").save_state("anew", 0)
+    succeeds("verify", "--data", data)
+
+
+async def test_the_metrics_count_a_lost_file_that_nobody_has_asked_for(data):
+    async def count():
+        async with httpx2.AsyncClient(trust_env=False) as http:
+            text = (await http.get(f"{server.url}/metrics")).text
+        return int(re.search(r"^cellkeep_damaged_sessions (\d+)", text, re.M)[1])
+
+    await trio.to_thread.run_sync(lambda: write(data, a=1, b=1))
+    async with served(data, []) as (runtime, server):
+        assert await count() == 0
+        Folder(data).session_path("a").unlink()
+        assert await count() == 1
+        await runtime.session("a").delete()
+        assert await count() == 0
 
 
 def test_what_the_target_lost_or_the_folder_had_damaged_is_copied_again(data, tmp_path):
@@ -114,35 +108,8 @@ def test_what_the_target_lost_or_the_folder_had_damaged_is_copied_again(data, tm
     assert "damaged artifact" in try_to_back_up(data, copy).stdout
     blob.write_bytes(b"bytes")
     assert back_up(data, copy) == (1, 1, 0)
-    shutil.rmtree(copy / "copies")
+    shutil.rmtree(copy / "objects")
     assert (back_up(data, copy), restored_states(copy)) == ((1, 1, 0), {"a": {}})
-
-
-@pytest.mark.parametrize("is_rebuilt", [False, True])
-@pytest.mark.parametrize("has_a_round_first", [False, True])
-def test_a_restore_that_fails_leaves_the_copy_for_the_next(
-    data, tmp_path, monkeypatch, is_rebuilt, has_a_round_first
-):
-    write(data, a=1, b=1)
-    back_up(data, copy := tmp_path / "copy")
-    Folder(data).session_path("a").unlink()
-    if is_rebuilt:
-        succeeds("verify", "--rebuild-index", "--data", data)
-
-    def fail(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    # The commands below run in other processes, and so do not fail.
-    monkeypatch.setattr("cellkeep.store_sqlite.maintenance.copies.copy_database", fail)
-    with pytest.raises(StorageError):
-        restore_one(FolderTarget(copy), Folder(data), "a", lambda *_: None, replace=False)
-    if has_a_round_first:
-        try_to_back_up(data, copy)
-    with open_runtime_blocking(data) as runtime:
-        assert runtime.session("a").snapshot().status == "new"
-    assert try_to_back_up(data, copy).returncode == 1
-    succeeds("restore", copy, "--session", "a", "--data", data)
-    assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 1})
 
 
 @pytest.mark.parametrize("why", ["a crash", "a stop in mid-turn", "a restore", "being new"])
@@ -164,8 +131,7 @@ async def test_a_file_that_is_lost_while_marked_keeps_its_copy(data, tmp_path, a
         if why == "being new":
             Folder(data).session_path("a").unlink()
             with pytest.raises(StorageError):
-                session.snapshot()
-            session.snapshot()
+                session.set_labels({"is": "lost"})
     if why == "a restore":
         succeeds("restore", copy, "--session", "a", "--replace", "--data", data)
     durable.remove_database(Folder(data).session_path("a"))
@@ -233,24 +199,20 @@ def test_a_restore_that_is_cut_off_once_its_file_is_in_place_is_listed(data, tmp
         assert [each.labels for each in runtime.sessions().sessions] == [{"version": "old"}]
 
 
-def test_a_damaged_file_that_is_moved_aside_after_a_rebuild_keeps_its_copy(data, tmp_path):
+def test_a_damaged_file_that_a_rebuilt_index_lacks_keeps_its_copy(data, tmp_path):
     write(data, a=1, b=1)
     back_up(data, copy := tmp_path / "copy")
-    (path := Folder(data).session_path("a")).write_bytes(b"rot!" * 1024)
+    Folder(data).session_path("a").write_bytes(b"rot!" * 1024)
     cli("verify", "--rebuild-index", "--data", data)
     assert "is damaged" in try_to_back_up(data, copy).stdout
-    path.unlink()
-    assert "--forget-missing" in try_to_back_up(data, copy).stdout
-    succeeds("restore", copy, "--session", "a", "--data", data)
-    assert back_up(data, copy) == (2, 1, 0)
-    write(data, b=None)
-    assert (back_up(data, copy), restored_states(copy)) == ((1, 0, 1), {"a": 1})
+    succeeds("restore", copy, "--session", "a", "--replace", "--data", data)
+    assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 1})
 
 
 def test_a_session_that_was_lost_before_its_first_copy_can_be_given_up(data, tmp_path):
     write(data, a=1, b=1)
     Folder(data).session_path("a").unlink()
-    assert "--rebuild-index" in try_to_back_up(data, copy := tmp_path / "copy").stdout
+    assert "its file is gone" in try_to_back_up(data, copy := tmp_path / "copy").stdout
     succeeds("verify", "--rebuild-index", "--data", data)
     assert back_up(data, copy) == (1, 0, 0)
 

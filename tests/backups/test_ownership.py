@@ -12,7 +12,7 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.rounds import Backup
 from cellkeep.store_sqlite.incremental.targets import FolderTarget
 from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
-from tests.support.processes import cli, succeeds
+from tests.support.processes import succeeds
 
 
 def test_an_empty_folder_cannot_empty_the_backup_and_a_restored_one_takes_it_over(data, place):
@@ -25,7 +25,6 @@ def test_an_empty_folder_cannot_empty_the_backup_and_a_restored_one_takes_it_ove
     succeeds("restore", place.address, "--data", data)
     write(data, b=1)
     assert back_up(data, place.address) == (2, 2, 0)
-    assert len([name for name in place.names() if name.startswith("copies")]) == 2
 
 
 def test_of_a_folder_and_its_restored_copy_only_the_first_to_write_goes_on(data, tmp_path):
@@ -40,30 +39,15 @@ def test_of_a_folder_and_its_restored_copy_only_the_first_to_write_goes_on(data,
     assert "another data folder" in try_to_back_up(data, copy).stderr
 
 
-def test_copies_with_no_catalog_are_not_cleared_away_and_a_newer_format_is_refused(data, tmp_path):
+def test_a_newer_format_is_refused(data, tmp_path):
     write(data, a=1)
     back_up(data, copy := tmp_path / "copy")
-    (page,) = copy.glob("catalog/*")
-    page.write_bytes(gzip.compress(b'{"format": 2}'))
+    max(copy.glob("rounds/*")).write_bytes(gzip.compress(b'{"format": 3}'))
     assert "newer cellkeep" in try_to_back_up(data, copy).stderr
-    page.unlink()
-    write(tmp_path / "empty")
-    assert "with no catalog" in try_to_back_up(tmp_path / "empty", copy).stderr
-    assert cli("restore", copy, "--data", tmp_path / "empty").returncode == 1
-    assert states_in(tmp_path / "empty") == {"a": 1}
 
 
 @pytest.mark.parametrize(
-    "mishap",
-    [
-        "none",
-        "its own backups",
-        "a damaged page",
-        "a lost page",
-        "no catalog",
-        "a wiped target",
-        "unmounted",
-    ],
+    "mishap", ["none", "its own backups", "a damaged file", "a wiped target", "unmounted"]
 )
 def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path, mishap):
     copy, old = tmp_path / "copy", tmp_path / "last night"
@@ -75,7 +59,7 @@ def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path, m
         shutil.rmtree(copy)
     write(data, a="new", c=1)
     back_up(data, copy)
-    newest = max(pages := list(copy.glob("catalog/*")))
+    newest = max(copy.glob("rounds/*"))
     for number in range(3 * (mishap == "its own backups")):
         write(old, b=number)
         back_up(old, tmp_path / "another")
@@ -86,40 +70,13 @@ def test_an_old_copy_of_the_folder_cannot_take_the_backup_back(data, tmp_path, m
             back_up(old, copy)
         shutil.rmtree(copy)
         (tmp_path / "away").rename(copy)
-    if mishap == "a damaged page":
+    if mishap == "a damaged file":
         newest.write_bytes(b"rot")
-    for page in {"a lost page": [newest], "no catalog": pages}.get(mishap, ()):
-        page.unlink()
     before = sorted(copy.rglob("*"))
     assert "was left as it is" in try_to_back_up(old, copy).stderr
     assert sorted(copy.rglob("*")) == before
     back_up(data, copy)
     assert restored_states(copy) == states_in(data)
-
-
-@pytest.mark.parametrize("pages_left", [0, 1])
-def test_after_lost_pages_no_copy_goes_until_it_is_replaced(
-    data, tmp_path, monkeypatch, pages_left
-):
-    for number in range(3):
-        write(data, a=number, b=number)
-        back_up(data, copy := tmp_path / "copy")
-    for page in sorted(copy.glob("catalog/*"))[pages_left:]:
-        page.unlink()
-    write(data, a="new", b=None)
-
-    def fail(*_):
-        raise StorageError("The target is full.")
-
-    monkeypatch.setattr(FolderTarget, "upload", fail)
-    with pytest.raises(StorageError):
-        Backup(Folder(data), FolderTarget(copy)).run(lambda done, total: None)
-    cli("restore", copy, "--data", tmp_path / "new")
-    assert states_in(tmp_path / "new") == {"a": 2, "b": 2}
-    for _ in range(2):
-        assert "--forget-missing" in try_to_back_up(data, copy).stdout
-    succeeds("backup", "--incremental", "--forget-missing", copy, "--data", data)
-    assert restored_states(copy) == {"a": "new"}
 
 
 def test_two_disks_can_take_turns_at_one_path(data, tmp_path):
@@ -162,13 +119,3 @@ def test_of_two_folders_in_mid_round_one_gives_up(data, tmp_path, monkeypatch, m
     assert outcomes.count(0) == 1
     assert restored_states(copy) == {"a": "old folder" if moment == 3 else "heir", "b": 1}
     back_up(data if moment == 3 else heir, copy)
-
-
-def test_a_target_that_is_far_behind_is_not_said_to_be_newer(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("cellkeep.store_sqlite.incremental.ownership._MOST_PAGES", 2)
-    for number in range(4):
-        write(data, a=number)
-        Backup(Folder(data), FolderTarget(copy := tmp_path / "copy")).run(lambda *_: None)
-        if number == 0:
-            shutil.copytree(copy, tmp_path / "moved")
-    assert "or over 100 rounds ago" in try_to_back_up(data, tmp_path / "moved").stderr

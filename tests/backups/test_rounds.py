@@ -1,18 +1,28 @@
 """What an incremental backup copies, and what comes back from it."""
 
 import os
+from urllib.parse import urlsplit
 
 import pytest
 
 from cellkeep import open_runtime_blocking, tool
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.rounds import Backup
-from cellkeep.store_sqlite.incremental.targets import FolderTarget
+from cellkeep.store_sqlite.incremental.targets import FolderTarget, target_at
 from cellkeep.testing import call, open_test_runtime
-from tests.backups.support import back_up, restored_states, states_in, try_to_back_up, write
+from tests.backups.support import (
+    back_up,
+    quietly,
+    restored_states,
+    states_in,
+    try_to_back_up,
+    write,
+)
 from tests.cells import bank
+from tests.cluster import services
 from tests.support.helpers import finish, scripted, session_files, transcript
 from tests.support.processes import cli, succeeds
+from tests.support.s3 import remote_at
 
 
 def test_only_changes_are_copied_and_deletions_follow(data, place, tmp_path):
@@ -27,8 +37,8 @@ def test_only_changes_are_copied_and_deletions_follow(data, place, tmp_path):
     with open_runtime_blocking(data) as runtime:
         runtime.session("a").remove_artifact(dropped.id)
     assert back_up(data, place.address) == (4, 2, 1)
-    # Two sessions and a page came. The old a, c and two artifacts went.
-    assert (len(place.names() - before), len(before - place.names())) == (3, 4)
+    # Two sessions, their two pages, and the round's two files.
+    assert (len(place.names() - before), before - place.names()) == (6, set())
     succeeds("restore", place.address, "--data", tmp_path / "new")
     assert states_in(tmp_path / "new") == states_in(data)
     with open_runtime_blocking(tmp_path / "new") as runtime:
@@ -54,15 +64,18 @@ def test_a_backup_leaves_nothing_beside_sleeping_sessions(data, tmp_path):
     assert list(data.glob("sessions/*/*")) == session_files(data)
 
 
-def test_the_catalog_stays_short(data, tmp_path):
-    backup = Backup(Folder(data), FolderTarget(tmp_path / "copy"))
-    with open_runtime_blocking(data) as runtime:
-        runtime.session("quiet").save_state("still here", 0)
-        for version in range(102):
-            runtime.session("busy").save_state(version, version)
-            assert backup.run(lambda *_: None).copied
-    assert len(list(tmp_path.glob("copy/*/**/*.gz"))) == 2 + 2
-    assert restored_states(tmp_path / "copy") == {"quiet": "still here", "busy": 101}
+def test_a_round_that_finds_no_change_leaves_the_target_alone(data, tmp_path):
+    write(data, a=1)
+    backup = Backup(Folder(data), FolderTarget(copy := tmp_path / "copy"))
+    for _ in range(2):
+        backup.run(quietly)
+    for path in data.rglob("*"):
+        os.utime(path, (1e9, 1e9)) if ".cellkeep" not in str(path) else None
+    copy.rename(tmp_path / "away")
+    assert [backup.run(quietly).sessions for _ in range(2)] == [1, 1]
+    (tmp_path / "away").rename(copy)
+    write(data, a=2)
+    assert (backup.run(quietly).copied, restored_states(copy)) == (1, {"a": 2})
 
 
 @pytest.mark.parametrize("kind", [["--incremental"], []])
@@ -119,11 +132,30 @@ def test_a_bad_address_is_explained(data, tmp_path, address, complaint):
     assert complaint in try_to_back_up(data, address, cwd=tmp_path, env={"PATH": ""}).stderr
 
 
-def test_a_folder_with_a_colon_in_its_name_is_still_a_full_backup(data, tmp_path):
+def test_a_full_backup_s_name_may_hold_a_time_but_is_no_remote(data, tmp_path):
     write(data, a=1)
     for command, folder in (("backup", data), ("restore", "new")):
-        outcome = cli(command, "at-12:00", "--data", folder, cwd=tmp_path)
-        assert (outcome.returncode, "using the local folder" in outcome.stderr) == (0, True)
+        succeeds(command, "at-12:00", "--data", folder, cwd=tmp_path)
+    for remote in ("store:bucket/shop", "s3://bucket", "s3:2030"):
+        assert "remote" in cli("backup", remote, "--data", data, cwd=tmp_path).stderr
+    assert sorted(os.listdir(tmp_path)) == ["at-12:00", "data", "new"]
+
+
+def test_a_key_that_reaches_only_objects_is_enough(data, tmp_path, monkeypatch):
+    services.program("rclone")
+    with services.bucket(tmp_path, ["List:backups", "Read:backups", "Write:backups"]) as url:
+        for name, value in remote_at(urlsplit(url).query.split(":")[2].split("&")[0]).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("RCLONE_CONFIG_STORE_PROVIDER", "SeaweedFS")
+        for state in range(2):
+            write(data, a=state)
+            succeeds("backup", "--incremental", "store:backups/shop", "--data", data)
+        Backup(Folder(data), target_at("store:backups/shop"), 1, lambda: 4e9).run(quietly)
+        assert len(succeeds("backup", "--list", "store:backups/shop").split()) == 1
+        assert restored_states("store:backups/shop") == {"a": 1}
+        write(data, a=2)
+        usual = {"RCLONE_S3_NO_CHECK_BUCKET": "false"}
+        assert "CreateBucket" in try_to_back_up(data, "store:backups/shop", env=usual).stderr
 
 
 def test_rclone_s_errors_are_passed_on_without_keys(data, bucket):

@@ -5,16 +5,10 @@ import pytest
 from cellkeep import NotFoundError, open_runtime_blocking
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.incremental.rounds import Backup
-from cellkeep.store_sqlite.incremental.targets import FolderTarget
-from cellkeep.store_sqlite.maintenance.backups import back_up
 from cellkeep.store_sqlite.maintenance.exports import export_session
 from cellkeep.store_sqlite.maintenance.verification import verify
+from tests.backups.support import incremental, quietly, whole
 from tests.support.processes import succeeds
-
-
-def quietly(done, total):
-    pass
 
 
 def change_after_the_first_look(data, monkeypatch, change, look="hashes"):
@@ -39,14 +33,6 @@ def remove(session, artifact_id):
 
 def delete(session, artifact_id):
     session.delete()
-
-
-def whole(folder, copy):
-    return back_up(folder, Folder(copy), quietly)
-
-
-def incremental(folder, copy):
-    return Backup(folder, FolderTarget(copy)).run(quietly)
 
 
 def bytes_in(folder):

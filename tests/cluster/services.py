@@ -44,8 +44,8 @@ def haproxy(folder, port):
 
 
 @contextlib.contextmanager
-def bucket(folder):
-    """SeaweedFS. Yields a replica's URL; `KEYS` are its credentials."""
+def bucket(folder, actions=None):
+    """SeaweedFS. Yields a replica's URL. `KEYS` may do all, or else the key "tester" `actions`."""
     names = [
         "master.port",
         "master.port.grpc",
@@ -73,6 +73,11 @@ def bucket(folder):
         "-volume.max=50",
         "-master.raftHashicorp",
     ]
+    if actions:
+        key = {"accessKey": "tester", "secretKey": "not-a-secret"}
+        users = {"identities": [{"name": "tester", "credentials": [key], "actions": actions}]}
+        (folder / "users.json").write_text(json.dumps(users))
+        command.append("-s3.config=users.json")
     with service(
         [*command, *(f"-{name}={port}" for name, port in ports.items())],
         ports["s3.port"],

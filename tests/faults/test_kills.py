@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.faults.kills import kill_under_load
+from tests.faults.restores import restore_at_random
 
 cuts_power = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler"
@@ -26,3 +27,7 @@ async def test_p5_a_power_cut_loses_nothing_that_was_acknowledged(tmp_path):
 async def test_without_syncing_a_power_cut_does_lose_data(tmp_path):
     _, lost = await kill_under_load(tmp_path, 2, power_cuts=True, sync=False)
     assert lost
+
+
+async def test_restores_from_a_server_that_is_killed_keep_the_total(tmp_path):
+    assert (await restore_at_random(tmp_path, 3))[0] == 3

@@ -7,6 +7,8 @@ import random
 import trio
 
 from cellkeep import MethodError, connect
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.maintenance.copies import reading
 from tests.cells import bank
 
 ACCOUNTS = [f"account {number}" for number in range(50)]
@@ -49,3 +51,11 @@ async def under_load(url, disturb):
             total += await bank.balance(client.session(id))
     assert total == OPENING_CENTS * len(ACCOUNTS)
     return tally
+
+
+def sends_waiting_in(data):
+    waiting = 0
+    for path in map(Folder(data).session_path, ACCOUNTS):
+        with reading(path) as tx:
+            waiting += tx.value("SELECT count(*) FROM _ck_outbox")
+    return waiting

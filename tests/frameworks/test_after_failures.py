@@ -111,3 +111,23 @@ async def test_a_text_file_is_read_in_its_own_encoding(provider, shop, kind):
     async with open_test_runtime([kind(provider.base, shop.tools)]) as runtime:
         await finish(runtime.session("s"), with_files(table))
     assert "Müller;5 €" in str(last_sent(provider))
+
+
+@every_kind
+@pytest.mark.parametrize("later_turns", [1, 11])
+async def test_a_turn_that_was_set_aside_goes_on(provider, shop, kind, later_turns):
+    def down_after_the_tool(request):
+        if request["messages"][-1]["role"] == "tool":
+            raise Refusal("Down.", status=503)
+        return brain(request)
+
+    provider.otherwise = down_after_the_tool
+    async with open_test_runtime([kind(provider.base, shop.tools)]) as runtime:
+        session = runtime.session("s")
+        await finish(session, "call look")
+        for _ in range(later_turns):
+            assert (await finish(session, "hello", on_busy="enqueue")).status == "completed"
+        provider.otherwise = brain
+        assert (await (await session.retry()).result()).text == "Got saw x"
+        assert shop.ran == ["look"] or later_turns == 1  # This model ignores what lies behind.
+        assert (await finish(session, "bye")).status == "completed"

@@ -229,3 +229,46 @@ async def test_a_hook_s_change_to_an_old_message_is_stored(provider):
     assert [request["messages"][0]["content"] for request in provider.requests[2:]] == [
         "[card]"
     ] * 3
+
+
+async def test_a_cache_that_a_tenant_s_sessions_share_is_left_alone(provider):
+    charges, caches = [], {"a": [], "b": []}
+
+    def deps(turn):
+        return Shopper(caches[turn.session_id[0]])
+
+    agent = shop_with(provider, deps, charges, lambda deps: deps.shared.append(1))
+    async with open_test_runtime([agent]) as runtime:
+        sessions = [runtime.session(id) for id in ("a1", "b1", "a2", "b2")]
+        for session, asked in [(each, await finish(each, "Buy.")) for each in sessions]:
+            assert (await approved(session, asked)).status == "completed"
+    assert (charges, caches) == ([(600, "TEA")] * 4, {"a": [1] * 4, "b": [1] * 4})
+
+
+class Visit(pydantic.BaseModel):
+    _steps: int = 0
+
+
+class Tally:
+    __slots__ = ("_steps",)
+
+    def __init__(self):
+        self._steps = 0
+
+
+@pytest.mark.parametrize("kind", [Visit, Tally])
+async def test_private_fields_and_slots_are_carried_over(provider, kind):
+    made = []
+
+    def deps(turn):
+        made.append(Shopper((kind(), [])))
+        return made[-1]
+
+    def change(deps):
+        deps.shared[0]._steps += 1
+        deps.shared[1].append("step")
+
+    async with open_test_runtime([shop_with(provider, deps, [], change)]) as runtime:
+        session = runtime.session("s")
+        await approved(session, await finish(session, "Buy."))
+    assert (made[1].shared[0]._steps, made[1].shared[1]) == (2, ["step"] * 2)

@@ -9,6 +9,7 @@ from cellkeep import (
     Agent,
     Budget,
     Fallback,
+    ForbiddenError,
     InvalidRequestError,
     Limits,
     ModelError,
@@ -335,3 +336,20 @@ async def test_a_budget_binds_a_model_that_reports_no_usage(autojump_clock):
     async with open_test_runtime([agent]) as runtime:
         result = await finish(runtime.session("s"), "word " * 80)
     assert (result.error.cause, result.usage.estimated_tokens // 100) == ("budget", 3)
+
+
+async def test_what_screening_spends_counts_even_if_the_input_starts_no_turn(autojump_clock):
+    class Moderate:
+        async def on_input(self, ctx, messages):
+            await ctx.ask(ScriptedModel([lambda _, reply: reply.usage(100), "fine"]), "Is it?")
+            if messages[0].text == "rude":
+                raise ForbiddenError("No.")
+            return messages
+
+    async with open_test_runtime([scripted("ok", delay=9, middleware=[Moderate()])]) as runtime:
+        turn = await (session := runtime.session("s")).execute("hello")
+        with pytest.raises(ForbiddenError):
+            await session.execute("rude", on_busy="enqueue")
+        await session.abandon((await session.execute("later", on_busy="enqueue")).id)
+        await session.set_alarm("tomorrow", "wake up", delay=86400)
+        assert (await turn.result()).total_usage.input_tokens == 400

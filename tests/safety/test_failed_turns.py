@@ -11,7 +11,7 @@ from cellkeep import (
     connect,
     create_token,
 )
-from cellkeep.testing import ScriptedModel, crash_everywhere, open_test_runtime
+from cellkeep.testing import ScriptedModel, call, crash_everywhere, open_test_runtime
 from tests.support.helpers import dump, finish, served, transcript
 
 ADMIN = "the-admin-token"
@@ -136,3 +136,34 @@ async def test_retention_leaves_it_its_input(autojump_clock):
         shop.down.clear()
         assert (await (await session.retry()).result()).output == "a"
         assert len(shop.keys_of("a")) == 1
+
+
+async def test_it_stays_listed_through_a_retry_that_fails_until_it_is_dropped(autojump_clock):
+    shop = Shipping()
+    shop.down = {"a", "d"}
+    async with open_test_runtime([shop.agent]) as runtime:
+        await enqueue(session := runtime.session("s"), *"ab")
+        await (await session.retry()).result()
+        await finish(session, "c")
+        await finish(session, "d", run_id="d")
+        assert await failed_ids(session) == ["a", "d"]
+        for id in "ad":
+            await session.drop_failed_turn(id)
+        assert (await runtime.sessions(status="failed")).sessions == ()
+
+
+async def test_a_model_is_shown_the_results_of_a_turn_that_lies_far_back(autojump_clock):
+    def model(request, reply):
+        if (last := request.messages[-1]).role == "tool" and is_down:
+            raise ModelError("Down.")
+        return call("pay") if last.text == "pay" else "ok"
+
+    def pay() -> None:
+        paid.append(1)
+
+    is_down, paid = True, []
+    agent = Agent("bot", ScriptedModel(model, model, each_turn=True), tools=[pay])
+    async with open_test_runtime([agent]) as runtime:
+        await enqueue(session := runtime.session("s"), "pay", *"abcdefghijk")
+        is_down = False
+        assert ((await (await session.retry()).result()).text, paid) == ("ok", [1])

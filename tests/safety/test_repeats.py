@@ -123,3 +123,39 @@ async def test_a_step_that_raised_reads_afresh(autojump_clock):
         await trio.sleep(5)
         await book(runtime.session("bank"), 7)
         assert ((await turn.result()).output, await entries(runtime.session("log"))) == (7, [1])
+
+
+@pytest.mark.parametrize("how", ["retries", "retry"])
+async def test_a_step_that_raised_after_its_write_does_not_read_that(autojump_clock, how):
+    failures = [OSError("The mail server is down.")]
+
+    async def add_and_tell(ctx):
+        interest = await add_interest(ctx)
+        if failures:
+            raise failures.pop()
+        return interest
+
+    async def run(ctx, input):
+        return await ctx.step("add", add_and_tell, ctx, retries=int(how == "retries"))
+
+    async with open_test_runtime([Agent("bot", run=run)], cells=[account]) as runtime:
+        await book(bank := runtime.session("bank"), 1000)
+        result = await finish(session := runtime.session("s"))
+        result = await (await session.retry()).result() if how == "retry" else result
+        assert (result.output, await entries(bank)) == (100, [1000, 100])
+
+
+async def test_a_step_that_raised_sees_news_in_a_session_that_it_wrote_to(autojump_clock):
+    async def check(ctx):
+        known = await entries(ctx.board("bank"))
+        await ctx.board("bank").add_fact("looked", True)
+        return known[0]
+
+    async def run(ctx, input):
+        return await ctx.step("check", check, ctx, retries=3, backoff=10)
+
+    async with open_test_runtime([Agent("bot", run=run)], cells=[account]) as runtime:
+        turn = await runtime.session("s").execute("go")
+        await trio.sleep(5)
+        await book(runtime.session("bank"), 7)
+        assert (await turn.result()).output == 7

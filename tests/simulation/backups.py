@@ -17,21 +17,23 @@ _RENEWED = ("_ck_session", "_ck_outbox", "_ck_questions")
 
 
 class FailingTarget(FolderTarget):
-    """It may stop before or after any file, and then keeps half of a copy that it was taking."""
+    """It may stop before, amid or after any transfer, and then keeps half of a copy that it was taking."""
 
     def __init__(self, root, dice):
         super().__init__(root)
-        self.dice, self.fault_rate, self.took_a_page = dice, 0, False
+        self.dice, self.fault_rate, self.took_a_round = dice, 0, False
 
     def upload(self, source, names):
-        for name in sorted(names):
-            self._may_fail(half_written=self.root / name if name.startswith("copies") else None)
-            super().upload(source, [name])
-            self.took_a_page |= name.startswith("catalog")
+        # Names are hashes, and the dice must depend on neither their order nor their number.
+        ordered = sorted(names)
+        for part in (ordered[::2], ordered[1::2]):
+            first = next((self.root / name for name in part if name.startswith("objects")), None)
+            self._may_fail(half_written=first)
+            super().upload(source, part)
+            self.took_a_round |= any(name.startswith("rounds") for name in part)
         self._may_fail()
 
     def remove(self, names):
-        # Names are hashes, and the dice must not depend on their order.
         self._may_fail()
         super().remove(sorted(names)[::2])
         self._may_fail()
@@ -39,7 +41,7 @@ class FailingTarget(FolderTarget):
 
     def _may_fail(self, half_written=None):
         if self.dice.random() < self.fault_rate:
-            if half_written:
+            if half_written and not half_written.exists():
                 half_written.parent.mkdir(parents=True, exist_ok=True)
                 half_written.write_bytes(b"half")
             raise StorageError("Injected.", cause="injected", retryable=True)
@@ -60,17 +62,18 @@ def contents(folder):
 
 
 class Backups:
-    def __init__(self, data, dice, checker, faults):
+    def __init__(self, data, dice, checker, faults, now):
         self.data, self.dice, self.checker, self.faults = data, dice, checker, faults
+        self.new_backup = lambda: Backup(Folder(data), self.target, dice.choice([1, 600]), now)
         self.target = FailingTarget(data.with_name("backup"), dice)
-        self.backup, self.last_good = Backup(Folder(data), self.target), None
+        self.backup, self.last_good = self.new_backup(), None
 
     async def take_some(self):
         for _ in range(3):
             await trio.sleep(self.dice.expovariate(0.1))
             self.target.fault_rate = self.dice.choice([0, 0.15])
             if self.dice.random() < 0.3:
-                self.backup = Backup(Folder(self.data), self.target)
+                self.backup = self.new_backup()
             if not self._take_one():
                 self._check_a_restore()
 
@@ -78,18 +81,15 @@ class Backups:
         self.target.fault_rate = 0
         self._take_one()
         self._check_a_restore()
-        copies = sum(1 + len(set(blobs)) for _, blobs in self.last_good.values())
-        found = self.target.names("copies")
-        self.checker.require(len(found) == copies, "backup", f"it holds {found}")
 
     def _take_one(self):
-        self.target.took_a_page, is_good = False, False
+        self.target.took_a_round, is_good = False, False
         with contextlib.suppress(StorageError):
             problems = self.backup.run(lambda done, total: None).problems
             self.checker.require(not problems, "backup", f"it reported {problems}")
             is_good = True
         self.faults["good backups" if is_good else "failed backups"] += 1
-        if is_good or self.target.took_a_page:
+        if is_good or self.target.took_a_round:
             self.last_good = contents(self.data)
             for session_id in self.last_good:
                 self.checker.met(session_id, "backups")

@@ -39,7 +39,9 @@ class World:
         self.backups = None
         if "backups" in features:
             # Its own dice, since how many files it moves depends on their bytes.
-            self.backups = Backups(path, random.Random(seed), self.checker, self.machine.faults)
+            self.backups = Backups(
+                path, random.Random(seed), self.checker, self.machine.faults, self.machine.now
+            )
         damaged = Folder(path).session_path("damaged")
         damaged.parent.mkdir(parents=True)
         damaged.write_bytes(b"damaged")

@@ -21,7 +21,7 @@ def remote_at(port):
 @contextlib.contextmanager
 def s3_server(folder, port):
     """Each folder inside `folder` is a bucket. Its log goes beside it."""
-    folder.mkdir(exist_ok=True)
+    (folder / "bucket").mkdir(parents=True, exist_ok=True)
     options = ["--addr", f"127.0.0.1:{port}", "--auth-key", "tester,not-a-secret"]
     command = ["rclone", "serve", "s3", folder, *options, "--config", os.devnull]
     with service(command, port, folder.parent) as process:

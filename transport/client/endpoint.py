@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 import trio_websocket
 
+from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
@@ -67,7 +68,9 @@ class Endpoint:
     ) -> trio_websocket.WebSocketConnection:
         parts = urllib.parse.urlsplit(f"http{self._rest}{path}")
         port = parts.port or (443 if self._is_secure else 80)
-        stream: trio.abc.Stream = await trio.open_tcp_stream(parts.hostname or "", port)
+        plain = await trio.open_tcp_stream(parts.hostname or "", port)
+        keep_from_children(plain.socket)
+        stream: trio.abc.Stream = plain
         try:
             if self._is_secure and self._ssl is not None:
                 stream = trio.SSLStream(

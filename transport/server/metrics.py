@@ -1,12 +1,15 @@
 """Metrics for Prometheus."""
 
+import contextlib
 import math
 import resource
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from cellkeep.store_sqlite.disk import census
 from cellkeep.store_sqlite.incremental.workplace import age_of_last_good
+from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.transport.server.gate import Access, Gate
 from cellkeep.transport.server.routes import guarded
 
@@ -23,10 +26,22 @@ _COUNTERS = {
 
 async def metrics(request: Request, access: Access) -> Response:
     await access.permit("admin", "metrics")
-    return Response(_exposition(request.app.state.gate), media_type="text/plain; version=0.0.4")
+    gate = request.app.state.gate
+    damaged = await gate.host.platform.in_storage_thread(_count_damaged, gate)
+    return Response(_exposition(gate, damaged), media_type="text/plain; version=0.0.4")
 
 
-def _exposition(gate: Gate) -> str:
+def _count_damaged(gate: Gate) -> int:
+    """A file that is gone counts even if nobody has asked for its session."""
+    folder, metrics = gate.host.folder, gate.metrics
+    with contextlib.suppress(StorageError, OSError):
+        if (signs := folder.signs_of_change()) is None or signs != metrics.lost[0]:
+            metrics.lost = signs, census.take(folder, is_exact=False).lost
+    metrics.damaged -= {id for id in metrics.damaged.copy() if not folder.session_path(id).exists()}
+    return len({*metrics.damaged, *metrics.lost[1]})
+
+
+def _exposition(gate: Gate, damaged: int) -> str:
     host, lines = gate.host, []
 
     def family(name: str, kind: str, help: str, samples: dict[str, float]) -> None:
@@ -55,6 +70,7 @@ def _exposition(gate: Gate) -> str:
             "Requests that wait in mailboxes.",
             sum(len(a.mailbox) for a in actors),
         ),
+        ("damaged_sessions", "Sessions whose file is gone, or was found damaged.", damaged),
         ("connections", "Open HTTP and websocket connections.", gate.connections),
     ]:
         family(f"cellkeep_{name}", "gauge", help, {"": level})

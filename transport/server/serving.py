@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from cellkeep.actors.logs import log
 from cellkeep.actors.opening import Runtime
 from cellkeep.actors.runtime.pool import spare_descriptors
+from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, OverloadedError, TransportError
 from cellkeep.transport import wire
 from cellkeep.transport.adapters import ag_ui, ai_sdk
@@ -87,6 +88,7 @@ async def serve(
         await app(scope, receive, send)
 
     async def handle(socket: trio.SocketStream) -> None:
+        keep_from_children(socket.socket)
         stream: trio.abc.Stream = socket
         if tls is not None:
             stream = trio.SSLStream(socket, tls, server_side=True, https_compatible=True)
@@ -108,6 +110,8 @@ async def serve(
             gate.connections -= 1
 
     listeners = await _listen(host, port)
+    for listener in listeners:
+        keep_from_children(listener.socket)
     port = listeners[0].socket.getsockname()[1]
     shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     authority = f"[{shown}]:{port}" if ":" in shown else f"{shown}:{port}"

@@ -21,7 +21,11 @@ def cpu_seconds():
 
 
 def sizes():
-    return {path: os.path.getsize(path) for path in Path(buckets, "bucket", total).rglob("*.gz")}
+    return {
+        path: os.path.getsize(path)
+        for path in Path(buckets, "bucket", total).rglob("*")
+        if path.is_file()
+    }
 
 
 folder, total, buckets, *changes = sys.argv[1:]
