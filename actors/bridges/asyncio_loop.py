@@ -16,6 +16,7 @@ from cellkeep.actors.runtime.services import Services
 T = TypeVar("T")
 
 _THREADS = 256
+_SECONDS_TO_END = 3
 
 # The asyncio loop of the program that opened the runtime, if it has one.
 embedding_loop = contextvars.ContextVar[asyncio.AbstractEventLoop | None]("loop", default=None)
@@ -50,16 +51,28 @@ async def contained(function: Callable[[], Awaitable[T]]) -> T:
 
 @contextlib.asynccontextmanager
 async def _own_loop() -> AsyncIterator[asyncio.AbstractEventLoop]:
-    loop, closing = asyncio.new_event_loop(), asyncio.Event()
+    loop, closing, tasks_ended = asyncio.new_event_loop(), asyncio.Event(), threading.Event()
     # Every session's plain graph nodes and tools share these, and asyncio's own limit is about 6.
     loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_THREADS, "cellkeep-asyncio"))
 
     def run() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(closing.wait())
+            runner.run(_end_other_tasks())
+            tasks_ended.set()
 
     threading.Thread(target=run, name="cellkeep-asyncio", daemon=True).start()
     try:
         yield loop
     finally:
         loop.call_soon_threadsafe(closing.set)
+        # The next runtime may share an object that they are still closing, such as an MCP client.
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(tasks_ended.wait, _SECONDS_TO_END)
+
+
+async def _end_other_tasks() -> None:
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

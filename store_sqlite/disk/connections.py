@@ -59,8 +59,8 @@ def check_sqlite() -> None:
 def connect(path: Path, *, read_only: bool = False, frozen: bool = False) -> GuardedConnection:
     db = _connect(uri := uri_of(path, read_only=read_only, frozen=frozen))
     try:
-        db.execute("PRAGMA schema_version")
-        if not uri.endswith("immutable=1"):
+        (mode,) = db.execute("PRAGMA journal_mode").fetchone()
+        if mode == "wal" and not uri.endswith("immutable=1"):
             db.guard(path)
     except BaseException:
         db.close()

@@ -67,9 +67,8 @@ class Backup:
                 work = _NewRound(self._folder, self._place, history, last, self._keep)
                 try:
                     outcome = work.run(began_at, self._now, progress)
-                except StorageError as error:
-                    if error.cause == "disk_full":  # What this round has sent may be in the way.
-                        self._place.note_upkeep(0)
+                except StorageError:
+                    self._place.note_upkeep(0)  # What this round has sent may fill the target.
                     raise
                 known = history, work.round
             if not outcome.problems:

@@ -28,7 +28,6 @@ _RCLONE_SETTINGS = {
     "GOGC": "50",
 }
 _DIRECTORY_NOT_FOUND = 3
-_FULL = "no space|quota|storage.?full|insufficient storage"
 _LOG_PREFIX = re.compile(r"^[0-9/]+ [0-9:.]+ [A-Z]+ ?: ")
 
 
@@ -202,7 +201,6 @@ class RcloneTarget:
             reason = f"it was ended by signal {-code}"
         for _, value in re.findall(r"(\w*(?:key|pass|secret|token)\w*)=([^,]+)", self._settings):
             reason = reason.replace(value.strip("'\""), "...")
-        cause = "disk_full" if re.search(_FULL, log, re.IGNORECASE) else "backup_target"
         raise StorageError(
-            f"rclone could not use {self.label}: {reason}", cause=cause, retryable=True
+            f"rclone could not use {self.label}: {reason}", cause="backup_target", retryable=True
         )

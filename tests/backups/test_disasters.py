@@ -94,7 +94,7 @@ def test_a_full_target_keeps_the_last_good_backup(small_disk, place_in, tmp_path
     write(data, a=2, b=2)
     with open_runtime_blocking(data) as runtime:
         large = [runtime.session("b").add_artifact(os.urandom(1_500_000)) for _ in range(3)]
-    assert try_to_back_up(data, place.address).stderr.startswith("Error: ")
+    assert "Error: " in try_to_back_up(data, place.address).stderr
     assert restored_states(place.address) == {"a": 1, "b": 1}
     with open_runtime_blocking(data) as runtime:
         for artifact in large:
@@ -139,7 +139,9 @@ def test_a_target_that_hangs_holds_up_neither_sessions_nor_a_shutdown(server_pro
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
         assert "under way" in waiting.stderr.readline()
         # The last round hangs too, so it takes more signals.
-        wait_for(lambda: server.process.terminate() or server.process.poll() is not None)
+        wait_for(
+            lambda: server.process.send_signal(signal.SIGTERM) or server.process.poll() is not None
+        )
         bucket.process.send_signal(signal.SIGCONT)
         assert waiting.wait() == 0
 

@@ -27,7 +27,7 @@ async def total_in(folder, ids):
 @pytest.mark.parametrize(("payer", "payee"), ["ab", "ba"])
 @pytest.mark.parametrize("is_large", [False, True])
 async def test_a_transfer_between_two_copies_is_in_both_or_neither(
-    data, tmp_path, monkeypatch, copy, payer, payee, is_large
+    data, tmp_path, monkeypatch, copy, payer, payee, is_large, autojump_clock
 ):
     def after_the_first(*arguments):
         monkeypatch.setattr(moment, name, usual)

@@ -150,7 +150,8 @@ def test_a_key_that_reaches_only_objects_is_enough(data, tmp_path, monkeypatch):
         for state in range(2):
             write(data, a=state)
             succeeds("backup", "--incremental", "store:backups/shop", "--data", data)
-        Backup(Folder(data), target_at("store:backups/shop"), 1, lambda: 4e9).run(quietly)
+        for later in (4e9, 5e9):
+            Backup(Folder(data), target_at("store:backups/shop"), 1, lambda: later).run(quietly)  # noqa: B023
         assert len(succeeds("backup", "--list", "store:backups/shop").split()) == 1
         assert restored_states("store:backups/shop") == {"a": 1}
         write(data, a=2)

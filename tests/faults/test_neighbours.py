@@ -25,6 +25,7 @@ APP = """
         return await ctx.step("fork", fork)
 
     def fork():
+        multiprocessing.current_process().daemon = False  # The tests start servers as daemons.
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
         child.start()
         return child.pid
@@ -67,7 +68,8 @@ def test_a_forked_child_holds_no_lock_socket_or_signal_handler(server_process, t
         with connect_blocking(server.url) as client:
             child = client.session("s").execute("go").result().output
         try:
-            server.kill()
+            server.process.send_signal(signal.SIGKILL)
+            server.process.wait()
             assert bystander.recv(1) == b""
             server.start()
             with connect_blocking(server.url) as client:

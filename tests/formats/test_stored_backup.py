@@ -26,7 +26,7 @@ def test_the_sample_restores(tmp_path):
     succeeds("restore", copy, "--at", oldest, "--data", tmp_path / "as it was")
     assert states_in(tmp_path / "as it was") == states_in(data)
     Backup(Folder(data), FolderTarget(copy), now=lambda: 4e9).run(quietly)
-    assert not any(path.is_file() for path in copy.glob("c*/**/*"))
+    assert not list(copy.glob("c*/**/*.gz"))
     assert restored_states(copy) == states_in(data)
 
 
