@@ -61,6 +61,10 @@ def contents(folder):
     return found
 
 
+def is_only_the_planted_damage(problems):
+    return len(problems) == 1 and "/damaged-" in problems[0]
+
+
 class Backups:
     def __init__(self, data, dice, checker, faults, now):
         self.data, self.dice, self.checker, self.faults = data, dice, checker, faults
@@ -86,7 +90,9 @@ class Backups:
         self.target.took_a_round, is_good = False, False
         with contextlib.suppress(StorageError):
             problems = self.backup.run(lambda done, total: None).problems
-            self.checker.require(not problems, "backup", f"it reported {problems}")
+            self.checker.require(
+                is_only_the_planted_damage(problems), "backup", f"it reported {problems}"
+            )
             is_good = True
         self.faults["good backups" if is_good else "failed backups"] += 1
         if is_good or self.target.took_a_round:
@@ -98,7 +104,8 @@ class Backups:
     def _check_a_restore(self):
         restored, found = self.data.with_name("restored"), None
         with contextlib.suppress(InvalidRequestError):
-            if not restore_all(self.target, Folder(restored), lambda done, total: None).problems:
+            problems = restore_all(self.target, Folder(restored), lambda done, total: None).problems
+            if is_only_the_planted_damage(problems):
                 found = contents(restored)
         self.checker.require(
             found == self.last_good, "backup", "a restore is not the last good one"
