@@ -31,14 +31,17 @@ async def restore_at_random(folder, restores):
 
     async def disturb():
         times.append(time.time())
-        while len(list(target.root.glob("rounds/*.a"))) < 2 * restores + earlier():
-            await trio.sleep(dice.uniform(1, 3))
+        enough = count_rounds() + 1 + restores
+        while (count := count_rounds()) < enough:
+            wanted = count + dice.randint(1, 3)
+            while count_rounds() < wanted:
+                await trio.sleep(0.1)
+            await trio.sleep(dice.uniform(0, 1))
             server.kill()
             await trio.to_thread.run_sync(server.start)
 
-    @functools.cache
-    def earlier():
-        return len(list(target.root.glob("rounds/*.a"))) + 1
+    def count_rounds():
+        return len(list(target.root.glob("rounds/*.a")))
 
     server.start()
     try:
