@@ -1,11 +1,17 @@
 """Incremental backups to an S3 server on loopback: what they add to a server, and each round."""
 
 import contextlib
+import itertools
 import os
+import random
 import time
 from pathlib import Path
 
-from tests.bench.rig import cpu_seconds, fill_with_sessions, megabytes, serve_command
+from cellkeep import open_runtime_blocking
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.store_sqlite.incremental.rounds import Backup
+from cellkeep.store_sqlite.incremental.targets import FolderTarget
+from tests.bench.rig import cpu_seconds, fill_with_sessions, megabytes, serve_command, size_of
 from tests.support.processes import free_port, service
 from tests.support.s3 import remote_at, s3_server
 
@@ -25,6 +31,31 @@ def backups(rig, scale):
             del measured["bytes"]
             for measure, value in measured.items():
                 yield f"A round at {total:,} sessions, {measure}", "cellkeep", value
+
+
+def backup_history(rig, scale):
+    """Rounds that thinning would drop are left out, but for the last two hours."""
+    sessions, hours, dice = scale(10_000, 100), scale(7 * 24, 3), random.Random(0)
+    minutes = [*range(0, (hours - 2) * 60, 60), *range((hours - 2) * 60, hours * 60)]
+    with rig.folder() as folder:
+        fill_with_sessions(data := folder / "data", sessions + 1)
+        start = now = time.time()
+        backup = Backup(Folder(data), FolderTarget(folder / "target"), now=lambda: now)
+        for before, minute in itertools.pairwise([-1, *minutes]):
+            with open_runtime_blocking(data, sync=False) as runtime:
+                for _ in range(minute - before):
+                    _write_a_note(runtime.session("busy"), dice)
+                changing = sessions * minute // 6000 - sessions * before // 6000
+                for number in dice.sample(range(sessions), changing):
+                    _write_a_note(runtime.session(f"{number:08}"), dice)
+            now = start + 60 * minute
+            assert not backup.run(lambda done, total: None).problems
+        ratio = size_of(folder / "target") / size_of(data)
+        yield "A week of rounds: the target's size against the folder's", "cellkeep", ratio
+
+
+def _write_a_note(session, dice):
+    session.save_state(dice.randbytes(500).hex(), session.snapshot().version)
 
 
 def _watch_a_server(folder, options, env, idle_seconds):

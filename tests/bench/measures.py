@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from cellkeep import connect_blocking
-from tests.bench.backups import backups
+from tests.bench.backups import backup_history, backups
 from tests.bench.graphs import graph_disk, graphs
 from tests.bench.inspector import inspector
 from tests.bench.live import live_streams
@@ -285,6 +285,7 @@ ONCE = [
     inbox,
     inspector,
     backups,
+    backup_history,
     long_session,
     start_up,
     edge,

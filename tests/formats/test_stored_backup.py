@@ -1,7 +1,7 @@
-"""An incremental backup that an earlier cellkeep wrote still restores, and can be carried on.
+"""Backups and exports that an earlier cellkeep wrote still restore, and a target can be carried on.
 
-The sample is `format-2.zip`, backed up twice with `backup --incremental`, with a session named
-"later" made in between. Never write it again.
+Each sample was made from `format-2.zip`. The incremental ones have two rounds, and a session named
+"later" was made in between. Never write them again.
 """
 
 import zipfile
@@ -15,9 +15,29 @@ from tests.backups.support import back_up, quietly, restored_states, states_in
 from tests.support.processes import succeeds
 
 
-def test_the_sample_restores(tmp_path):
-    with zipfile.ZipFile(Path(__file__).with_name("incremental-1.zip")) as sample:
-        sample.extractall(copy := tmp_path / "copy")
+def unpacked(name, into):
+    with zipfile.ZipFile(Path(__file__).with_name(name)) as sample:
+        sample.extractall(into)
+    return into
+
+
+def test_a_full_backup_and_an_export(tmp_path):
+    succeeds("restore", unpacked("full-backup-2.zip", tmp_path / "copy"), "--data", tmp_path / "a")
+    assert "Checked 6 sessions" in succeeds("verify", "--data", tmp_path / "a")
+    succeeds("import", Path(__file__).with_name("export-2.zip"), "--data", tmp_path / "b")
+    assert "Checked 2 sessions" in succeeds("verify", "--data", tmp_path / "b")
+
+
+def test_each_round_of_format_2(tmp_path):
+    copy = unpacked("incremental-2.zip", tmp_path / "copy")
+    for time, count in zip(succeeds("backup", "--list", copy).split(), (6, 7), strict=True):
+        succeeds("restore", copy, "--at", time, "--data", data := tmp_path / str(count))
+        assert f"Checked {count} sessions" in succeeds("verify", "--data", data)
+    assert list(data.glob("sessions/*/deleted-*"))
+
+
+def test_a_target_of_format_1(tmp_path):
+    copy = unpacked("incremental-1.zip", tmp_path / "copy")
     succeeds("restore", copy, "--data", data := tmp_path / "data")
     assert "Checked 7 sessions" in succeeds("verify", "--data", data)
     assert back_up(data, copy) == (7, 7, 0)
