@@ -23,8 +23,10 @@ from cellkeep.actors.models.refusals import from_response
 from cellkeep.actors.models.repairs import is_about_history
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.tools.invoking import json_by_any_means
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules import mirroring, spending, steps
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import ModelError, describe
 from cellkeep.store_sqlite.values.events import Partial, ReasoningDelta, TextDelta
 from cellkeep.store_sqlite.values.model_calls import Sent
@@ -82,6 +84,7 @@ class Said:
     finish_reason: FinishReason = "stop"
     draft: Draft | None = None
     is_question: bool = False
+    files: Sequence[tuple[Artifact, bytes]] = ()
 
 
 class Mirror:
@@ -163,6 +166,8 @@ class Mirror:
     def say(self, said: Said) -> None:
         draft = said.draft or Draft(message_id=self._port.kernel.platform.new_id())
         message = self._message_of(said, draft.message_id)
+        for artifact, data in said.files:
+            self._link.stage(artifacts.attach, artifact, data, size=len(data))
         if draft is not self._floor and self._floor is None and not self._is_storing:
             self._show(draft, codec.repair(said.reasoning), ReasoningDelta)
             self._show(draft, message.text, TextDelta)
@@ -242,7 +247,7 @@ class Mirror:
             id=id,
             role="assistant",
             run_id=self._port.run.id,
-            parts=tuple(part for part in parts if part.text),
+            parts=(*(p for p in parts if p.text), *(artifacts.part_for(a) for a, _ in said.files)),
             tool_calls=tuple(calls),
             finish_reason=reason,
             usage=said.usage,

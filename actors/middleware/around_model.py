@@ -150,14 +150,20 @@ class _Chain:
                 await reply.reasoning(part.text, signature=part.signature, redacted=part.redacted)
         if source is not None and is_unchanged:
             return source.answer
+        made = {a.id: data for each in self._exchanges for a, data in each.answer.written.files}
+        for part in message.parts:
+            if part.artifact_id in made:
+                await reply.file(made[part.artifact_id], part.media_type, name=part.name)
         for call in message.tool_calls:
             await reply.tool_call(call.name, call.arguments, id=call.id)
         await reply.finish(message.finish_reason or "stop")
         # It keeps no `source_data`, which may repeat the very text that was replaced.
         written = source.answer.written if source else self._step.written(reply._message())
-        made = attrs.evolve(
+        anew = attrs.evolve(
             reply._message(),
             usage=written.message.usage,
             metadata=codec.copy(codec.repair(message.metadata)),
         )
-        return Answer(replace(written, message=made), why_unfinished(reply))
+        return Answer(
+            replace(written, message=anew, files=tuple(reply._files)), why_unfinished(reply)
+        )

@@ -7,7 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from cellkeep.actors import extras
-from cellkeep.actors.models import anthropic_messages, conversation, refusals, streams
+from cellkeep.actors.models import (
+    anthropic_messages,
+    anthropic_replies,
+    conversation,
+    refusals,
+    streams,
+)
 from cellkeep.actors.models.conversation import Target
 from cellkeep.actors.models.dialect import Dialect, Quirks
 from cellkeep.actors.models.model import ModelRequest, Reply
@@ -87,14 +93,19 @@ class AnthropicModel:
         source = conversation.source_of("anthropic", self._url, self.name)
         target = Target(self.name, source, self._settings, quirks)
         body = await anthropic_messages.body(request, target)
-        reader = anthropic_messages.Reader(reply, source, request.tools)
+        reader = anthropic_replies.Reader(reply, source, request.tools)
         await self._post(request, body, reader)
         # While it runs its own tools, the provider may pause, and go on when it is sent its reply.
         for _ in range(_MOST_PAUSES):
             if not reader.is_paused:
                 return
             so_far = {"role": "assistant", "content": anthropic_messages.sendable(reader.blocks)}
-            await self._post(request, {**body, "messages": [*body["messages"], so_far]}, reader)
+            going_on = {**body, "messages": [*body["messages"], so_far]}
+            await self._post(
+                request, anthropic_messages.in_container(going_on, reader.container), reader
+            )
+        if reader.is_paused:
+            await reader.conclude("length")
 
     async def _post(
         self, request: ModelRequest, body: dict[str, Any], reader: streams.Reader

@@ -1,16 +1,15 @@
-"""Anthropic's Messages protocol."""
+"""Writing a request in Anthropic's Messages protocol."""
 
-import json
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from cellkeep.actors.models import attachments, conversation, schemas, streams
+from cellkeep.actors.models import attachments, conversation, schemas
 from cellkeep.actors.models.conversation import Target
-from cellkeep.actors.models.model import ModelRequest, Reply, ToolSpec, read_arguments
+from cellkeep.actors.models.model import ModelRequest, ToolSpec
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import ModelError
-from cellkeep.store_sqlite.values.records import FinishReason, Message, Part, ToolCall, Usage
+from cellkeep.store_sqlite.values.records import Message, Part, ToolCall
 
 Block = dict[str, Any]
 
@@ -20,15 +19,9 @@ COMPLAINTS = {
     "no output schema": r"output_config(?!\.effort)|output format|structured output|grammar|schema",
     "no thinking after a call without it": r"expected .thinking. or|thinking.{0,30}passed back",
 }
-_FINISH_REASONS: dict[str, FinishReason] = {
-    **dict.fromkeys(("max_tokens", "model_context_window_exceeded", "pause_turn"), "length"),
-    "refusal": "refusal",
-}
 _CACHE = {"type": "ephemeral"}
 # No model caches a shorter prefix.
 _SHORTEST_CACHED = 2000
-# The blocks of a reply that can be written again from the stored message.
-_PLAIN = re.compile(r"((redacted_)?thinking )*(text )?(tool_use )*")
 
 
 async def body(request: ModelRequest, target: Target) -> Block:
@@ -54,6 +47,9 @@ async def body(request: ModelRequest, target: Target) -> Block:
     cache = None if "no prompt caching" in target.quirks else _CACHE
     sent = target.body(tools, messages=messages, system=instructions or None, cache_control=cache)
     _cache_instructions(sent)
+    turn = itertools.takewhile(lambda each: each.role != "user", reversed(request.messages))
+    containers = (target.own_data(each).get("container") for each in turn)
+    sent = in_container(sent, next(filter(None, containers), None))
     schema = schemas.for_output(request.output_schema or {}, all_required=False)
     if (
         schema
@@ -65,6 +61,14 @@ async def body(request: ModelRequest, target: Target) -> Block:
     if "no thinking after a call without it" in target.quirks and _called_unthinking(messages):
         sent.pop("thinking", None)
     return sent
+
+
+def in_container(sent: Block, id: str | None) -> Block:
+    """A container expires, so only the turn that it was made for names it."""
+    if id is None:
+        return sent
+    given = sent.get("container")
+    return {**sent, "container": {**given, "id": id} if isinstance(given, dict) else id}
 
 
 def _cache_instructions(sent: Block) -> None:
@@ -146,6 +150,11 @@ def _renamed(fields: Block, keys: dict[str, str]) -> Block:
     return {keys.get(key, key): value for key, value in fields.items()}
 
 
+def real_arguments(tools: Iterable[ToolSpec], name: str, given: Any) -> Any:
+    real_keys = {new: old for old, new in _respelled_keys(tools, name).items()}
+    return _renamed(given, real_keys) if isinstance(given, dict) else given
+
+
 def _input_schema(tool: ToolSpec) -> Block:
     schema = schemas.for_tool(tool.parameters)
     if keys := _respelled_keys([tool], tool.name):
@@ -170,102 +179,3 @@ async def _content(request: ModelRequest, part: Part) -> Block:
         return {"type": "text", "text": shown}
     source = {"type": "base64", "media_type": shown.media_type, "data": shown.base64}
     return {"type": "image" if shown.is_image else "document", "source": source}
-
-
-class Reader:
-    """Reads one reply, which takes several responses if the provider pauses it."""
-
-    def __init__(self, reply: Reply, source: str, tools: Iterable[ToolSpec]) -> None:
-        self.blocks: list[Block] = []
-        self.is_paused = False
-        self._reply = reply
-        self._source = source
-        self._tools = tools
-        # The blocks under way, and what has come of their input.
-        self._open: dict[int, tuple[Block, list[str]]] = {}
-        self._calls: list[tuple[str, Any, str]] = []
-        self._usage: Block = {}
-        self._ending: Block = {}
-
-    async def take(self, event: Block) -> None:
-        match event["type"]:
-            case "message_start":
-                self._count(event["message"].get("usage"))
-            case "content_block_start":
-                self.blocks.append(block := event["content_block"])
-                self._open[event["index"]] = block, []
-                await self._show(block)
-            case "content_block_delta":
-                await self._take_delta(*self._open[event["index"]], event["delta"])
-            case "content_block_stop":
-                await self._close(*self._open.pop(event["index"]))
-            case "message_delta":
-                self._count(event.get("usage"))
-                self._ending = event["delta"] if event["delta"].get("stop_reason") else self._ending
-
-    def _count(self, usage: Block | None) -> None:
-        self._usage |= {name: count for name, count in (usage or {}).items() if count}
-
-    async def _show(self, piece: Block) -> None:
-        if text := piece.get("text"):
-            await self._reply.text(text)
-        if thinking := piece.get("thinking"):
-            await self._reply.reasoning(thinking)
-
-    async def _take_delta(self, block: Block, input: list[str], delta: Block) -> None:
-        await self._show(delta)
-        match delta["type"].removesuffix("_delta"):
-            case "text" | "thinking" | "signature" as field:
-                block[field] = (block.get(field) or "") + delta[field]
-            case "input_json":
-                input.append(delta["partial_json"])
-            case "citations":
-                block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
-
-    async def _close(self, block: Block, input: list[str]) -> None:
-        written = "".join(input)
-        match block["type"]:
-            case "thinking":
-                await self._reply.reasoning("", signature=block.get("signature") or None)
-            case "redacted_thinking":
-                await self._reply.reasoning("", signature=block["data"], redacted=True)
-            case "tool_use":
-                given, name = read_arguments(written or block["input"]), block["name"]
-                real_keys = {new: old for old, new in _respelled_keys(self._tools, name).items()}
-                arguments = _renamed(given, real_keys) if isinstance(given, dict) else given
-                self._calls.append((name, arguments, block["id"]))
-            case _ if written.rstrip().endswith("}"):  # A tool that the provider runs itself.
-                block["input"] = json.loads(written)
-
-    async def finish(self) -> None:
-        ending, self._ending = self._ending, {}
-        if not ending:
-            raise streams.cut_short()
-        while self._open:  # The token limit can end a reply in the middle of a block.
-            await self._close(*self._open.pop(min(self._open)))
-        stop, calls, self._calls = ending["stop_reason"], self._calls, []
-        self.is_paused = stop == "pause_turn"
-        reason = _FINISH_REASONS.get(stop, "stop")
-        await streams.conclude(self._reply, calls, reason, self._counted())
-        if stop == "schema_enforcement_failed":
-            message = "The model's reply did not match the output schema."
-            raise ModelError(message, cause="malformed", retryable=True)
-        kinds = "".join(f"{block['type']} " for block in self.blocks)
-        is_plain = _PLAIN.fullmatch(kinds) and not any(b.get("citations") for b in self.blocks)
-        streams.keep(
-            self._reply,
-            self._source,
-            str((ending.get("stop_details") or {}).get("explanation") or ""),
-            blocks=self.blocks if reason == "stop" and not is_plain else None,
-            thinking="thinking" in kinds,
-        )
-
-    def _counted(self) -> Usage:
-        usage, self._usage = self._usage, {}
-        cached = usage.get("cache_read_input_tokens", 0)
-        return Usage(
-            usage.get("input_tokens", 0) + usage.get("cache_creation_input_tokens", 0) + cached,
-            usage.get("output_tokens", 0),
-            cached,
-            usage.get("output_tokens_details", {}).get("thinking_tokens") or 0,
-        )

@@ -1,6 +1,7 @@
 """Sending one request to a model, again after each passing failure."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -16,8 +17,7 @@ from cellkeep.actors.runtime.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, RunSupersededError, describe
 
-_LONGEST_BACKOFF = 30.0
-_LONGEST_RETRY_AFTER = 300.0
+_LONGEST_BACKOFF = 8.0
 _SECRET_SETTING = re.compile("api.?key|secret|password|authoriz|token$|headers", re.IGNORECASE)
 
 
@@ -43,14 +43,15 @@ async def ask_patiently(
     while (error := await attempt(model, request, reply)) is not None:
         if is_about_history(error):
             return error
-        if not error.retryable or (retries is not None and failures >= retries):
+        asked = max(0, error.details.get("retry_after") or 0)
+        is_too_long = asked > getattr(model, "_longest_retry_after", math.inf)
+        if not error.retryable or (retries is not None and (failures >= retries or is_too_long)):
             if may_be_about_history(error):
                 return error
             raise error
         reply._take_back()
         backoff = min(_LONGEST_BACKOFF, 0.5 * 2 ** min(failures, 10))
-        asked = min(error.details.get("retry_after") or 0, _LONGEST_RETRY_AFTER)
-        delay = max(asked, backoff * (0.75 + request._kernel.platform.jitter() / 2))
+        delay = asked or backoff * (1 - request._kernel.platform.jitter() / 4)
         log = logs.about(request.session_id, reply._run_id)
         log.warning("The model failed; asking again in %.1f s. %s", delay, error)
         await trio.sleep(delay)

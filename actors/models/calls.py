@@ -151,7 +151,8 @@ class ModelStep:
         kept = shown.to_carry_over(sent if refusal is None else before)
         if repairs and repairs.has_guessed and kept != self._carried:
             kept = attrs.evolve(kept, is_a_guess=True)
-        return Answer(Written(message, self._worth_storing(kept), repair, True), unfinished)
+        written = Written(message, self._worth_storing(kept), repair, True, tuple(reply._files))
+        return Answer(written, unfinished)
 
     def _needed(
         self, tools: tuple[ToolSpec, ...], messages: tuple[Message, ...]

@@ -2,7 +2,7 @@
 
 import re
 import urllib.parse
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -65,14 +65,19 @@ def source_of(protocol: str, base_url: str, model: str) -> str:
     return codec.digest(protocol, url.netloc.rpartition("@")[2], url.path.rstrip("/"), family)[:12]
 
 
-def in_order(messages: Iterable[Message]) -> list[Message]:
-    """No empty reply, no two replies in a row, results right after their calls, no reply last."""
+def in_order(
+    messages: Iterable[Message], sends_own_files: Callable[[Message], object] = lambda _: False
+) -> list[Message]:
+    """No empty reply, no two replies in a row, results right after their calls, no reply last.
+
+    A reply holds no files in most protocols, so its pictures follow in a message of the user's.
+    """
     groups: list[list[Message]] = []
     group_by_call: dict[str | None, list[Message]] = {}
     for message in messages:
         if message.role == "tool" and message.call_id in group_by_call:
             group_by_call[message.call_id].append(message)
-        elif message.role != "assistant" or message.text.strip() or message.tool_calls:
+        elif message.role != "assistant" or has_content(message):
             groups.append(group := [message])
             group_by_call |= {call.id: group for call in message.tool_calls}
     ordered: list[Message] = []
@@ -80,10 +85,25 @@ def in_order(messages: Iterable[Message]) -> list[Message]:
         if ordered and ordered[-1].role == message.role == "assistant":
             ordered.append(_GO_ON)
         ids: list[str | None] = [call.id for call in message.tool_calls]
+        files = _files_in(message) if message.role == "assistant" else []
+        files = [] if files and sends_own_files(message) else files
+        if files and not (message.text.strip() or message.tool_calls):
+            message = message.replace(text="(A file.)")
         ordered += [message, *sorted(results, key=lambda result: ids.index(result.call_id))]
+        if files:
+            parts = Part(type="text", text="[The files of your last reply:]"), *files
+            ordered.append(Message(id="", role="user", parts=parts))
     if all(message.role == "system" for message in ordered) or ordered[-1].role == "assistant":
         ordered.append(_GO_ON)
     return ordered
+
+
+def has_content(reply: Message) -> bool:
+    return bool(reply.text.strip() or reply.tool_calls or _files_in(reply))
+
+
+def _files_in(message: Message) -> list[Part]:
+    return [part for part in message.parts if part.type == "file"]
 
 
 def result_text(message: Message) -> str:

@@ -36,8 +36,7 @@ class Dialect:
                 if asked_for <= quirks:
                     raise
             quirks |= asked_for
-            if hasattr(reply, "_take_back"):  # A wrapper's own reply may lack it.
-                reply._take_back()
+            reply._take_back()
         # Only now, so that one session's odd error cannot change the requests of the others.
         self.quirks |= quirks
 

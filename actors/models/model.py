@@ -13,8 +13,10 @@ from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.procedures import read_artifact
 from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.transaction import ANYONE
 from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.events import Partial, Preview, ReasoningDelta, TextDelta
 from cellkeep.store_sqlite.values.records import (
@@ -117,6 +119,7 @@ class Reply:
         self._show = show
         self._parts: list[_OpenPart] = []
         self._calls: list[ToolCall] = []
+        self._files: list[tuple[Artifact, bytes]] = []
         self._usage = NO_USAGE
         self._finish_reason: FinishReason = "stop"
         # The provider's words on why it stopped, if it gave any.
@@ -138,6 +141,13 @@ class Reply:
         if signature is not None:
             part = self._open_part(is_reasoning=True)
             part.signature, part.redacted = codec.repair(signature), redacted
+
+    async def file(
+        self, data: bytes, media_type: str | None = None, *, name: str | None = None
+    ) -> None:
+        """Add a file, such as a picture. It is stored as an artifact, with the message."""
+        self._files.append(artifacts.file_of(data, media_type, codec.repair(name)))
+        self._note_output(0)
 
     async def tool_call(self, name: str, arguments: Any = None, *, id: str | None = None) -> None:
         """Add a whole call. `arguments` is an object, or JSON text as the model wrote it."""
@@ -200,7 +210,7 @@ class Reply:
             self._show(
                 Partial(run_id=self._run_id, message_id=self._message_id, text="", reasoning="")
             )
-        self._parts, self._calls = [], []
+        self._parts, self._calls, self._files = [], [], []
         self._finish_reason, self._explanation, self._source_data = "stop", "", None
 
     def _keep(self, source: str, explanation: str, data: dict[str, Any]) -> None:
@@ -227,7 +237,7 @@ class Reply:
             id=self._message_id,
             role="assistant",
             run_id=self._run_id,
-            parts=parts,
+            parts=(*parts, *(artifacts.part_for(artifact) for artifact, _ in self._files)),
             tool_calls=tuple(self._calls),
             finish_reason=reason,
             usage=None if self._usage == NO_USAGE else self._usage,

@@ -9,7 +9,15 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from cellkeep.actors.models import conversation, openai_chat, openai_responses, refusals, streams
+from cellkeep.actors.models import (
+    conversation,
+    openai_chat,
+    openai_chat_replies,
+    openai_responses,
+    openai_responses_replies,
+    refusals,
+    streams,
+)
 from cellkeep.actors.models.conversation import Target
 from cellkeep.actors.models.dialect import Dialect, Quirks
 from cellkeep.actors.models.model import ModelRequest, Reply
@@ -52,6 +60,7 @@ class OpenAIModel:
         self._silence_timeout = silence_timeout
         self._api = api
         self._recorded_provider = "openai"
+        self._longest_retry_after = 120  # As in OpenAI's SDK.
         self._settings = self._recorded_settings = settings
         self._chat = Dialect(openai_chat.COMPLAINTS)
         self._responses = Dialect(openai_responses.COMPLAINTS)
@@ -127,14 +136,17 @@ class OpenAIModel:
         source = conversation.source_of("chat", self._url, self.name)
         target = Target(self.name, source, self._settings, quirks)
         body = await openai_chat.body(request, target, at_openai=self._is_at_openai)
-        reader = openai_chat.Reader(reply, target, request.tools)
-        await self._post(request, openai_chat.PATH, body, reader)
+        reader = openai_chat_replies.Reader(reply, target, request.tools)
+        try:
+            await self._post(request, openai_chat.PATH, body, reader)
+        except refusals.RejectedCallError as rejected:
+            await reader.take_rejected_call(rejected.written)
 
     async def _by_responses(self, request: ModelRequest, reply: Reply, quirks: Quirks) -> None:
         source = conversation.source_of("responses", self._url, self.name)
         settings = openai_responses.translate_settings(self._settings)
         body = await openai_responses.body(request, Target(self.name, source, settings, quirks))
-        reader = openai_responses.Reader(reply, source, body.get("max_output_tokens"))
+        reader = openai_responses_replies.Reader(reply, source, body.get("max_output_tokens"))
         await self._post(request, openai_responses.PATH, body, reader)
 
     async def _post(
@@ -163,4 +175,4 @@ def _open_client() -> httpx2.AsyncClient:
     import httpx2
 
     # The number of awake sessions is the only limit.
-    return httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None))
+    return httpx2.AsyncClient(limits=httpx2.Limits(max_connections=None), follow_redirects=True)

@@ -1,19 +1,15 @@
-"""Chat Completions: the protocol of local servers, and of most hosted providers."""
+"""Writing a request in Chat Completions: the protocol of local servers and most providers."""
 
 import itertools
-import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import attrs
-
-from cellkeep.actors.models import attachments, conversation, schemas, streams
+from cellkeep.actors.models import attachments, conversation, schemas
 from cellkeep.actors.models.conversation import Target
-from cellkeep.actors.models.model import ModelRequest, Reply, ToolSpec
+from cellkeep.actors.models.model import ModelRequest
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import ModelError
-from cellkeep.store_sqlite.values.records import FinishReason, Message, Part, Usage
+from cellkeep.store_sqlite.values.records import Message, Part
 
 Fields = dict[str, Any]
 
@@ -32,16 +28,6 @@ COMPLAINTS = {
     "PDFs as image_url": r"content part type: file",
     "PDFs as document_url": r"\Wfile\W+file_id|expected tags.*document_url",
 }
-# Every server has finish reasons of its own, so these are patterns.
-_WHOLE = (
-    r"^(stop|stop_sequence|end_turn|eos|eos_token|completed?|tool_calls?|tool_use|function_call)$"
-)
-_BROKEN_OFF = r"error|abort|cancel|time.?out|resource|malformed"
-_EARLY: dict[FinishReason, str] = {
-    "length": r"length|max|limit|context",
-    "filtered": r"filter|safety|guardrail|recitation|sensitive|prohibited|block|spii",
-    "refusal": r"refus",
-}
 # Google documents this for calls that its model did not write.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -55,7 +41,7 @@ async def body(request: ModelRequest, target: Target, *, at_openai: bool) -> Fie
         {
             "type": "function",
             "function": {
-                "name": _name(tool.name, target),
+                "name": sent_name(tool.name, target),
                 "description": tool.description,
                 "parameters": schemas.for_tool(tool.parameters),
             },
@@ -141,7 +127,7 @@ def _reply(message: Message, target: Target) -> Fields:
         extras[0] = extras.get(0) or _NO_SIGNATURE
     for index, call in enumerate(message.tool_calls):
         arguments = codec.to_text(conversation.call_arguments(call))
-        function = {"name": _name(conversation.call_name(call), target), "arguments": arguments}
+        function = {"name": sent_name(conversation.call_name(call), target), "arguments": arguments}
         extra = {"extra_content": extras[index]} if extras.get(index) else {}
         made = {"id": _id(call.id, target), "type": "function", "function": function, **extra}
         reply.setdefault("tool_calls", []).append(made)
@@ -153,7 +139,7 @@ def _id(call_id: str | None, target: Target) -> str:
     return conversation.call_id(call_id, "[A-Za-z0-9]{9}" if is_short else ".+")
 
 
-def _name(tool_name: str, target: Target) -> str:
+def sent_name(tool_name: str, target: Target) -> str:
     needs_letter = "tool names that start with a letter" in target.quirks
     return f"_{tool_name}"[:64] if needs_letter and re.match(r"[\d-]", tool_name) else tool_name
 
@@ -177,141 +163,3 @@ async def _content(request: ModelRequest, target: Target, part: Part) -> Fields:
         return {"type": "document_url", "document_url": shown.data_url}
     file = {"filename": part.name or "file.pdf", "file_data": shown.data_url}
     return {"type": "file", "file": file}
-
-
-@attrs.define
-class _CallInProgress:
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-    extra_content: Any = None
-
-
-class Reader:
-    def __init__(self, reply: Reply, target: Target, tools: Iterable[ToolSpec]) -> None:
-        self._reply = reply
-        self._source = target.source
-        self._real_names = {_name(tool.name, target): tool.name for tool in tools}
-        self._calls: list[_CallInProgress] = []
-        self._by_index: dict[int, _CallInProgress] = {}
-        # What must go back: fields of the message, and where the reasoning stood.
-        self._fields: Fields = {}
-        self._reasoning_in: str | None = None
-        self._usage: Fields = {}
-        self._finish_reason = ""
-        self._refused = False
-        self._half_character = ""
-
-    async def take(self, event: Fields) -> None:
-        self._usage = event.get("usage") or self._usage
-        for choice in (event.get("choices") or [])[:1]:
-            delta = choice.get("delta") or {}
-            text: Any = delta.get("content")
-            is_only_text = len(delta) == 1 and type(text) is str
-            await (self._take_text(text) if is_only_text else self._take_delta(delta))
-            # A last "stop" does not take back an earlier "length".
-            reason = choice.get("finish_reason")
-            if reason and (not self._finish_reason or re.search(_WHOLE, self._finish_reason)):
-                self._finish_reason = str(reason).lower()
-
-    async def _take_delta(self, delta: Fields) -> None:
-        if delta.get("reasoning_content") is not None:
-            self._reasoning_in = "reasoning_content"
-        details = delta.get("reasoning_details") or ()
-        reasoning = delta.get("reasoning_content") or delta.get("reasoning")
-        if reasoning := reasoning or "".join([detail.get("text") or "" for detail in details]):
-            await self._reply.reasoning(reasoning)
-        for detail in details:
-            _merge_detail(self._fields.setdefault("reasoning_details", []), detail)
-        if extra := delta.get("extra_content"):
-            self._fields["extra_content"] = extra
-        self._refused |= bool(delta.get("refusal"))
-        content = delta.get("content") or delta.get("refusal") or ""
-        if isinstance(content, list):
-            for chunk in content:
-                await self._take_chunk(chunk)
-        else:
-            await self._take_text(content)
-        for piece in delta.get("tool_calls") or ():
-            self._take_call(piece)
-
-    async def _take_chunk(self, chunk: Fields) -> None:
-        """Mistral's content is a list, which may hold its reasoning."""
-        if chunk["type"] == "text":
-            await self._take_text(chunk["text"])
-        elif chunk["type"] == "thinking":
-            self._reasoning_in = "content"
-            text = "".join([inner.get("text", "") for inner in chunk["thinking"]])
-            await self._reply.reasoning(text, signature=chunk.get("signature") or None)
-
-    async def _take_text(self, text: str) -> None:
-        text = self._half_character + text
-        whole = len(text) - ("\ud800" <= text[-1:] <= "\udbff")
-        self._half_character = text[whole:]
-        await self._reply.text(text[:whole])
-
-    def _take_call(self, piece: Fields) -> None:
-        function = piece.get("function") or {}
-        index, call_id, name = piece.get("index") or 0, piece.get("id"), function.get("name")
-        call = self._by_index.get(index)
-        # Some servers give every call the index 0, and only a new id tells them apart.
-        unnumbered = piece.get("index") is None and not call_id
-        if call is None or (
-            name and call.name and (unnumbered or call_id not in (None, "", call.id))
-        ):
-            self._calls.append(call := _CallInProgress())
-            self._by_index[index] = call
-        call.id = call.id or str(call_id or "")
-        call.name = call.name or str(name or "")
-        call.extra_content = piece.get("extra_content") or call.extra_content
-        arguments = function.get("arguments") or ""
-        call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments)
-
-    async def finish(self) -> None:
-        if not self._finish_reason:
-            raise streams.cut_short()
-        if re.search(_BROKEN_OFF, self._finish_reason):
-            message = f"The model's server broke off its reply ({self._finish_reason:.80})."
-            raise ModelError(message, cause="cut_short", retryable=True)
-        calls = [(self._real_names.get(c.name, c.name), c.arguments, c.id) for c in self._calls]
-        await streams.conclude(self._reply, calls, self._reason(), self._counted())
-        extras = [call.extra_content for call in self._calls]
-        streams.keep(
-            self._reply,
-            self._source,
-            fields=self._fields,
-            reasoning_in=self._reasoning_in,
-            calls=extras if any(extras) else None,
-        )
-
-    def _reason(self) -> FinishReason:
-        if self._refused:
-            return "refusal"
-        for reason, words in _EARLY.items():
-            if re.search(words, self._finish_reason):
-                return reason
-        # After an ending that nobody knows, a call without arguments may have lost them.
-        is_doubtful = not re.search(_WHOLE, self._finish_reason)
-        return "length" if is_doubtful and not all(c.arguments for c in self._calls) else "stop"
-
-    def _counted(self) -> Usage:
-        usage = self._usage
-        read, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-        # xAI and Gemini count reasoning in the total, and not in the completion.
-        uncounted = max(0, (usage.get("total_tokens") or 0) - read - written) if read else 0
-        cached = cached or usage.get("prompt_cache_hit_tokens") or 0
-        return Usage(read, written + uncounted, cached, reasoning or uncounted)
-
-
-def _merge_detail(details: list[Fields], piece: Fields) -> None:
-    """OpenRouter streams a block of reasoning in pieces, and wants it back whole."""
-    last = details[-1] if details else {}
-    field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece["type"])
-    is_same = all(last.get(key) == piece.get(key) for key in ("type", "index"))
-    if field is None or not is_same or last.get("signature"):
-        details.append(dict(piece))
-    else:
-        text = (last.get(field) or "") + (piece.get(field) or "")
-        last |= {key: value for key, value in piece.items() if value} | {field: text}

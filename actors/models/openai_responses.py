@@ -1,13 +1,16 @@
-"""OpenAI's Responses protocol, used without any state on the provider's side."""
+"""Writing a request in OpenAI's Responses protocol, with no state on the provider's side."""
 
+import base64
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from cellkeep.actors.models import attachments, conversation, openai_chat, schemas, streams
+from cellkeep.actors.models import attachments, conversation, openai_chat, schemas
 from cellkeep.actors.models.conversation import Target
-from cellkeep.actors.models.model import ModelRequest, Reply
+from cellkeep.actors.models.model import ModelRequest
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.records import FinishReason, Message, Part, ToolCall, Usage
+from cellkeep.store_sqlite.values.errors import NotFoundError
+from cellkeep.store_sqlite.values.records import Message, Part, ToolCall
 
 Item = dict[str, Any]
 
@@ -62,9 +65,13 @@ def _flat(value: Any) -> Any:
 
 
 async def body(request: ModelRequest, target: Target) -> Item:
-    items = []
-    for message in conversation.in_order(request.messages):
+    items: list[Item] = []
+    for message in conversation.in_order(request.messages, lambda m: target.verbatim(m, "items")):
         items += await _items(request, target, message)
+    callers = {item.get("call_id"): item["caller"] for item in items if item.get("caller")}
+    for item in items if callers else ():
+        if item.get("type") == "function_call_output" and item["call_id"] in callers:
+            item["caller"] = callers[item["call_id"]]
     tools = [
         {
             "type": "function",
@@ -97,9 +104,22 @@ async def _items(request: ModelRequest, target: Target, message: Message) -> lis
         return [{"role": message.role if is_text else "user", "content": content}]
     calls = [_call(call) for call in message.tool_calls]
     if items := target.verbatim(message, "items"):
-        return _as_they_came(items, calls)
+        return _as_they_came(await _with_pictures(request, message, items), calls)
     said = {"type": "message", "role": "assistant", "content": message.text}
     return [said, *calls] if message.text else calls
+
+
+async def _with_pictures(request: ModelRequest, message: Message, items: list[Item]) -> list[Item]:
+    """A stored item has `True` where its picture was, since that is a file of the message."""
+    files, whole = (part for part in message.parts if part.type == "file"), []
+    for item in items:
+        if item["type"] == "image_generation_call" and item.get("result") is True:
+            part, item = next(files, None), {**item, "result": None}
+            with contextlib.suppress(NotFoundError):
+                if part is not None:
+                    item["result"] = base64.b64encode(await request.read_file(part)).decode()
+        whole.append(item)
+    return whole
 
 
 def _as_they_came(items: list[Item], calls: list[Item]) -> list[Item]:
@@ -147,71 +167,3 @@ async def _content(request: ModelRequest, part: Part) -> Item:
     if shown.is_image:
         return {"type": "input_image", "image_url": shown.data_url, "detail": "auto"}
     return {"type": "input_file", "filename": part.name or "file.pdf", "file_data": shown.data_url}
-
-
-class Reader:
-    """Items are told apart by their place, because some servers change their ids in mid-stream."""
-
-    def __init__(self, reply: Reply, source: str, most_tokens: int | None) -> None:
-        self._most_tokens = most_tokens
-        self._reply = reply
-        self._source = source
-        self._items: dict[Any, Item] = {}
-        self._ending: Item | None = None
-        self._refused = False
-        self._reasoned = False
-
-    async def take(self, event: Item) -> None:
-        match event["type"].removeprefix("response."):
-            case "output_text.delta":
-                await self._reply.text(event["delta"])
-            case "refusal.delta":
-                self._refused = True
-                await self._reply.text(event["delta"])
-            case "reasoning_summary_part.added" if self._reasoned:
-                await self._reply.reasoning("\n\n")
-            case "reasoning_summary_text.delta" | "reasoning_text.delta":
-                self._reasoned = True
-                await self._reply.reasoning(event["delta"])
-            case "output_item.added" | "output_item.done":
-                item = event["item"]
-                # llama.cpp gives no place, and keeps its ids.
-                place = event.get("output_index", item.get("call_id") or item.get("id"))
-                self._items[place] = item
-            case "function_call_arguments.delta":
-                if (call := self._items.get(event.get("output_index"))) is not None:
-                    call["arguments"] = (call.get("arguments") or "") + event["delta"]
-            case "completed" | "incomplete":
-                self._ending = {"status": event["type"].rpartition(".")[2], **event["response"]}
-
-    async def finish(self) -> None:
-        ending, items = self._ending, list(self._items.values())
-        if ending is None or ending["status"] in ("failed", "cancelled"):
-            raise streams.cut_short()
-        made = [item for item in items if item["type"] == "function_call"]
-        calls = [(call["name"], call["arguments"], call["call_id"]) for call in made]
-        counts = ending.get("usage") or {}
-        usage = Usage(
-            counts.get("input_tokens") or 0,
-            counts.get("output_tokens") or 0,
-            (counts.get("input_tokens_details") or {}).get("cached_tokens") or 0,
-            (counts.get("output_tokens_details") or {}).get("reasoning_tokens") or 0,
-        )
-        reason = self._reason(ending, made, usage)
-        await streams.conclude(self._reply, calls, reason, usage)
-        # Plain text and calls can be written again from the stored message.
-        is_plain = all(
-            i["type"] in ("message", "function_call") and not i.get("phase") for i in items
-        )
-        if reason == "stop" and not is_plain:
-            streams.keep(self._reply, self._source, items=items)
-
-    def _reason(self, ending: Item, calls: list[Item], usage: Usage) -> FinishReason:
-        if (ending.get("incomplete_details") or {}).get("reason") == "content_filter":
-            return "filtered"
-        if self._refused:
-            return "refusal"
-        is_open = any(call.get("status") in ("incomplete", "in_progress") for call in calls)
-        # llama.cpp calls a reply completed even when the limit cut it off.
-        is_at_limit = self._most_tokens is not None and usage.output_tokens >= self._most_tokens
-        return "length" if ending["status"] == "incomplete" or is_open or is_at_limit else "stop"

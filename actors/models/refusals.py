@@ -3,8 +3,10 @@
 Providers share no error codes, so this reads their words.
 """
 
+import contextlib
 import datetime
 import email.utils
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -45,30 +47,50 @@ _STATUS_BY_NAME = {
 }
 
 
+class RejectedCallError(ModelError):
+    """The provider found fault with the model's own call, which `written` is."""
+
+    written = ""
+
+
+def _rejected_call(error: Any) -> RejectedCallError | None:
+    if not (isinstance(error, dict) and error.get("code") == "tool_use_failed"):
+        return None
+    rejected = RejectedCallError("The provider rejected the model's call.", cause="malformed")
+    rejected.written = str(error.get("failed_generation") or "")
+    return rejected
+
+
 def from_response(status: int, detail: str, headers: Mapping[str, str], keys: Keys) -> ModelError:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if rejected := _rejected_call(json.loads(detail)["error"]):
+            return rejected
     cause = "rate_limited" if status == 429 else "http_error"
-    return _error(f"answered {status}", status, detail, keys, cause, _retry_after(headers))
+    return _error(f"answered {status}", status, detail, keys, cause, headers)
 
 
 def from_stream(error: Any, keys: Keys) -> ModelError:
     """The response began with a 200, so only the error itself says what kind it is."""
+    if rejected := _rejected_call(error):
+        return rejected
     fields = error if isinstance(error, dict) else {}
     names = " ".join(str(fields.get(field)) for field in ("code", "status", "type")).lower()
     if number := re.search(r"\b[45]\d\d\b", names):
         status = int(number[0])
     else:
         status = next((s for name, s in _STATUS_BY_NAME.items() if re.search(name, names)), 500)
-    return _error("failed", status, str(error), keys, cause="stream", retry_after=None)
+    return _error("failed", status, str(error), keys, "stream", {})
 
 
 def _error(
-    verb: str, status: int, detail: str, keys: Keys, cause: str, retry_after: float | None
+    verb: str, status: int, detail: str, keys: Keys, cause: str, headers: Mapping[str, str]
 ) -> ModelError:
     said = f"The model's server {verb}: {without_keys(detail, keys)}"
     found = [each for each, words in _CAUSES.items() if re.search(words, detail[:2000], re.I)]
     is_refusal = status in (400, 413, 415, 422)
     is_hopeless = found[:1] == ["context_length"] or re.search(_HOPELESS, detail, re.I)
-    if found[:1] != [None] and (is_refusal or (is_hopeless and status != 401)):
+    should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
+    if not should_retry and found[:1] != [None] and (is_refusal or (is_hopeless and status != 401)):
         cause = next(iter(found), None) or ("request_size" if status == 413 else cause)
         return ModelError(said, cause=cause, status=status, about_history=True)
     if is_broke := re.search(_OUT_OF_MONEY, detail):
@@ -76,9 +98,9 @@ def _error(
     elif status in (401, 403):
         said += " Check the API key."
     passing = status in (408, 409, 429) or status >= 500
-    retryable = passing and not is_broke
+    retryable = passing and not is_broke if should_retry is None else should_retry
     return ModelError(
-        said, cause=cause, retryable=retryable, retry_after=retry_after, status=status
+        said, cause=cause, retryable=retryable, retry_after=_retry_after(headers), status=status
     )
 
 
@@ -103,6 +125,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
             continue
     try:
         when = email.utils.parsedate_to_datetime(headers.get("retry-after", ""))
+        when = when.replace(tzinfo=when.tzinfo or datetime.UTC)
         return (when - datetime.datetime.now(datetime.UTC)).total_seconds()
     except (TypeError, ValueError):
         return None

@@ -18,11 +18,13 @@ from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, describe
-from cellkeep.store_sqlite.values.records import FinishReason, Usage
+from cellkeep.store_sqlite.values.records import NO_USAGE, FinishReason, Usage
 
 if TYPE_CHECKING:
     import httpx2
 
+# The type of the event that stands for the line with which a Chat Completions stream ends.
+DONE = "[DONE]"
 _CONNECT_SECONDS = 30
 _SECONDS_TO_HANG_UP = 1
 _LAST_EVENTS = ("response.completed", "response.incomplete", "message_stop")
@@ -43,20 +45,28 @@ def timeout(silence: float) -> httpx2.Timeout:
 
 
 async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Kernel) -> None:
+    import httpx2
+
     if (connection := response.extensions.get("network_stream")) is not None:
         # Or a stop would not reach the provider, which would go on writing.
         keep_from_children(connection.get_extra_info("socket"))
-    if response.status_code != 200:
+    if not response.is_success:
         detail = (await response.aread()).decode(errors="replace")
         raise refusals.from_response(response.status_code, detail, response.headers, keys)
-    if "text/event-stream" not in (kind := response.headers.get("content-type", "nothing")):
+    if "text/event-stream" not in (kind := response.headers.get("content-type", "nothing").lower()):
         raise ModelError(
             f"The model's server sent {kind}, not a stream. Does its base URL lack a /v1?",
             cause="not_a_stream",
         )
     pace(connection, kernel.platform.pause_between_reads)
-    await _take_all(response, reader, keys)
-    await take(None, reader, keys)
+    try:
+        await _take_all(response, reader, keys)
+        await take(None, reader, keys)
+    except httpx2.TransportError as error:
+        if response.headers.get("x-should-retry") != "false":
+            raise
+        said = refusals.without_keys(describe(error), keys)
+        raise ModelError(f"The model's server failed: {said}", cause="connection") from None
 
 
 async def _take_all(response: httpx2.Response, reader: Reader, keys: Keys) -> None:
@@ -82,6 +92,7 @@ async def take(data: bytes | None, reader: Reader, keys: Keys) -> bool:
         if data is None:
             await reader.finish()
         elif (text := data.strip()) == b"[DONE]":
+            await reader.take({"type": DONE})
             return True
         elif text:
             try:
@@ -112,32 +123,42 @@ def _error_in(event: Any) -> Any:
     return event.get("error") or (event if is_error else None)
 
 
-async def conclude(
-    reply: Reply, calls: list[tuple[str, Any, str]], reason: FinishReason, usage: Usage
-) -> None:
-    """Hand over the calls, each a name, arguments and an id; the usage; and how the reply ended.
+async def count(reply: Reply, usage: Usage) -> None:
+    """If the server has reported none, the call's record makes an estimate."""
+    if usage != NO_USAGE:
+        await reply.usage(
+            usage.input_tokens,
+            usage.output_tokens,
+            cached_tokens=usage.cached_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+        )
 
-    A model that wraps ours may pass an object of its own as `reply`, which need have only the
-    methods of the first release. If it cannot learn that calls were cut off, it does not get them.
-    """
-    can_finish = hasattr(reply, "finish")
-    for name, arguments, id in calls if can_finish or reason == "stop" else ():
+
+async def conclude(reply: Reply, calls: list[tuple[str, Any, str]], reason: FinishReason) -> None:
+    """Hand over the calls, each a name, arguments and an id, and how the reply ended."""
+    for name, arguments, id in calls:
         await reply.tool_call(name, arguments, id=id)
-    parts = {"cached_tokens": usage.cached_tokens, "reasoning_tokens": usage.reasoning_tokens}
-    if usage != Usage():  # If the server has reported none, the call's record makes an estimate.
-        try:
-            reported = reply.usage(usage.input_tokens, usage.output_tokens, **parts)
-        except TypeError:
-            reported = reply.usage(usage.input_tokens, usage.output_tokens)
-        await reported
-    if can_finish:
-        await reply.finish(reason)
+    await reply.finish(reason)
 
 
 def keep(reply: Reply, source: str, explanation: str = "", **data: Any) -> None:
     """Store with the message what the provider `source` needs back, and its words on a refusal."""
-    if hasattr(reply, "_keep"):
-        reply._keep(source, explanation, data)
+    reply._keep(source, explanation, data)
+
+
+def unsupported(kind: str) -> ModelError:
+    message = f"The model's reply has a {kind!r:.80}, which cellkeep cannot act on."
+    return ModelError(f"{message} Take out the setting that asks for it.", cause="unsupported")
+
+
+def unknown_ending(name: str) -> ModelError:
+    message = f"The model's reply ended with {name!r:.80}, so it may not be whole. No call was run."
+    return ModelError(message, cause="unknown_ending")
+
+
+def broken_off(reason: str) -> ModelError:
+    message = f"The model's server broke off its reply ({reason:.80})."
+    return ModelError(message, cause="cut_short", retryable=True)
 
 
 def cut_short() -> ModelError:

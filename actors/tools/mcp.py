@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import base64
-import contextlib
 import functools
-import json
 import re
 import shlex
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-
-import trio
 
 from cellkeep.actors import extras
 from cellkeep.actors.logs import log
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.actors.tools.results import ToolResult
-from cellkeep.actors.tools.tool import Approval, CutOffError, Tool
-from cellkeep.store_sqlite.values import codec
+from cellkeep.actors.tools import mcp_connection, mcp_results
+from cellkeep.actors.tools.tool import Approval, Tool
 from cellkeep.store_sqlite.values.errors import (
     InvalidRequestError,
     RunFailedError,
     ToolError,
     describe,
 )
-
-_CONNECT_SECONDS = 60
-# The SDK words these itself, when a proxy answers for the server or the answer is unreadable.
-_NO_ANSWER = re.compile("Server returned an error response|Failed to parse|Unexpected content type")
 
 
 class MCPServer:
@@ -61,7 +51,7 @@ class MCPServer:
             raise InvalidRequestError(
                 "approval, rerun and only take a list of names, not one name."
             )
-        self._mcp = extras.require("mcp", "mcp")
+        extras.require("mcp", "mcp")
         self._command = shlex.split(command) if isinstance(command, str) else list(command or ())
         self._url = url
         self._env = dict(env) if env else None
@@ -79,12 +69,14 @@ class MCPServer:
     async def _tools(self, kernel: Kernel) -> list[Tool]:
         """Asked at the start of each run, which also restarts a server that died while idle."""
         for last_try in (False, True):
+            connection = None
             try:
-                async with self._client(kernel) as client:
-                    with trio.fail_after(_CONNECT_SECONDS):
-                        self._listed = await _list_all(client)
+                connection = await self._connection(kernel)
+                self._listed = await connection.list_tools()
                 break
             except Exception as error:
+                if connection is not None:
+                    kernel.services.discard(self, connection)
                 if last_try and self._listed is None:
                     message = f"{self!r} could not be reached: {describe(error)}"
                     raise RunFailedError(message, cause="mcp_unavailable") from None
@@ -108,104 +100,22 @@ class MCPServer:
         )
 
     async def _call(self, kernel: Kernel, name: str, /, **arguments: Any) -> Any:
-        async with self._client(kernel) as client:
-            result = await client.call_tool(name, arguments)
-        value = _value_of(result)
-        if result.is_error:
-            raise ToolError(value if isinstance(value, str) else codec.to_text(value))
-        images = [
-            {"data": base64.b64decode(block.data), "media_type": block.mime_type}
-            for block in result.content
-            if block.type == "image"
-        ]
-        return ToolResult(value, images) if images else value
+        for _ in range(2):
+            try:
+                connection = await self._connection(kernel)
+            except Exception as error:
+                log.warning("%r failed: %s", self, describe(error))
+                break
+            try:
+                result = await connection.call(name, arguments)
+            except mcp_connection.StaleError:
+                continue
+            finally:
+                if connection.is_broken:
+                    kernel.services.discard(self, connection)
+            return mcp_results.read(result, kernel.limits.artifact_bytes)
+        raise ToolError("The MCP server could not be reached, so the call did not run.")
 
-    @contextlib.asynccontextmanager
-    async def _client(self, kernel: Kernel) -> AsyncIterator[Any]:
-        errors = self._mcp.shared.exceptions
-        client = await kernel.services.get(self, functools.partial(self._connect, kernel))
-        try:
-            yield client
-        except Exception as error:
-            if isinstance(error, errors.SessionNotFoundError):
-                kernel.services.discard(self, client)
-                raise ToolError("The MCP server had restarted, and did nothing.") from None
-            if type(error) is RuntimeError:  # How the SDK refuses an answer, as for its schema.
-                raise CutOffError(f"The MCP server's answer was not valid ({error}).") from None
-            lost = (errors.ConnectionClosedError, errors.RequestTimeoutError)
-            if isinstance(error, lost) or not isinstance(error, errors.MCPError):
-                kernel.services.discard(self, client)
-            elif not _NO_ANSWER.match(error.message):
-                raise ToolError(describe(error)) from error  # The server's answer to the model.
-            raise CutOffError(f"The MCP server gave no answer ({type(error).__name__}).") from None
-
-    @contextlib.asynccontextmanager
-    async def _connect(self, kernel: Kernel) -> AsyncIterator[Any]:
-        import httpx2
-        from mcp.client.streamable_http import streamable_http_client
-
-        with trio.fail_after(_CONNECT_SECONDS) as connecting:
-            async with contextlib.AsyncExitStack() as stack:
-                server: Any
-                if self._url is None:
-                    program, *arguments = self._command
-                    server = self._mcp.StdioServerParameters(
-                        command=program, args=arguments, env=self._env
-                    )
-                else:
-                    http = httpx2.AsyncClient(headers=self._headers, timeout=None)
-                    await stack.enter_async_context(http)
-                    server = streamable_http_client(
-                        self._url, http_client=http, max_sse_event_size=kernel.limits.artifact_bytes
-                    )
-                client = await stack.enter_async_context(self._mcp.Client(server))
-                connecting.deadline = float("inf")
-                yield client
-
-
-async def _list_all(client: Any) -> list[Any]:
-    page = await client.list_tools(cache_mode="refresh")
-    listed = list(page.tools)
-    while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        listed += page.tools
-    return listed
-
-
-def _value_of(result: Any) -> Any:
-    """The result's text, its structured content, or both where they say different things."""
-    texts, structured = [_as_text(block) for block in result.content], result.structured_content
-    text = "\n".join(texts)
-    if structured is None or not text:
-        return text or structured
-    media = [block.data for block in result.content if getattr(block, "data", None)]
-    if any(data in codec.to_text(structured) for data in media):
-        return text
-    # Servers repeat their structured content as text, and wrap a bare value in "result".
-    parsed = [_parsed(each) for each in texts]
-    repeats = [text, texts, parsed, *parsed[:1]] if len(texts) == 1 else [texts, parsed]
-    if any(structured in (repeat, {"result": repeat}) for repeat in repeats):
-        return text
-    return {"text": text, "structured_content": structured}
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _as_text(block: Any) -> str:
-    if block.type == "text":
-        return str(block.text)
-    if block.type == "image":
-        return f"[An image, {block.mime_type}]"
-    resource = getattr(block, "resource", block)
-    fields = ("uri", "name", "title", "description", "mime_type")
-    known = ", ".join(f"{f}: {value}" for f in fields if (value := getattr(resource, f, None)))
-    if block.type == "resource_link":
-        return f"[A link to a resource. {known}]"
-    if isinstance(text := getattr(resource, "text", None), str):
-        return f"[A resource. {known}]\n{text}"
-    return f"[{block.type} content, which is not shown. {known}]"
+    async def _connection(self, kernel: Kernel) -> mcp_connection.Connection:
+        how = self._command, self._env, self._url, self._headers, kernel.limits.artifact_bytes
+        return await kernel.services.get(self, lambda: mcp_connection.connect(*how))

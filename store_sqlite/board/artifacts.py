@@ -14,6 +14,7 @@ from cellkeep.store_sqlite.values.arguments import Name
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError, TooLargeError
 from cellkeep.store_sqlite.values.events import ArtifactChanged
+from cellkeep.store_sqlite.values.records import Part
 
 READ_TOOL = "read_artifact"
 BYTES = "application/octet-stream"
@@ -87,6 +88,18 @@ def describe_bytes(
     data: bytes, media_type: str, description: str | None, name: str | None
 ) -> Artifact:
     return describe(hashlib.sha256(data).hexdigest(), len(data), media_type, description, name)
+
+
+def file_of(data: bytes, media_type: str | None, name: str | None) -> tuple[Artifact, bytes]:
+    """For a file that a model has made."""
+    media_type = media_type or file_types.by_signature(data) or BYTES
+    return describe_bytes(data, media_type, None, name), data
+
+
+def part_for(artifact: Artifact) -> Part:
+    return Part(
+        type="file", artifact_id=artifact.id, media_type=artifact.media_type, name=artifact.name
+    )
 
 
 def describe(

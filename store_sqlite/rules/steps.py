@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 from msgspec.structs import replace
 
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
 from cellkeep.store_sqlite.rules import (
@@ -107,7 +108,7 @@ def record_unfinished(tx: Transaction, run_id: str, written: Written, error: Fai
     """
     run, message = fence(tx.run, run_id), written.message
     is_cut_off = message.finish_reason == "length" and bool(message.tool_calls)
-    if message.text or message.tool_calls:
+    if message.text or message.tool_calls or written.files:
         run, opened = _open_calls(tx, run, written, [RUN_AT_ONCE] * len(message.tool_calls))
         stopped = f"Not executed, because the provider stopped the reply ({message.finish_reason})."
         for call in opened:
@@ -262,10 +263,12 @@ def _open_calls(
 def _with_reply(tx: Transaction, run: StoredRun, written: Written) -> StoredRun:
     if written.repair is not None:
         tx.emit(written.repair)
+    for artifact, data in written.files:
+        artifacts.attach(tx, artifact, data)
     return _with_ending(
         run,
         written,
-        reply_seq=transcript.append(tx, written.message),
+        reply_seq=transcript.append(tx, transcript.with_artifacts(tx, written.message)),
         omissions=written.omissions,
         steps=run.steps + 1,
         recoveries=0,

@@ -104,6 +104,8 @@ class Written(msgspec.Struct, frozen=True):
     repair: RequestRepaired | None = None
     # Whether the record of its model call adds its usage to the run.
     has_record: bool = False
+    # The files that the model made, which the message's parts name.
+    files: tuple[tuple[Artifact, bytes], ...] = ()
 
 
 class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

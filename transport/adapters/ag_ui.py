@@ -10,10 +10,12 @@ from starlette.responses import Response
 from cellkeep.actors.api.handles import Session
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.values.events import MessageAdded
 from cellkeep.store_sqlite.values.records import PendingCall, Snapshot, TurnResult
 from cellkeep.transport.adapters import ag_ui_entries, ag_ui_messages, following
 from cellkeep.transport.adapters.ag_ui_messages import Resume, RunInput
 from cellkeep.transport.adapters.ag_ui_stream import Translator
+from cellkeep.transport.adapters.chat_body import chat_body, whole
 from cellkeep.transport.adapters.files import Files
 from cellkeep.transport.adapters.following import HISTORY_LIMIT, Chunk
 from cellkeep.transport.server.gate import Access
@@ -28,7 +30,7 @@ _APPROVAL_SCHEMA = {
 
 
 async def run_agent(request: Request, access: Access) -> Response:
-    async with following.chat_body(request) as body:
+    async with chat_body(request) as body:
         asked = following.read_request(body, RunInput, "AG-UI")
         session, props = access.session(asked["threadId"]), asked.get("forwardedProps") or {}
         # State sent without the version that it came from would be a blind write.
@@ -41,11 +43,9 @@ async def run_agent(request: Request, access: Access) -> Response:
         del asked, props
     await following.until_started(turn)
     snapshot = await session.snapshot(HISTORY_LIMIT)
-    # The client posts these files back with every run, so they may take only a part of a request.
-    room = request.app.state.gate.host.limits.request_bytes // 8
-    history = await ag_ui_messages.history(snapshot.messages, Files(session, room, room))
+    history = await ag_ui_messages.history(snapshot.messages, Files(access, session.id))
     frames = following.as_frames(
-        _chunks(session, snapshot, Translator(history, held), ids),
+        _chunks(access, session, snapshot, Translator(history, held), ids),
         lambda error: {"type": "RUN_ERROR", "message": error.message, "code": error.code},
     )
     return EventSourceResponse(frames, access.until_expiry())
@@ -60,7 +60,7 @@ async def _submit_answers(session: Session, asked: RunInput) -> bool:
     for message in asked["messages"]:
         call = pending.pop(message.get("toolCallId", ""), None)
         if call is not None and call.kind == "client_tool":
-            error = message.get("error")
+            error = whole(message).get("error")
             answers[call.call_id] = (
                 {"error": error} if error else {"result": message.get("content")}
             )
@@ -81,7 +81,7 @@ def _answer_in(entry: Resume, call: PendingCall) -> dict[str, Any]:
 
 
 async def _chunks(
-    session: Session, snapshot: Snapshot, translator: Translator, ids: Chunk
+    access: Access, session: Session, snapshot: Snapshot, translator: Translator, ids: Chunk
 ) -> AsyncIterator[list[Chunk]]:
     yield [
         {"type": "RUN_STARTED", **ids},
@@ -90,6 +90,10 @@ async def _chunks(
     ]
     async for event in following.rest_of_turn(session, snapshot):
         yield translator.event(event)
+        if isinstance(event, MessageAdded):
+            about = {"messageId": event.message.id}
+            made = await Files(access, session.id).made_by_the_model(event.message)
+            yield [{"type": "CUSTOM", "name": "file", "value": about | file} for file in made]
     result = (await session.read_turn(snapshot.run.id)).result if snapshot.run else None
     now = await session.snapshot(0)
     yield [

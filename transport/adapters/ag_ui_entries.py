@@ -93,7 +93,8 @@ async def _new_messages(session: Session, said: list[ClientMessage]) -> list[Cli
         if message["role"] != "user" or await following.find(session, message["id"]):
             break
         # An earlier message may be queued, or rewound. The last is sent again as a replay.
-        if new and await _is_known_run(session, message["id"]):
+        # One that is too large to read has been refused already.
+        if new and (message.get("isOutline") or await _is_known_run(session, message["id"])):
             break
         new.insert(0, message)
     return new

@@ -8,6 +8,7 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import InputMessage, InputPart
 from cellkeep.store_sqlite.values.records import Message, Part
 from cellkeep.transport.adapters import files, following
+from cellkeep.transport.adapters.chat_body import whole
 from cellkeep.transport.adapters.following import Chunk
 
 _SOURCE = "ag-ui"
@@ -34,6 +35,7 @@ class ClientMessage(TypedDict):
     name: NotRequired[str | None]
     encryptedValue: NotRequired[str | None]
     metadata: NotRequired[Any]
+    isOutline: NotRequired[bool]
 
 
 class _Tool(TypedDict):
@@ -61,7 +63,7 @@ class RunInput(TypedDict):
 
 def as_input(session_id: str, message: ClientMessage, run_id: str) -> InputMessage:
     """The message's own fields go into `source_data`, so that it can come back as it was sent."""
-    content = message.get("content")
+    content = whole(message).get("content")
     kept: dict[str, Any] = {"source": _SOURCE, "run": run_id}
     kept["fields"] = {
         key: value for key in ("name", "encryptedValue") if (value := message.get(key))
@@ -91,7 +93,7 @@ def _as_part(session_id: str, part: _Part) -> InputPart:
 
 
 def text_of(message: ClientMessage) -> str:
-    content = message.get("content")
+    content = whole(message).get("content")
     if isinstance(content, list):
         return "".join(str(part.get("text", "")) for part in content if part.get("type") == "text")
     return content if isinstance(content, str) else ""
@@ -116,6 +118,9 @@ async def history(messages: Sequence[Message], stored_files: files.Files) -> lis
                 await _part(p, next(of_files if p.type == "file" else of_texts, {}), stored_files)
                 for p in message.parts
             ]
+        elif made := await stored_files.made_by_the_model(message):
+            # The protocol gives a reply only text.
+            translated[-1]["metadata"] = {"files": made, **translated[-1].get("metadata", {})}
         shown += reversed(translated)
     return shown[::-1]
 

@@ -16,17 +16,17 @@ from cellkeep.store_sqlite.values.errors import (
     RunStartRejectedError,
 )
 from cellkeep.store_sqlite.values.events import MessageAdded
-from cellkeep.store_sqlite.values.records import Snapshot
+from cellkeep.store_sqlite.values.records import Message, Snapshot
 from cellkeep.transport.adapters import ai_sdk_messages as ui
 from cellkeep.transport.adapters import following
 from cellkeep.transport.adapters.ai_sdk_stream import Translator
+from cellkeep.transport.adapters.chat_body import chat_body
 from cellkeep.transport.adapters.files import Files
 from cellkeep.transport.adapters.following import HISTORY_LIMIT, Chunk
 from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import EventSourceResponse, json_response
 from cellkeep.transport.server.routes import guarded, whole_number
 
-_INLINE_FILE_BYTES = 8 * 1024 * 1024
 _REMEMBERED_PAGES = 10_000
 
 
@@ -39,7 +39,7 @@ class _ChatRequest(TypedDict):
 
 
 async def chat(request: Request, access: Access) -> Response:
-    async with following.chat_body(request) as body:
+    async with chat_body(request) as body:
         asked = following.read_request(body, _ChatRequest, "the AI SDK's chat protocol")
         session, last = access.session(asked["id"]), asked["messages"][-1]
         if (agent := request.path_params["agent"]) not in request.app.state.gate.agents:
@@ -80,9 +80,7 @@ async def messages(request: Request, access: Access) -> Response:
         lacking[_page_of(request)] = snapshot.run.turn_id
     if len(lacking) > _REMEMBERED_PAGES:
         del lacking[next(iter(lacking))]
-    largest = min(_INLINE_FILE_BYTES // 4, request.app.state.gate.host.limits.request_bytes)
-    files = Files(session, _INLINE_FILE_BYTES, largest)
-    return json_response({"messages": await ui.history(snapshot, files)})
+    return json_response({"messages": await ui.history(snapshot, Files(access, session.id))})
 
 
 def _lacking(request: Request) -> dict[int, str]:
@@ -141,7 +139,9 @@ def _stream(
             "The conversation has moved on. Load its messages again.",
             cause="expected_mismatch_idle",
         )
-    chunks = _chunks(session, snapshot, user_message_id, ui.parts_of(copy) if copy else None)
+    chunks = _chunks(
+        access, session, snapshot, user_message_id, ui.parts_of(copy) if copy else None
+    )
     frames = following.as_frames(
         chunks, lambda error: {"type": "error", "errorText": error.message}, b"data: [DONE]\n\n"
     )
@@ -150,7 +150,11 @@ def _stream(
 
 
 async def _chunks(
-    session: Session, snapshot: Snapshot, user_message_id: str, held: list[ui.UIPart] | None
+    access: Access,
+    session: Session,
+    snapshot: Snapshot,
+    user_message_id: str,
+    held: list[ui.UIPart] | None,
 ) -> AsyncIterator[list[Chunk]]:
     """The stored part of the reply that the client does not hold, then the rest as it comes."""
     translator = Translator({part["toolCallId"] for part in held or () if "toolCallId" in part})
@@ -164,7 +168,7 @@ async def _chunks(
             return
         steps_held -= message.role == "assistant"
         if message.role == "tool" or steps_held < 0:
-            yield translator.message(message)
+            yield await _with_files(Files(access, session.id), message, translator.message(message))
     known = {part.get("toolCallId") for part in held or ()}
     for pending in snapshot.pending:
         yield [] if pending.call_id in known else translator.pending(pending)
@@ -173,9 +177,20 @@ async def _chunks(
         if isinstance(event, MessageAdded) and event.message.role == "user":
             yield translator.finish(None)
             return
-        yield translator.event(event)
+        if isinstance(event, MessageAdded):
+            yield await _with_files(
+                Files(access, session.id), event.message, translator.event(event)
+            )
+        else:
+            yield translator.event(event)
     result = (await session.read_turn(snapshot.run.id)).result if snapshot.run else None
     yield translator.finish(result)
+
+
+async def _with_files(files: Files, message: Message, chunks: list[Chunk]) -> list[Chunk]:
+    """They go before the chunk that ends the step."""
+    made = await files.made_by_the_model(message)
+    return [*chunks[:-1], *({"type": "file", **file} for file in made), *chunks[-1:]]
 
 
 ROUTES = [

@@ -6,6 +6,7 @@ from cellkeep.actors.models.conversation import result_text
 from cellkeep.store_sqlite.values.arguments import InputMessage, InputPart
 from cellkeep.store_sqlite.values.records import Message, Part, PendingCall, Snapshot
 from cellkeep.transport.adapters import files, following
+from cellkeep.transport.adapters.chat_body import whole
 from cellkeep.transport.adapters.following import Chunk
 
 _SOURCE = "ai-sdk"
@@ -36,6 +37,7 @@ class UIMessage(TypedDict):
     role: str
     parts: list[dict[str, Any]]
     metadata: NotRequired[Any]
+    isOutline: NotRequired[bool]
 
 
 def parts_of(message: UIMessage) -> list[UIPart]:
@@ -50,7 +52,7 @@ def reply_id(user_message_id: str) -> str:
 def as_input(session_id: str, message: UIMessage) -> InputMessage:
     """What no model reads, such as data parts, goes into `source_data` to come back later."""
     parts: list[InputPart] = []
-    for part in parts_of(message):
+    for part in parts_of(whole(message)):
         if part.get("type") == "text":
             parts.append({"type": "text", "text": part.get("text", "")})
         elif part.get("type") == "file":
@@ -147,9 +149,7 @@ async def _parts(message: Message, stored_files: files.Files) -> list[Chunk]:
 async def _part(part: Part, stored_files: files.Files) -> Chunk:
     if part.type != "file":
         return {"type": part.type, "text": part.text}
-    url = stored_files.address(part)
-    if (content := await stored_files.content(part)) is not None:
-        url = f"data:{part.media_type};base64,{content}"
+    url = await stored_files.url(part)
     named = {"filename": part.name} if part.name else {}
     return {"type": "file", "mediaType": part.media_type, "url": url, **named}
 

@@ -4,12 +4,13 @@ import base64
 import re
 import urllib.parse
 
-from cellkeep.actors.api.handles import Session
 from cellkeep.store_sqlite.values.arguments import InputPart
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError, StorageError
-from cellkeep.store_sqlite.values.records import Part
+from cellkeep.store_sqlite.values.records import Message, Part
 from cellkeep.transport import wire
+from cellkeep.transport.server.gate import Access
 
+_INLINE_BYTES = 8 * 1024 * 1024
 _STORED = re.compile(r"/v1/sessions/([^/]+)/artifacts/(\w+)$")
 
 
@@ -26,12 +27,21 @@ def as_input(session_id: str, url: str, media_type: str | None, name: str | None
 
 
 class Files:
-    """An <img> can send no token, so files travel inside a history while they fit in `room`."""
+    """An <img> can send no token, so files travel inside a history while there is room."""
 
-    def __init__(self, session: Session, room: int, largest: int) -> None:
-        self._session = session
-        self._room = room
-        self._largest = largest
+    def __init__(self, access: Access, session_id: str) -> None:
+        self._session, self._largest = access.session(session_id), access.limits.request_bytes
+        self._room = _INLINE_BYTES
+
+    async def made_by_the_model(self, message: Message) -> list[dict[str, str | None]]:
+        parts = message.parts if message.role == "assistant" else ()
+        files = [part for part in parts if part.type == "file"]
+        return [{"mediaType": part.media_type, "url": await self.url(part)} for part in files]
+
+    async def url(self, part: Part) -> str:
+        if (content := await self.content(part)) is None:
+            return self.address(part)
+        return f"data:{part.media_type};base64,{content}"
 
     async def content(self, part: Part) -> str | None:
         """The file in base64, or `None` if the client must fetch it from `address`."""

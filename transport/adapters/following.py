@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import attrs
 import msgspec
-from starlette.requests import Request
 
 from cellkeep.actors.api.handles import Session, Turn
 from cellkeep.store_sqlite.rules.reads import FoundMessage
@@ -16,30 +15,14 @@ from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
     InvalidRequestError,
     NotFoundError,
-    TooLargeError,
 )
 from cellkeep.store_sqlite.values.events import Event
 from cellkeep.store_sqlite.values.records import Message, Snapshot
-from cellkeep.transport.server.responses import json_body
 
 T = TypeVar("T")
 Chunk = dict[str, Any]
 
 HISTORY_LIMIT = 1000
-
-
-@contextlib.asynccontextmanager
-async def chat_body(request: Request) -> AsyncIterator[dict[str, Any]]:
-    """These clients post their whole history unless they are set up not to."""
-    async with contextlib.AsyncExitStack() as stack:
-        try:
-            body = await stack.enter_async_context(json_body(request))
-        except TooLargeError as error:
-            raise TooLargeError(
-                f"{error.message} Send only the last message, and upload large files as artifacts,"
-                " as the manual's page on front ends shows."
-            ) from None
-        yield body
 
 
 def read_request(body: Any, kind: type[T], protocol: str) -> T:

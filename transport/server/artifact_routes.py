@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import BinaryIO
 
 import trio
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
@@ -16,11 +17,12 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.transport.server.gate import Access
+from cellkeep.transport.server.request_heads import tokens_in
 from cellkeep.transport.server.responses import error_response, json_response
 from cellkeep.transport.server.routes import guarded
 
 _CHUNK = 256 * 1024
-_RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
+_RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})", re.IGNORECASE)
 # Whatever the bytes and their type, a browser saves them and runs nothing.
 _INERT = {
     "content-security-policy": "sandbox; default-src 'none'",
@@ -63,7 +65,12 @@ async def download(request: Request, access: Access) -> Response:
         "content-disposition": f"attachment; filename*=UTF-8''{name}",
         "etag": f'"{artifact.hash}"',
     }
-    wanted = _wanted_range(request.headers.get("range", ""), artifact.size)
+    if (status := _unmet_condition(request.headers, headers["etag"])) is not None:
+        file.close()
+        return Response(None, status, {name: headers[name] for name in ("etag", "cache-control")})
+    is_current = request.headers.get("if-range", headers["etag"]) == headers["etag"]
+    asked = request.headers.get("range", "") if is_current and request.method == "GET" else ""
+    wanted = _wanted_range(asked, artifact.size)
     start, end = wanted or (0, artifact.size)
     if wanted and start >= end:
         file.close()
@@ -75,6 +82,12 @@ async def download(request: Request, access: Access) -> Response:
         headers["content-range"] = f"bytes {start}-{end - 1}/{artifact.size}"
     headers["content-length"] = str(end - start)
     return _FileResponse(file, start, end, 206 if wanted else 200, headers)
+
+
+def _unmet_condition(asked: Headers, etag: str) -> int | None:
+    if (tags := tokens_in(asked, "if-match")) and tags.isdisjoint(("*", etag)):
+        return 412
+    return None if tokens_in(asked, "if-none-match").isdisjoint(("*", etag, f"w/{etag}")) else 304
 
 
 def _wanted_range(header: str, size: int) -> tuple[int, int] | None:

@@ -1,8 +1,10 @@
 """One TCP connection: h11 reads each request, and hands it to the ASGI app or to the websocket."""
 
 import contextlib
+import email.utils
+import functools
 import http
-import urllib.parse
+import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
@@ -12,7 +14,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp
 
 from cellkeep.actors.background import open_background
-from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, TooLargeError
+from cellkeep.store_sqlite.values.errors import CellkeepError
+from cellkeep.transport.server import request_heads
 from cellkeep.transport.server.responses import error_response
 from cellkeep.transport.wire import StreamWrapper
 
@@ -43,28 +46,38 @@ class Connection:
                 self._http.start_next_cycle()
         except h11.RemoteProtocolError as error:
             # h11's own message may quote a header, and a header may hold a token.
-            kind = TooLargeError if error.error_status_hint == 431 else InvalidRequestError
-            await self.refuse(kind("The request is not valid HTTP/1.1, or its head is too long."))
+            status = error.error_status_hint
+            if status == 431 and b"\n" not in self._rest():
+                status = 414
+            message = "The request is not valid HTTP/1.1, or its head is too long."
+            await self.refuse(request_heads.refusal(status, message))
         except CellkeepError as error:
             await self.refuse(error)
 
     async def refuse(self, error: CellkeepError) -> None:
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             response = error_response(error)
-            response.headers["connection"] = "close"
+            if isinstance(error, request_heads.BadHeadError):
+                response.status_code = error.status
+                response.headers.update(dict(error.headers))
+            is_upgrade = "upgrade" in response.headers
+            response.headers["connection"] = "upgrade, close" if is_upgrade else "close"
             await response({"type": "http"}, self._receive, self._send)
         await self._linger()
 
     async def _serve_one(self) -> bool:
+        self._method = b""
         with trio.fail_after(self._stall_seconds):
+            await self._skip_empty_lines()
             request = await self._next_event()
         if not isinstance(request, h11.Request):
             return False
         self._method, self._body_read = request.method, trio.Event()
-        scope = _scope_of(request)
+        scope = request_heads.scope_of(request)
         headers = Headers(scope=scope)
-        if headers.get("upgrade", "").lower() == "websocket":
-            await self._upgrade(scope, _Replay(self._stream, _head_of(request) + self._rest()))
+        if request_heads.asks_for_a_websocket(scope):
+            head = request_heads.websocket_head(scope)
+            await self._upgrade(scope, _Replay(self._stream, head + self._rest()))
             return False
         if "transfer-encoding" not in headers and not int(headers.get("content-length", 0)):
             self._http.next_event()
@@ -75,6 +88,17 @@ class Connection:
         if self._http.their_state is h11.SEND_BODY:
             await self._linger()
         return self._http.our_state is h11.DONE and self._http.their_state is h11.DONE
+
+    async def _skip_empty_lines(self) -> None:
+        """Some clients send one after a body, and h11 would take it for a request."""
+        waiting, is_closed = self._http.trailing_data
+        if is_closed or waiting[:1] not in (b"", b"\r", b"\n"):
+            return
+        self._http = h11.Connection(h11.SERVER, _LARGEST_HEAD)
+        while not (waiting := waiting.lstrip(b"\r\n")):
+            if not (waiting := bytes(await self._stream.receive_some(_READ_SIZE))):
+                break
+        self._http.receive_data(waiting)
 
     def _rest(self) -> bytes:
         return self._http.trailing_data[0]
@@ -108,8 +132,8 @@ class Connection:
     async def _send(self, message: AsgiMessage) -> None:
         if message["type"] == "http.response.start":
             status, headers = message["status"], list(message["headers"])
-            headers.append((b"x-content-type-options", b"nosniff"))
-            if not self._body_read.is_set():
+            headers += [(b"x-content-type-options", b"nosniff"), (b"date", _date(int(time.time())))]
+            if not self._body_read.is_set() and all(name != b"connection" for name, _ in headers):
                 headers.append((b"connection", b"close"))
             head = h11.Response(
                 status_code=status, headers=headers, reason=http.HTTPStatus(status).phrase
@@ -140,37 +164,9 @@ class Connection:
                 pass
 
 
-def _scope_of(request: h11.Request) -> AsgiMessage:
-    raw_path, _, query = request.target.partition(b"?")
-    try:
-        path = urllib.parse.unquote_to_bytes(raw_path).decode()
-    except UnicodeError:
-        raise InvalidRequestError("The path is not UTF-8.") from None
-    if b"%2f" in raw_path.lower() or (not path.isprintable() and min(path) < " "):
-        raise InvalidRequestError("A name in the path has a '/' or a control character.")
-    return {
-        "type": "http",
-        "asgi": {"version": "3.0", "spec_version": "2.4"},
-        "http_version": request.http_version.decode(),
-        "method": request.method.decode(),
-        "scheme": "http",
-        "path": path,
-        "raw_path": raw_path,
-        "query_string": query,
-        "headers": list(request.headers),
-    }
-
-
-def _head_of(request: h11.Request) -> bytes:
-    """The head again, for the websocket library, which reads all headers as ASCII."""
-    lines = [b"%s / HTTP/%s" % (request.method, request.http_version)]
-    wanted = (b"host", b"upgrade", b"connection", b"sec-websocket-")
-    for name, value in request.headers:
-        if name.startswith(wanted):
-            if not value.isascii():
-                raise InvalidRequestError(f"The header {name.decode()} is not ASCII.")
-            lines.append(b"%s: %s" % (name, value))
-    return b"\r\n".join([*lines, b"", b""])
+@functools.lru_cache(maxsize=1)
+def _date(second: int) -> bytes:
+    return email.utils.formatdate(second, usegmt=True).encode()
 
 
 class _Replay(StreamWrapper):

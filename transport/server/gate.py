@@ -103,6 +103,8 @@ class Gate:
             _clean_origin(o) for o in ([origins] if isinstance(origins, str) else origins)
         ]
         self.connections = 0
+        # Of the long chats that are arriving.
+        self.bytes_on_disk = 0
         self.url = ""
         self._hosts = {_hostname(name) for name in ([hosts] if isinstance(hosts, str) else hosts)}
         self._token = token.strip() if token is not None else None
@@ -201,7 +203,7 @@ class Access:
     """The runtime as one token may use it."""
 
     def __init__(self, gate: Gate, grant: Grant, traceparent: str | None) -> None:
-        self.grant = grant
+        self.grant, self.limits = grant, gate.host.limits
         self._gate = gate
         self._in_order = trio.Lock()
         # Whether a cell's `on_connect` has had its say, or will have when the socket opens.

@@ -4,6 +4,7 @@ trio-websocket does the handshake, the reading and the control frames. Its way o
 takes several rounds of the event loop, which costs more than the message did to make.
 """
 
+import contextlib
 import os
 import struct
 
@@ -11,7 +12,8 @@ import trio
 
 from cellkeep.transport.wire import StreamWrapper
 
-_WHOLE_TEXT = 0x81
+_WHOLE_TEXT, _CLOSE = 0x81, 0x88
+_SECONDS_TO_CLOSE = 0.2
 
 
 class Outlet(StreamWrapper):
@@ -22,6 +24,16 @@ class Outlet(StreamWrapper):
         super().__init__(stream)
         self._socket = socket
         self._writing = trio.StrictFIFOLock()
+        self._is_amid_a_frame = False
+
+    async def send_close(self, code: int) -> None:
+        """Even in a task that is cancelled, and without waiting for the peer's answer."""
+        with (
+            trio.move_on_after(_SECONDS_TO_CLOSE, shield=True),
+            contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError),
+        ):
+            if not self._is_amid_a_frame:
+                await self.send_all(struct.pack("!BBH", _CLOSE, 2, code))
 
     async def send_text(self, text: bytes) -> None:
         """As RFC 6455 frames it for a server: one frame, with no mask."""
@@ -47,6 +59,8 @@ class Outlet(StreamWrapper):
             data = memoryview(data)[sent:]
             self._writing.acquire_nowait()
         try:
+            self._is_amid_a_frame = True
             await self._stream.send_all(data)
+            self._is_amid_a_frame = False
         finally:
             self._writing.release()

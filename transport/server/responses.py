@@ -98,6 +98,8 @@ class EventSourceResponse(Response):
                 await write(b":\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        if scope["method"] == "HEAD":
+            self._scope.cancel()
         await write(b"")
         with self._scope:
             async with open_background() as nursery, contextlib.aclosing(self._frames):

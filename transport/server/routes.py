@@ -170,7 +170,7 @@ async def sends(request: Request, access: Access) -> Response:
 async def events(request: Request, access: Access) -> Response:
     session = access.session(request.path_params["id"])
     after = request.headers.get("last-event-id") or request.query_params.get("after")
-    if "text/event-stream" not in request.headers.get("accept", ""):
+    if "text/event-stream" not in ", ".join(request.headers.getlist("accept")).lower():
         limit = whole_number(request, "limit", 500)
         return json_response(await session.read_events(after, limit=limit))
     feed = await access.subscribe(session.id, after)

@@ -1,6 +1,7 @@
 """The websocket: a session's events out, and operations in."""
 
 import contextlib
+import email.utils
 import re
 from typing import Any
 
@@ -25,12 +26,13 @@ from cellkeep.transport import wire
 from cellkeep.transport.server.connection import AsgiMessage
 from cellkeep.transport.server.gate import Access, Gate
 from cellkeep.transport.server.outlet import Outlet
-from cellkeep.transport.server.responses import error_body
+from cellkeep.transport.server.responses import error_body, error_response
 
 _PATH = re.compile(r"/v1/sessions/([^/]+)/ws")
 _REQUESTS_AT_ONCE = 64
 _FRAME_BYTES = 1000 * 1000
 _FRAME = b'{"events":[%b],"cursor":"%b"}'
+_GOING_AWAY = 1001
 _POLICY_VIOLATION = 1008
 _TRY_AGAIN_LATER = 1013
 
@@ -95,10 +97,10 @@ async def _refuse(
         # A browser hides from its page why a handshake failed.
         await _say_farewell(await handshake.accept(subprotocol=protocol), error)
         return
-    headers = [(b"content-type", b"application/json")]
-    await handshake.reject(
-        error.http_status, extra_headers=headers, body=codec.encode(error_body(error))
-    )
+    response = error_response(error)
+    headers = [each for each in response.raw_headers if each[0] != b"content-length"]
+    headers.append((b"date", email.utils.formatdate(usegmt=True).encode()))
+    await handshake.reject(response.status_code, extra_headers=headers, body=bytes(response.body))
 
 
 async def _say_farewell(
@@ -130,15 +132,19 @@ class _Socket:
 
     async def serve(self, feed: Feed) -> None:
         farewell: CellkeepError = UnauthorizedError("The token has expired.", cause="expired")
-        with self._visitor.until_expiry():
-            async with open_background() as nursery:
-                nursery.start_soon(self._read_requests, nursery)
-                nursery.start_soon(self._check_pulse)
-                try:
-                    await self._send_events(feed)
-                except CellkeepError as error:
-                    farewell = error
-        await _say_farewell(self._websocket, farewell)
+        try:
+            with self._visitor.until_expiry():
+                async with open_background() as nursery:
+                    nursery.start_soon(self._read_requests, nursery)
+                    nursery.start_soon(self._check_pulse)
+                    try:
+                        await self._send_events(feed)
+                    except CellkeepError as error:
+                        farewell = error
+            await _say_farewell(self._websocket, farewell)
+        finally:
+            if self._websocket.closed is None:
+                await self._outlet.send_close(_GOING_AWAY)
 
     async def _send(self, text: bytes) -> None:
         if self._websocket.closed is not None:

@@ -17,6 +17,7 @@ from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import REFUSED_RESULT, Past, origin_of
 from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
 from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.values.records import FinishReason, Message, ToolCall, Usage
 
 # It starts the key of a message that has no id yet when its node writes it.
@@ -42,6 +43,11 @@ def said_by(message: AIMessage, key: str, draft: Draft | None) -> Said:
         usage=usage_of(message) if message.usage_metadata else None,
         finish_reason=finish_reason_of(message),
         draft=draft,
+        files=[
+            artifacts.file_of(base64.b64decode(block["base64"]), block.get("mime_type"), None)
+            for block in (() if isinstance(message.content, str) else message.content_blocks)
+            if block["type"] == "image" and block.get("base64")
+        ],
     )
 
 

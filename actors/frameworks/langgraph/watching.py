@@ -160,7 +160,7 @@ class Watching(BaseCallbackHandler):
                 actions.append(functools.partial(self._mirror.say, said))
         for reply in replies:
             said = messages.said_by(reply.message, f"{task_id}/{reply.message.id}", reply.draft)
-            if is_done and reply.is_shown and said.text and not self._has_messages:
+            if is_done and reply.is_shown and (said.text or said.files) and not self._has_messages:
                 actions.append(functools.partial(self._mirror.say, attrs.evolve(said, calls=())))
             else:
                 actions.insert(0, functools.partial(self._mirror.take_back, reply.draft))

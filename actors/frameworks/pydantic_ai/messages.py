@@ -9,6 +9,7 @@ from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.models.conversation import result_text
+from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.values.records import FinishReason, Message, Outcome, ToolCall, Usage
 
 _FINISH_REASONS: dict[str | None, FinishReason] = {
@@ -36,6 +37,7 @@ def said_by(response: ai.ModelResponse, key: str, draft: Draft | None) -> Said:
         usage=usage_of(response),
         finish_reason=finish_reason_of(response),
         draft=draft,
+        files=[artifacts.file_of(file.data, file.media_type, None) for file in response.files],
     )
 
 
