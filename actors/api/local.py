@@ -35,10 +35,20 @@ async def perform(
     has_bytes = operation.policy.transfer == "upload" and isinstance(arguments.get("data"), bytes)
     raw = {"data": arguments["data"]} if has_bytes else {}
     plain = codec.checked({**arguments, **dict.fromkeys(raw)}, what, limits.json_depth)
-    if (size := len(codec.encode(plain))) > limits.request_bytes:
+    size = len(codec.encode(plain))
+    if size > limits.request_bytes and size - _size_of_files(plain) > limits.request_bytes:
         raise TooLargeError(f"{what} are {size} bytes; the limit is {limits.request_bytes}.")
     call = Call(kernel, session_id, caller, operation.policy.is_small and size < _SMALL_BYTES)
     return await operation.perform(call, operation.arguments.check(plain | raw, what))
+
+
+def _size_of_files(arguments: dict[str, Any]) -> int:
+    """Those inside an input become artifacts, which have a limit of their own."""
+    try:
+        parts = [part for message in arguments["input"] for part in message.get("parts", ())]
+        return sum(len(part.get("data", "")) for part in parts)
+    except (KeyError, TypeError, AttributeError):
+        return 0
 
 
 class LocalBackend:

@@ -4,6 +4,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import os
+import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ import trio
 
 from cellkeep.actors.bridges.portal import Portal
 from cellkeep.actors.runtime.services import Services
+from cellkeep.store_sqlite.disk import forking
 
 T = TypeVar("T")
 
@@ -39,8 +42,13 @@ async def run_on_asyncio(services: Services, function: Callable[[], Coroutine[An
 
 async def contained(function: Callable[[], Awaitable[T]]) -> T:
     """asyncio would stop its whole loop for these."""
+    process = os.getpid()
     try:
-        return await function()
+        try:
+            return await function()
+        finally:
+            if os.getpid() != process:
+                forking.end_child(sys.exception())
     except SystemExit as error:
         raise RuntimeError(f"The function called exit({error.code!r}).") from error
     except (KeyboardInterrupt, GeneratorExit) as error:

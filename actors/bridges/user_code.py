@@ -14,6 +14,7 @@ import trio
 
 from cellkeep.actors import logs
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.store_sqlite.disk.forking import unless_forked
 from cellkeep.store_sqlite.values.errors import describe
 
 T = TypeVar("T")
@@ -93,7 +94,9 @@ async def call(
             threads = kernel.services.limiter(("threads", session_id), kernel.limits.tool_threads)
             slot = _ThreadSlot(threads, before_start)
             # In a tuple, since trio refuses the coroutine that a plain decorator may pass on.
-            (result,) = await kernel.platform.in_user_thread(lambda: (function(),), slot)
+            (result,) = await kernel.platform.in_user_thread(
+                lambda: (unless_forked(function),), slot
+            )
         return await watched(result, session_id, name) if inspect.iscoroutine(result) else result
 
 
@@ -146,7 +149,7 @@ class _Watched:
     def _resume(self, resume: Callable[[Any], Any], value: list[Any]) -> Any:
         began = time.perf_counter()
         try:
-            return resume(value.pop())
+            return unless_forked(resume, value.pop())
         finally:
             if (held := time.perf_counter() - began) > _BLOCKING_SECONDS:
                 logs.about(self._session_id).warning(

@@ -13,6 +13,7 @@ from cellkeep.actors.cells.method import Method, check_is_plain
 from cellkeep.actors.cells.migrations import Migration
 from cellkeep.actors.tools.tool import check_name
 from cellkeep.store_sqlite.cells.frames import Frame
+from cellkeep.store_sqlite.disk.forking import unless_forked
 from cellkeep.store_sqlite.values.cell_code import CellCode, MethodCode, MigrationCode
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
@@ -132,7 +133,8 @@ class _Binding:
 
     def _call(self, function: Callable[..., Any], frame: Frame, *arguments: Any) -> Any:
         with user_code.contained():
-            return self._context.copy().run(function, CellContext(frame, self._deps), *arguments)
+            ctx = CellContext(frame, self._deps)
+            return unless_forked(self._context.copy().run, function, ctx, *arguments)
 
     def _migration(self, migration: Migration, digest: str) -> MigrationCode:
         run = functools.partial(self._call, migrating.function_of(migration))

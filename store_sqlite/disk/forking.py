@@ -6,9 +6,11 @@ A pool's worker may outlive the server, and must not keep its folder or its port
 import contextlib
 import functools
 import os
+import sys
+import traceback
 import weakref
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 
 class HasDescriptor(Protocol):
@@ -16,6 +18,7 @@ class HasDescriptor(Protocol):
 
 
 T = TypeVar("T", bound=HasDescriptor)
+R = TypeVar("R")
 
 _held = weakref.WeakSet[HasDescriptor]()
 
@@ -30,6 +33,36 @@ def keep_from_children(file: T) -> T:
 @functools.cache
 def in_each_child(function: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=function)
+
+
+def unless_forked(function: Callable[..., R], *arguments: Any) -> R:
+    """Call the user's code. A child that it forks ends when it comes back here."""
+    process = os.getpid()
+    try:
+        result = function(*arguments)
+    except BaseException as error:
+        if os.getpid() != process:
+            end_child(error)
+        arguments = ()  # They may hold the error, whose traceback holds this frame.
+        raise
+    if os.getpid() != process:
+        end_child(None)
+    return result
+
+
+def end_child(error: BaseException | None) -> NoReturn:
+    """As Python ends a program, but for its cleaning up, which is the parent's."""
+    code = error.code if isinstance(error, SystemExit) else error
+    with contextlib.suppress(Exception):
+        if code is None or isinstance(code, StopIteration):
+            code = 0
+        elif isinstance(code, BaseException):
+            traceback.print_exception(code)
+        elif not isinstance(code, int):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code if isinstance(code, int) else 1)
 
 
 def _let_go() -> None:

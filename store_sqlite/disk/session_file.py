@@ -170,9 +170,14 @@ class SessionFile:
             raise StorageError(f"{self._name} is damaged ({error}).", cause="damaged") from None
 
     def _connect(self) -> sqlite3.Connection:
+        self._check_is_there()
         db, self._is_exclusive = connections.connect_as_owner(self._path)
         connections.configure(self._use(db), self._env, sync=self._sync)
         return db
+
+    def _check_is_there(self) -> None:
+        if not os.path.exists(self._path):  # It was removed while its session was awake.
+            raise StorageError(f"{self._name} is gone. Restore it, or delete it.", cause="damaged")
 
     def _use(self, db: sqlite3.Connection) -> sqlite3.Connection:
         self._db = db
@@ -301,8 +306,7 @@ class SessionFile:
                 retryable=reason.retryable,
                 outcome_unknown=True,
             ) from error
-        if not os.path.exists(self._path):  # It was removed while it was open.
-            raise StorageError(f"{self._name} is gone. Restore it, or delete it.", cause="damaged")
+        self._check_is_there()
         self.view = batch.view
         if self._db is None and batch.view.head.status == "active":
             # The run's next batch need then not go to a thread. If this fails, it says why.

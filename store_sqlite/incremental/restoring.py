@@ -31,9 +31,10 @@ def restore_all(
     target: Target, folder: Folder, progress: Progress, at: float | None = None
 ) -> Restored:
     check_is_apart(target, folder)
-    with backups.filling(folder) as staged:
+    with backups.filling(folder) as (staged, expected):
         source = _Source(target, staged.root / "downloads", at)
         ids, count = sorted(source.round.sessions), 0
+        expected += ids
         problems = [f"The round reported this: {each}" for each in source.round.contents.problems]
         if not source.round.is_whole:
             problems.append(f"The round's list of sessions is missing or damaged. {_TRY_ANOTHER}")

@@ -67,6 +67,11 @@ class Copier:
         # A session that cannot be copied keeps the copy that it has.
         self._given_up: set[str] = set()
 
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """Of every session, whether or not it could be copied."""
+        return tuple(sorted({*self._held, *self._given_up}))
+
     def run(self, *, is_exact: bool = True) -> list[str]:
         """Give the problems."""
         changed, is_awake = self._changed(is_exact)

@@ -1,5 +1,6 @@
 """Going back in time, which rounds are kept, and what a damaged target does to a restore."""
 
+import gzip
 import json
 import os
 import random
@@ -7,12 +8,12 @@ import shutil
 
 import pytest
 
-from cellkeep import InvalidRequestError, open_runtime_blocking
+from cellkeep import InvalidRequestError, StorageError, open_runtime_blocking
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.restoring import restore_all
 from cellkeep.store_sqlite.incremental.rounds import Backup
 from cellkeep.store_sqlite.incremental.targets import FolderTarget
-from tests.backups.support import back_up, quietly, restored_states, states_in, write
+from tests.backups.support import back_up, quietly, states_in, write
 from tests.support.processes import cli, succeeds
 
 HOUR, DAY, START = 3600, 86400, 1893456000  # 2030-01-01T00:00Z
@@ -183,9 +184,23 @@ def test_a_restore_names_what_it_lacks_and_brings_back_the_rest(data, tmp_path):
     max(set(copy.glob("objects/*/*")) - before, key=os.path.getsize).write_bytes(b"rot")
     outcome = cli("restore", copy, "--data", tmp_path / "new", "--json")
     (problem,) = json.loads(outcome.stdout)["problems"]
-    assert (outcome.returncode, "'b'" in problem, states_in(tmp_path / "new")) == (
-        1,
-        True,
-        {"a": 1},
-    )
-    assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 1})
+    assert (outcome.returncode, "'b'" in problem) == (1, True)
+    with open_runtime_blocking(tmp_path / "new") as runtime:
+        assert runtime.session("a").snapshot().state == 1
+
+
+@pytest.mark.parametrize("kind", [["--incremental"], []])
+def test_a_session_that_a_restore_lacks_stays_damaged(data, tmp_path, kind):
+    write(data, alice="only hers", bob=1)
+    succeeds("backup", *kind, copy := tmp_path / "copy", "--data", data)
+    for path in filter(os.path.isfile, copy.rglob("*")):
+        content = path.read_bytes()
+        if b"only hers" in (gzip.decompress(content) if kind else content):
+            path.unlink()
+    restored = cli("restore", copy, "--data", new := tmp_path / "new")
+    assert (restored.returncode, "'alice'" in restored.stdout + restored.stderr) == (1, True)
+    assert cli("verify", "--data", new).returncode == 1
+    with open_runtime_blocking(new) as runtime:
+        assert runtime.session("bob").snapshot().state == 1
+        with pytest.raises(StorageError, match="damaged"):
+            runtime.session("alice").save_state(0, 0)

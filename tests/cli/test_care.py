@@ -198,7 +198,7 @@ def test_mistakes_lose_nothing(tmp_path):
         assert "unit" in cli("prune", "--older-than", age, "--data", tmp_path / "data").stderr
     next(tmp_path.glob("data/sessions/*/*.artifacts/*")).unlink()
     assert (
-        "missing artifact" in cli("backup", tmp_path / "copy", "--data", tmp_path / "data").stdout
+        "damaged artifact" in cli("backup", tmp_path / "copy", "--data", tmp_path / "data").stdout
     )
     own_files = [tmp_path / "project" / name / "mine.txt" for name in ("sessions", "staging")]
     for path in own_files:

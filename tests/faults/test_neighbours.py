@@ -11,7 +11,7 @@ import textwrap
 
 import pytest
 
-from cellkeep import Cell, StorageError, connect_blocking, open_runtime_blocking
+from cellkeep import Agent, Cell, StorageError, connect_blocking, open_runtime_blocking
 from cellkeep.store_sqlite.disk.folder import Folder
 from tests.support.processes import wait_for
 
@@ -104,3 +104,33 @@ def test_an_sqlite_that_lacks_a_feature_is_named_at_the_start(tmp_path, monkeypa
     monkeypatch.setattr(sqlite3, "connect", WithoutJson)
     with pytest.raises(StorageError, match="lacks JSON functions"), open_runtime_blocking(tmp_path):
         pass
+
+
+def fork_and_exit():
+    if not (child := os.fork()):
+        sys.exit(3)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+async def fork_in_async_code():
+    return fork_and_exit()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("on_asyncio", [False, True])
+@pytest.mark.parametrize("step", [fork_and_exit, fork_in_async_code])
+def test_a_child_that_exits_ends_with_its_own_status(tmp_path, step, on_asyncio):
+    async def run(ctx, input):
+        return await ctx.step("fork", step)
+
+    with open_runtime_blocking(tmp_path, [Agent("bot", run=run, asyncio=on_asyncio)]) as runtime:
+        assert runtime.session("s").execute("go").result().output == 3
+
+
+def test_the_first_request_finds_that_an_awake_session_has_lost_its_file(tmp_path):
+    with open_runtime_blocking(tmp_path) as runtime:
+        runtime.session("s").save_state(1, 0)
+        Folder(tmp_path).session_path("s").unlink()
+        with pytest.raises(StorageError) as refused:
+            runtime.session("s").save_state(2, 1)
+    assert (refused.value.cause, refused.value.retryable) == ("damaged", False)

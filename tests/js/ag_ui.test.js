@@ -158,14 +158,15 @@ test("all of a message comes back as it was sent", async () => {
   assert.deepEqual([agent.messages[0], (await reloaded(agent)).messages[0]], [sent, sent]);
 });
 
-test("large photos come back as addresses, so the client's history stays small", async () => {
-  const agent = open();
-  for (const text of ["a", "b", "c"]) {
+test("many photos do not jam a chat, and the oldest come back as addresses", async () => {
+  let agent = open();
+  for (const text of "abcdefg") {
     const source = { type: "data", value: photo().url.split(",")[1], mimeType: "image/png" };
     await say(agent, [{ type: "text", text }, { type: "image", source }]);
   }
+  await (agent = open(agent.threadId)).runAgent();
   await say(agent, "hi");
-  assert.equal(contents(agent).at(-1), "hi 7");
+  assert.equal(contents(agent).at(-1), "hi 15");
   const { type, value } = agent.messages[0].content[1].source;
   assert.deepEqual([type, (await (await fetch(url + value)).arrayBuffer()).byteLength], ["url", 1_600_000]);
 });

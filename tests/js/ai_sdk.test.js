@@ -190,8 +190,24 @@ test("with the manual's set-up, large photos do not jam a chat, before or after 
   assert.equal(texts(chat.messages).at(-1), "again 7");
   await chat.regenerate({ messageId: chat.messages[3].id });
   assert.deepEqual(texts(chat.messages), ["one", "one 1 file", "two", "two 3 file file"]);
+});
 
-  const plain = open();
-  await plain.sendMessage({ text: "two", files: [photo(), photo()] });
-  assert.match(plain.error.message, /Send only the last message/);
+test("nor do they with the default transport", async () => {
+  const first = open();
+  for (const text of "abcde") await first.sendMessage({ text, files: [photo(), photo()] });
+  assert.equal(texts(first.messages).at(-1), "e 9 file file");
+  const chat = open({ id: first.id, messages: await load(first.id) });
+  await chat.sendMessage({ text: "too many", files: Array.from({ length: 9 }, photo) });
+  assert.match(chat.error.message, /fewer files/);
+  await chat.sendMessage({ text: "pay" });
+  await chat.addToolApprovalResponse({ id: chat.messages.at(-1).parts.at(-1).approval.id, approved: true });
+  await until(() => texts(chat.messages).at(-1) === "ok: paid 5");
+});
+
+test("a model's picture is a file of its reply, live and after a reload", async () => {
+  const chat = open();
+  await chat.sendMessage({ text: "draw" });
+  for (const messages of [chat.messages, await load(chat.id)]) {
+    assert.equal(messages[1].parts.at(-1).url, "data:image/png;base64,Zm94");
+  }
 });

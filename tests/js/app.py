@@ -49,6 +49,7 @@ def opening(request, reply):
         return ModelError("Too long.", cause="context_length")
     return {
         "ponder": [lambda *_: reply.reasoning("second thought"), "so"],
+        "draw": ["A fox.", lambda *_: reply.file(b"fox", "image/png")],
         "dice": secrets.token_hex(),
         "long": ["Half", lambda *_: reply.finish("length")],
         "paint": call("paint", offered=[spec.name for spec in request.tools]),

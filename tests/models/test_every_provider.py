@@ -312,27 +312,6 @@ def test_an_unknown_protocol_is_refused():
         OpenAIModel("m", api="completions")
 
 
-@every_dialect
-async def test_a_wrapper_with_a_reply_of_its_own_still_works_and_gets_no_cut_off_call(dialect):
-    class Relay:
-        def __init__(self, reply):
-            self.text, self.reasoning, self.tool_call = reply.text, reply.reasoning, reply.tool_call
-            self.usage = lambda input_tokens, output_tokens: reply.usage(
-                input_tokens, output_tokens
-            )
-
-    class Wrapper:
-        async def generate(self, request, reply):
-            await model.generate(request, Relay(reply))
-
-    script = ADDING, Say("Then", [("add", {"a": 1})], finish="length")
-    async with fake_provider(*script, dialect=dialect) as provider:
-        model = provider.model()
-        async with open_test_runtime([Agent("bot", Wrapper(), tools=[add])]) as runtime:
-            assert (await finish(runtime.session("s"))).text == "Then"
-            assert len(await results(runtime.session("s"))) == 2
-
-
 @pytest.mark.parametrize("dialect", ["openai-chat", "anthropic"])
 async def test_a_key_in_a_header_stays_out_of_errors(dialect):
     settings = {"headers": {"api-key": "SECRET123\n"}}

@@ -22,6 +22,8 @@ from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import EventSourceResponse
 from cellkeep.transport.server.routes import guarded
 
+# Bytes of files. The stock client gives up at 10 MB, and a stream may repeat the history.
+_IN_A_HISTORY, _IN_A_REPLY = 512 * 1024, 4 * 1024 * 1024
 _APPROVAL_SCHEMA = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -43,7 +45,9 @@ async def run_agent(request: Request, access: Access) -> Response:
         del asked, props
     await following.until_started(turn)
     snapshot = await session.snapshot(HISTORY_LIMIT)
-    history = await ag_ui_messages.history(snapshot.messages, Files(access, session.id))
+    history = await ag_ui_messages.history(
+        snapshot.messages, Files(access, session.id, _IN_A_HISTORY)
+    )
     frames = following.as_frames(
         _chunks(access, session, snapshot, Translator(history, held), ids),
         lambda error: {"type": "RUN_ERROR", "message": error.message, "code": error.code},
@@ -92,7 +96,7 @@ async def _chunks(
         yield translator.event(event)
         if isinstance(event, MessageAdded):
             about = {"messageId": event.message.id}
-            made = await Files(access, session.id).made_by_the_model(event.message)
+            made = await Files(access, session.id, _IN_A_REPLY).made_by_the_model(event.message)
             yield [{"type": "CUSTOM", "name": "file", "value": about | file} for file in made]
     result = (await session.read_turn(snapshot.run.id)).result if snapshot.run else None
     now = await session.snapshot(0)

@@ -23,7 +23,7 @@ from cellkeep.transport.server.responses import json_body
 M = TypeVar("M", bound=Mapping[str, Any])
 
 # As multiples of the limit on one request.
-_LARGEST_BODY, _ALL_BODIES = 128, 512
+_NEWEST_MESSAGES, _LARGEST_BODY, _ALL_BODIES = 4, 128, 512
 _SMALL_PART = 64 * 1024
 
 
@@ -49,8 +49,8 @@ async def chat_body(request: Request) -> AsyncIterator[dict[str, Any]]:
         file = tempfile.TemporaryFile(dir=staging)  # noqa: SIM115
     with file:
         await _receive(request, gate, file)
-        with gate.holding(limit):
-            body = await trio.to_thread.run_sync(_newest_in, file, limit)
+        with gate.holding(room := min(file.tell(), _NEWEST_MESSAGES * limit)):
+            body = await trio.to_thread.run_sync(_newest_in, file, room)
             file.close()
             yield body
             body.clear()
@@ -59,8 +59,8 @@ async def chat_body(request: Request) -> AsyncIterator[dict[str, Any]]:
 def whole(message: M) -> M:
     if message.get("isOutline"):
         raise TooLargeError(
-            "The message is over the limit on one request. Upload large files as artifacts, as the"
-            " manual's page on front ends shows."
+            "The message is too large. Send fewer files at once, or upload them as artifacts, as"
+            " the manual's page on front ends shows."
         )
     return message
 

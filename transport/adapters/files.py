@@ -29,9 +29,9 @@ def as_input(session_id: str, url: str, media_type: str | None, name: str | None
 class Files:
     """An <img> can send no token, so files travel inside a history while there is room."""
 
-    def __init__(self, access: Access, session_id: str) -> None:
+    def __init__(self, access: Access, session_id: str, room: int = _INLINE_BYTES) -> None:
         self._session, self._largest = access.session(session_id), access.limits.request_bytes
-        self._room = _INLINE_BYTES
+        self._room = room
 
     async def made_by_the_model(self, message: Message) -> list[dict[str, str | None]]:
         parts = message.parts if message.role == "assistant" else ()
