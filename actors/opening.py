@@ -10,14 +10,14 @@ import trio
 from cellkeep.actors.agents.agent import Agent, register
 from cellkeep.actors.agents.drivers import driver_for
 from cellkeep.actors.api.handles import Sessions
-from cellkeep.actors.api.local import LocalBackend
+from cellkeep.actors.api.local_backend import LocalBackend
 from cellkeep.actors.background import open_background
 from cellkeep.actors.cells import cell
 from cellkeep.actors.cells.cell import Cell
 from cellkeep.actors.observers.log import Log
 from cellkeep.actors.observers.metrics import Metrics
 from cellkeep.actors.observers.telemetry import Telemetry, observers_for
-from cellkeep.actors.runtime.host import Host
+from cellkeep.actors.runtime.node.host import Host
 from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.tools.tool import method_of

@@ -19,13 +19,13 @@ from cellkeep.actors.cells.context import CellContext
 from cellkeep.actors.middleware.budget import Budget
 from cellkeep.actors.middleware.context import InputContext, MiddlewareContext
 from cellkeep.actors.middleware.summarize import Summarize
-from cellkeep.actors.models.anthropic import AnthropicModel
 from cellkeep.actors.models.fallback import Fallback
 from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
-from cellkeep.actors.models.openai import OpenAIModel
+from cellkeep.actors.models.providers.anthropic import AnthropicModel
+from cellkeep.actors.models.providers.openai import OpenAIModel
 from cellkeep.actors.observers.telemetry import Telemetry
 from cellkeep.actors.opening import Runtime, open_runtime
-from cellkeep.actors.runtime.listing import PendingPage, SessionInfo, SessionPage
+from cellkeep.actors.runtime.node.listing import PendingPage, SessionInfo, SessionPage
 from cellkeep.actors.tools.board_tools import board_tools
 from cellkeep.actors.tools.context import ToolContext
 from cellkeep.actors.tools.mcp import MCPServer

@@ -11,7 +11,7 @@ import attrs
 import msgspec
 
 from cellkeep.store_sqlite.sandbox import Sandbox
-from cellkeep.store_sqlite.values import codec, states
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.activities import Activity, Tracing
 from cellkeep.store_sqlite.values.cell_code import CellCode, Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError
@@ -23,7 +23,8 @@ from cellkeep.store_sqlite.values.events import (
 )
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.records import TurnResult
-from cellkeep.store_sqlite.values.states import StoredState
+from cellkeep.store_sqlite.values.state import states
+from cellkeep.store_sqlite.values.state.states import StoredState
 from cellkeep.store_sqlite.values.stored import Draft, Head, NewInput, Screened, StoredRun
 
 T = TypeVar("T")

@@ -50,10 +50,8 @@ def first_failure(plant, command):
 def against_its_tests(plant):
     file, _, names = plant.tests.partition(" ")
     # A client that never gets its events waits until the timeout.
-    patience = f"--timeout={10 if file.startswith('transport') else 120}"
-    return first_failure(
-        plant, ["pytest", "-qx", "--tb=line", patience, f"tests/{file}.py", "-k", names]
-    )
+    patience = f"--timeout={10 if file.startswith('tests/transport') else 120}"
+    return first_failure(plant, ["pytest", "-qx", "--tb=line", patience, f"{file}.py", "-k", names])
 
 
 def against_the_simulation(plant):

@@ -39,12 +39,12 @@ def sources():
 
 def test_there_is_no_import_cycle(sources):
     order = list(graphlib.TopologicalSorter(graph_of(sources)).static_order())
-    assert order.index("cellkeep.actors.runtime.actor") < order.index("cellkeep")
+    assert order.index("cellkeep.actors.runtime.session.actor") < order.index("cellkeep")
 
 
 @pytest.mark.parametrize("hiding_place", ["if TYPE_CHECKING:", "def later():"])
 def test_a_hidden_cycle_is_found(sources, hiding_place):
-    hidden = f"{hiding_place}\n    from cellkeep.actors.runtime.host import Host\n"
-    sources["cellkeep.actors.runtime.actor"] += hidden
+    hidden = f"{hiding_place}\n    from cellkeep.actors.runtime.node.host import Host\n"
+    sources["cellkeep.actors.runtime.session.actor"] += hidden
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(graph_of(sources)).prepare()

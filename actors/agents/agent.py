@@ -12,8 +12,8 @@ from cellkeep.actors.middleware.hooks import as_middleware
 from cellkeep.actors.models.model import Model
 from cellkeep.actors.models.names import check_model
 from cellkeep.actors.models.output import schema_of
-from cellkeep.actors.runtime.history import Bounds
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.message_cache import Bounds
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.mcp import MCPServer
 from cellkeep.actors.tools.tool import Approval, Tool, check_name, sub_agent_of, tool
 from cellkeep.actors.workflows.context import RunContext

@@ -11,8 +11,8 @@ from cellkeep.actors.middleware.hooks import hooks_for
 from cellkeep.actors.middleware.inputs import screen
 from cellkeep.actors.models.names import resolve_model
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.actors.runtime.port import Driver, Port
-from cellkeep.actors.workflows.custom_run import CustomRun
+from cellkeep.actors.runtime.session.port import Driver, Port
+from cellkeep.actors.workflows.driver import CustomRun
 from cellkeep.store_sqlite.values.records import TurnResult
 
 _HOOK_BY_STATUS = {

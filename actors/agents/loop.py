@@ -6,10 +6,11 @@ from cellkeep.actors.middleware.around_model import call_model
 from cellkeep.actors.models import output
 from cellkeep.actors.models.calls import ModelCall
 from cellkeep.actors.models.model import Model
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
-from cellkeep.actors.tools.side_by_side import finish_calls, run_calls
-from cellkeep.store_sqlite.rules import journal, steering, steps
+from cellkeep.actors.tools.parallel_calls import finish_calls, run_calls
+from cellkeep.store_sqlite.rules.runs import run_writes, steering
+from cellkeep.store_sqlite.rules.waits import journal
 from cellkeep.store_sqlite.values.errors import RunFailedError
 from cellkeep.store_sqlite.values.records import Message, failure_of
 
@@ -43,7 +44,7 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
         # Text that breaks off is still an answer, but half of a typed output is not.
         is_answer = message.text.strip() and not message.tool_calls and agent.output is None
         if unfinished is not None and not is_answer:
-            if not await port.commit(steps.record_unfinished, written, failure_of(unfinished)):
+            if not await port.commit(run_writes.record_unfinished, written, failure_of(unfinished)):
                 return
             continue
         if message.tool_calls:
@@ -58,7 +59,7 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
             correction = Message(
                 id=port.kernel.platform.new_id(), role="system", run_id=port.run.id, text=text
             )
-            await port.commit(steps.record_correction, written, correction)
+            await port.commit(run_writes.record_correction, written, correction)
             if (corrections_left := corrections_left - 1) < 0:
                 raise
         else:

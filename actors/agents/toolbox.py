@@ -1,7 +1,7 @@
 """All the tools that one run may call."""
 
 from cellkeep.actors.agents.agent import Agent
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
 from cellkeep.actors.tools.tool import Tool, client_tool
 from cellkeep.store_sqlite.values.errors import RunFailedError

@@ -2,9 +2,9 @@
 
 from typing import Any, Protocol
 
-from cellkeep.actors.runtime.listing import Query
-from cellkeep.actors.runtime.stream import Item
-from cellkeep.store_sqlite.rules.run_start import Started
+from cellkeep.actors.runtime.node.listing import Query
+from cellkeep.actors.runtime.session.stream import Item
+from cellkeep.store_sqlite.rules.runs.run_start import Started
 
 
 class Feed(Protocol):

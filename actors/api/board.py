@@ -13,7 +13,7 @@ import attrs
 
 from cellkeep.actors import logs
 from cellkeep.actors.api.backends import Calls
-from cellkeep.actors.api.operation import Awaiting, BaseOperation
+from cellkeep.actors.api.operation_row import Awaiting, BaseOperation
 from cellkeep.actors.api.operations import BoardOperations
 from cellkeep.actors.awaiting import resolved
 from cellkeep.store_sqlite.values import codec

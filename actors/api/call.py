@@ -6,8 +6,8 @@ from typing import TypeVar
 import msgspec
 
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.actors.runtime.mailbox import Lane
-from cellkeep.store_sqlite.rules.fence import fence
+from cellkeep.actors.runtime.session.mailbox import Lane
+from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.transaction import Caller, Transaction
 from cellkeep.store_sqlite.values.errors import OverloadedError
 

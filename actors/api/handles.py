@@ -8,10 +8,10 @@ from typing import Any, cast
 
 from cellkeep.actors.api.backends import Backend, Feed
 from cellkeep.actors.api.board import Board
-from cellkeep.actors.api.operation import BaseOperation
+from cellkeep.actors.api.operation_row import BaseOperation
 from cellkeep.actors.api.operations import Operations
-from cellkeep.actors.runtime.listing import PendingPage, Query, SessionPage
-from cellkeep.actors.runtime.stream import Item, position_after
+from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.session.stream import Item, position_after
 from cellkeep.store_sqlite.rules.reads import TurnState
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.events import (

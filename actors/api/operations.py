@@ -1,31 +1,22 @@
 """The table of operations. Python, HTTP and the websocket all serve exactly these."""
 
 from cellkeep.actors.api import inspection, procedures
-from cellkeep.actors.api.operation import BaseOperation, EntryOperation, Operation
+from cellkeep.actors.api.operation_row import BaseOperation, EntryOperation, Operation
 from cellkeep.actors.api.policy import (
     Policy,
     a_condition_needs_its_lane,
     approvals_need_their_scope,
     only_as_the_user,
 )
-from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.board import artifacts, claims, documents, facts, locks
 from cellkeep.store_sqlite.cells import invocations
-from cellkeep.store_sqlite.inspection import cells, margins, shared, traces, turns
-from cellkeep.store_sqlite.rules import (
-    alarms,
-    answers,
-    deletion,
-    entries,
-    failed_turns,
-    labels,
-    model_calls,
-    reads,
-    redelivery,
-    signals,
-    state,
-    stops,
-)
+from cellkeep.store_sqlite.inspection import annotations, cells, shared, traces, turns
+from cellkeep.store_sqlite.rules import deletion, labels, reads, state
+from cellkeep.store_sqlite.rules.delivery import redelivery
+from cellkeep.store_sqlite.rules.runs import entries, failed_turns, stops
+from cellkeep.store_sqlite.rules.transcript import answers, model_calls
+from cellkeep.store_sqlite.rules.waits import alarms, signals
 from cellkeep.store_sqlite.values.errors import NotFoundError
 
 
@@ -120,7 +111,7 @@ class InspectorOperations:
     """What only the inspector reads. They are private, so no handle or document has them."""
 
     _turns = Operation(turns.turns, Policy("read"))
-    _margins = Operation(margins.margins, Policy("read"))
+    _margins = Operation(annotations.margins, Policy("read"))
     _shared = Operation(shared.shared, Policy("read"))
     _methods = Operation(inspection.methods, Policy("invoke", only_reads=True))
     # These show instructions, code or whole tables.

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.values.errors import ForbiddenError
 
 TokenScope = Literal[

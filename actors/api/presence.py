@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import trio
 
 from cellkeep.actors.api.call import Call
-from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.cells import sockets
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.cell_code import Connection, Socket

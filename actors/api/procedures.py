@@ -11,10 +11,10 @@ import trio
 from msgspec.structs import replace
 
 from cellkeep.actors.api.call import Call
-from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs
-from cellkeep.store_sqlite.rules import forks
+from cellkeep.store_sqlite.rules.transcript import forks
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import StorageError, TooLargeError

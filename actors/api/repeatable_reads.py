@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from cellkeep.actors.api.operation import BaseOperation
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.api.operation_row import BaseOperation
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.cells.invocations import Invoked, OnlyRead
-from cellkeep.store_sqlite.rules import earlier_reads
+from cellkeep.store_sqlite.rules.waits import earlier_reads
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import attrs
 
-from cellkeep.actors.api.local import perform
+from cellkeep.actors.api.local_backend import perform
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.api.repeatable_reads import Asked, RepeatableReads
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values import codec
 

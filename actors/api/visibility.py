@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 
 from cellkeep.actors.api.backends import Feed
-from cellkeep.actors.runtime.fenced_stream import FencedStream
-from cellkeep.actors.runtime.stream import Item
+from cellkeep.actors.runtime.session.fenced_stream import FencedStream
+from cellkeep.actors.runtime.session.stream import Item
 from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values import events

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from cellkeep.actors.api.board import Board, LoserPath, Updated
 from cellkeep.actors.api.handles import Session, Sessions, Turn
-from cellkeep.actors.api.operation import BaseOperation, Blocking
+from cellkeep.actors.api.operation_row import BaseOperation, Blocking
 from cellkeep.actors.api.operations import BoardOperations, Operations
-from cellkeep.actors.runtime.listing import PendingPage, SessionPage
+from cellkeep.actors.runtime.node.listing import PendingPage, SessionPage
 from cellkeep.store_sqlite.values.board_records import WorkItem
 from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError
 from cellkeep.store_sqlite.values.events import AnyEvent

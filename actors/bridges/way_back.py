@@ -16,7 +16,7 @@ from cellkeep.actors.api.board import Board
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.bridges.bridged_backend import BridgedBackend
 from cellkeep.actors.bridges.portal import AsyncioPortal, Portal
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,

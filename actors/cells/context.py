@@ -12,16 +12,20 @@ from cellkeep.actors.api.signatures import arguments_of
 from cellkeep.actors.bridges import user_code
 from cellkeep.store_sqlite.cells import methods
 from cellkeep.store_sqlite.cells.frames import Frame
-from cellkeep.store_sqlite.rules import alarms, entries, schedules, sends, signals, state
+from cellkeep.store_sqlite.rules import state
+from cellkeep.store_sqlite.rules.delivery import sends
+from cellkeep.store_sqlite.rules.runs import entries
+from cellkeep.store_sqlite.rules.waits import alarms, schedules, signals
 from cellkeep.store_sqlite.sandbox import Row
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Input
 from cellkeep.store_sqlite.values.cell_code import Connection
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, MethodError
 from cellkeep.store_sqlite.values.events import Broadcast, CustomEvent
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.session_ids import check_session_id
+from cellkeep.store_sqlite.values.user import user_values
 
 _ALARM_ARGUMENTS = arguments_of(alarms.set_alarm, hidden=["tx", "input", "agent"])
 _SIGNAL_ARGUMENTS = arguments_of(signals.signal, hidden=["tx"])

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar, cast
 
 import attrs
 
-from cellkeep.actors.api.operation import Awaiting, Blocking
+from cellkeep.actors.api.operation_row import Awaiting, Blocking
 from cellkeep.actors.api.operations import BoardOperations
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.cells.context import CellContext
@@ -15,8 +15,9 @@ from cellkeep.actors.tools.context import ToolContext
 from cellkeep.actors.tools.parameters import Parameters
 from cellkeep.actors.tools.tool import Approval, Tool, tool
 from cellkeep.actors.workflows.context import RunContext
-from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.values.user import user_values
 
 P = ParamSpec("P")
 R = TypeVar("R")

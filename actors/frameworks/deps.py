@@ -13,10 +13,11 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.values import codec, digests, user_values
-from cellkeep.store_sqlite.values.classes import fields_in
+from cellkeep.actors.runtime.session.port import Port
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
+from cellkeep.store_sqlite.values.user import digests, user_values
+from cellkeep.store_sqlite.values.user.classes import fields_in
 from cellkeep.store_sqlite.values.work_notes import LIBRARIES
 
 _PREFIX = "deps "

@@ -14,15 +14,16 @@ from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.way_back import WayBack
 from cellkeep.actors.frameworks.deps import DepsChanges, has_changes
+from cellkeep.actors.frameworks.history_rows import Shelf
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.mirror import Mirror, Said
 from cellkeep.actors.frameworks.past import Past, origin_of
 from cellkeep.actors.frameworks.questions import Questions
-from cellkeep.actors.frameworks.shelf import Shelf
 from cellkeep.actors.frameworks.turn_context import TurnContext
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.tool import OnCrash
-from cellkeep.store_sqlite.rules import mirroring, saved, transcript
+from cellkeep.store_sqlite.rules.runs import mirroring
+from cellkeep.store_sqlite.rules.transcript import framework_history, message_log
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError, describe
@@ -89,7 +90,7 @@ class FrameworkRun(abc.ABC):
         """Run the loop, on asyncio. `None` means that it waits for answers to `questions`."""
 
     @abc.abstractmethod
-    def refusal(self, unanswered: list[str]) -> saved.Row | None:
+    def refusal(self, unanswered: list[str]) -> framework_history.Row | None:
         """The run has failed. If its newest messages are to blame, a row that says so.
 
         Later turns leave those out, or each would fail in the same way. `unanswered` are the ids
@@ -125,13 +126,13 @@ class FrameworkRun(abc.ABC):
 
     def _take_up(self, tx: Transaction, run_id: str) -> None:
         unfinished = mirroring.take_up(tx, run_id)
-        first = max(self.read(tx, unfinished), transcript.first_position(tx))
-        self.past = Past(unfinished, first, transcript.between(tx, first, tx.head.message_count))
-        self.shelf = Shelf(saved.next_number(tx))
+        first = max(self.read(tx, unfinished), message_log.first_position(tx))
+        self.past = Past(unfinished, first, message_log.between(tx, first, tx.head.message_count))
+        self.shelf = Shelf(framework_history.next_number(tx))
         earlier = [message for message in self.past.messages if message.run_id != run_id]
         if self.port.run.continues is None and earlier:
             # The turn before may have failed or been stopped. A rewind to here keeps what it saved.
-            saved.end_turn(tx, first + len(earlier))
+            framework_history.end_turn(tx, first + len(earlier))
 
     async def _work_to_the_end(self) -> None:
         try:
@@ -149,10 +150,10 @@ class FrameworkRun(abc.ABC):
         await self.link.commit()
         if (row := self.refusal(await self.port.read(self._unanswered))) is not None:
             self.link.stage_rows([row])
-            await self.link.commit(saved.end_turn)
+            await self.link.commit(framework_history.end_turn)
 
     def _unanswered(self, tx: Transaction) -> list[str]:
-        latest = reversed(transcript.between(tx, self.past.first, tx.head.message_count))
+        latest = reversed(message_log.between(tx, self.past.first, tx.head.message_count))
         return [each.id for each in itertools.takewhile(lambda m: not _is_a_reply(m), latest)]
 
     async def _end(self, finished: Finished | None) -> None:

@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 import trio
 
 from cellkeep.actors.bridges.portal import Portal
-from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.rules import mirroring, saved
-from cellkeep.store_sqlite.rules.mirroring import Write
+from cellkeep.actors.runtime.session.port import Port
+from cellkeep.store_sqlite.rules.runs import mirroring
+from cellkeep.store_sqlite.rules.runs.mirroring import Write
+from cellkeep.store_sqlite.rules.transcript import framework_history
 
 T = TypeVar("T")
 Action = Callable[..., Awaitable[None] | None]
@@ -45,7 +46,7 @@ class Link:
         self._wakes_at = math.inf
         self._idling = trio.CancelScope()
         self._writes: list[Write] = []
-        self._rows: list[saved.Row] = []
+        self._rows: list[framework_history.Row] = []
         self._bytes = 0
         self._due = math.inf
 
@@ -111,7 +112,7 @@ class Link:
         self._writes.append(lambda tx: rule(tx, *arguments))
         self._note_staged(size)
 
-    def stage_rows(self, rows: Iterable[saved.Row]) -> None:
+    def stage_rows(self, rows: Iterable[framework_history.Row]) -> None:
         for row in rows:
             self._rows.append(row)
             self._note_staged(len(row.body))

@@ -19,12 +19,12 @@ from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.past import Origin, Past, origin_of
 from cellkeep.actors.middleware import budget
 from cellkeep.actors.models.model import ToolSpec, read_arguments
-from cellkeep.actors.models.refusals import from_response
+from cellkeep.actors.models.providers.refusals import from_response
 from cellkeep.actors.models.repairs import is_about_history
-from cellkeep.actors.runtime.call_notes import CallNotes
-from cellkeep.actors.tools.invoking import json_by_any_means
+from cellkeep.actors.runtime.session.model_call_log import CallNotes
+from cellkeep.actors.tools.outcomes import json_by_any_means
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.rules import mirroring, spending, steps
+from cellkeep.store_sqlite.rules.runs import mirroring, run_writes, spending
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import ModelError, describe
@@ -202,7 +202,7 @@ class Mirror:
 
     def emit(self, name: str, data: Any) -> None:
         data = json_by_any_means(data, self._port.kernel.limits.json_depth)
-        self._link.stage(steps.emit, self._port.run.id, name, data, None, None)
+        self._link.stage(run_writes.emit, self._port.run.id, name, data, None, None)
 
     def note_progress(self) -> None:
         if self._port.run.entry == "recover":

@@ -14,9 +14,9 @@ import msgspec
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.procedures import read_artifact
 from cellkeep.actors.models import attachments
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.artifact_tool import whole_result
-from cellkeep.store_sqlite.rules.mirroring import Unfinished
+from cellkeep.store_sqlite.rules.runs.mirroring import Unfinished
 from cellkeep.store_sqlite.transaction import ANYONE
 from cellkeep.store_sqlite.values.records import Message, Part, ToolCall
 from cellkeep.store_sqlite.values.stored import CallEnding

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.mirror import Mirror, Said
 from cellkeep.actors.frameworks.past import Past
-from cellkeep.store_sqlite.rules import mirroring
+from cellkeep.store_sqlite.rules.runs import mirroring
 from cellkeep.store_sqlite.values.records import ToolCall
 from cellkeep.store_sqlite.values.stored import CallEnding
 

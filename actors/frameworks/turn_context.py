@@ -6,9 +6,9 @@ from cellkeep.actors.api.board import Board
 from cellkeep.actors.api.run_backend import RunBackend
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.bridges.way_back import WayBack, as_blocking
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.states import State
+from cellkeep.store_sqlite.values.state.states import State
 
 
 class TurnContext:

@@ -10,7 +10,7 @@ from cellkeep.actors.agents.agent import Agent, Hooks, OwnDriver
 from cellkeep.actors.extras import require
 from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun, Made
 from cellkeep.actors.middleware.hooks import as_middleware
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.tool import OnCrash
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 

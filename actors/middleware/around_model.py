@@ -14,7 +14,7 @@ from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook, hooks_for
 from cellkeep.actors.models.calls import Answer, ModelCall, ModelStep, why_unfinished
 from cellkeep.actors.models.model import ModelRequest, Reply
 from cellkeep.actors.models.names import check_model
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.events import Partial, Preview

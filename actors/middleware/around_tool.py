@@ -6,7 +6,7 @@ from typing import Any
 
 from cellkeep.actors.middleware.context import MiddlewareContext
 from cellkeep.actors.middleware.hooks import Timer, call_hook, hooks_for
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.records import ToolCall
 

@@ -9,8 +9,8 @@ import attrs
 
 from cellkeep.actors.middleware.context import MiddlewareContext, spent_by
 from cellkeep.actors.models.model import ModelRequest
-from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.rules import spending
+from cellkeep.actors.runtime.session.port import Port
+from cellkeep.store_sqlite.rules.runs import spending
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
 from cellkeep.store_sqlite.values.records import Message, Usage
 

@@ -9,10 +9,11 @@ from cellkeep.actors.middleware.hooks import Hook, Timer
 from cellkeep.actors.models.attempts import ask_patiently, recorded
 from cellkeep.actors.models.model import Model, ModelRequest, Reply
 from cellkeep.actors.models.names import check_model, resolve_model
-from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.rules import notes, runs, transcript
+from cellkeep.actors.runtime.session.model_call_log import CallNotes
+from cellkeep.actors.runtime.session.port import Port
+from cellkeep.store_sqlite.rules.runs import run_table
+from cellkeep.store_sqlite.rules.transcript import message_log, middleware_memory
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError
@@ -112,11 +113,13 @@ class MiddlewareContext(_Context):
     async def remember(self, key: str, value: Any) -> None:
         """Store JSON under `key` now. A rewind past this point brings the old value back."""
         key, value = checked_for_storing([str(key), value], "The note", self._port.kernel.limits)
-        await self._port.commit(notes.remember, key, value)
+        await self._port.commit(middleware_memory.remember, key, value)
 
     async def recall(self, key: str) -> Any:
         """What `remember` last stored under `key` in this session, or `None`."""
-        return await self._port.read(lambda tx: notes.recall(tx, codec.repair(str(key))))
+        return await self._port.read(
+            lambda tx: middleware_memory.recall(tx, codec.repair(str(key)))
+        )
 
     async def messages(
         self, *, after: str | None = None, before: str | None = None, limit: int = 100
@@ -138,7 +141,7 @@ class MiddlewareContext(_Context):
 async def spent_by(port: Port, per: str) -> Usage:
     if per not in port.earlier_usage:
         port.earlier_usage[per] = await port.read(
-            lambda tx: runs.usage_of_other_runs(tx, port.run, of_its_turn=per == "turn")
+            lambda tx: run_table.usage_of_other_runs(tx, port.run, of_its_turn=per == "turn")
         )
     run = port.check_fence()
     stored = port.earlier_usage[per] + run.usage + run.child_usage
@@ -146,8 +149,8 @@ async def spent_by(port: Port, per: str) -> Usage:
 
 
 def _between(after: str | None, before: str | None, limit: int, tx: Transaction) -> list[Message]:
-    start = transcript.first_position(tx)
+    start = message_log.first_position(tx)
     with contextlib.suppress(NotFoundError):
-        start = start if after is None else transcript.position_of(tx, after) + 1
-    end = tx.head.message_count if before is None else transcript.position_of(tx, before)
-    return transcript.between(tx, start, min(end, start + limit))
+        start = start if after is None else message_log.position_of(tx, after) + 1
+    end = tx.head.message_count if before is None else message_log.position_of(tx, before)
+    return message_log.between(tx, start, min(end, start + limit))

@@ -9,8 +9,8 @@ from cellkeep.actors import logs
 from cellkeep.actors.middleware.context import InputContext
 from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.store_sqlite.rules import spending
-from cellkeep.store_sqlite.rules.inputs import messages_from
+from cellkeep.store_sqlite.rules.runs import spending
+from cellkeep.store_sqlite.rules.transcript.inputs import messages_from
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, RunStartRejectedError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.records import NO_USAGE, Message

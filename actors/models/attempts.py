@@ -12,8 +12,8 @@ from cellkeep.actors import logs
 from cellkeep.actors.models.model import Model, ModelRequest, Reply
 from cellkeep.actors.models.repairs import is_about_history, may_be_about_history
 from cellkeep.actors.models.window import text_size
-from cellkeep.actors.runtime.call_notes import CallNotes
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.model_call_log import CallNotes
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, RunSupersededError, describe
 

@@ -14,10 +14,10 @@ from cellkeep.actors.models.attempts import ask_patiently, recorded
 from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
 from cellkeep.actors.models.names import resolve_model
 from cellkeep.actors.models.repairs import Repairs
-from cellkeep.actors.models.shown import Shown
+from cellkeep.actors.models.sent_messages import Shown
 from cellkeep.actors.models.window import read_window
-from cellkeep.actors.runtime.history import Bounds, Window
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.message_cache import Bounds, Window
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError
 from cellkeep.store_sqlite.values.events import Preview, RequestRepaired

@@ -11,8 +11,8 @@ import trio
 
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.procedures import read_artifact
-from cellkeep.actors.runtime.call_notes import CallNotes
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.actors.runtime.session.model_call_log import CallNotes
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.transaction import ANYONE
 from cellkeep.store_sqlite.values import codec

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cellkeep.actors.models.anthropic import AnthropicModel
 from cellkeep.actors.models.demo import DemoModel
 from cellkeep.actors.models.model import Model
-from cellkeep.actors.models.openai import OpenAIModel
+from cellkeep.actors.models.providers.anthropic import AnthropicModel
+from cellkeep.actors.models.providers.openai import OpenAIModel
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 _PROVIDERS: dict[str, Callable[..., Model]] = {

@@ -7,7 +7,7 @@ import attrs
 from cellkeep.actors.models import attachments
 from cellkeep.actors.models.model import ModelRequest
 from cellkeep.actors.models.window import start_with_room
-from cellkeep.actors.runtime.history import Window
+from cellkeep.actors.runtime.session.message_cache import Window
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import LeftOut, Message, Part
 from cellkeep.store_sqlite.values.stored import Omissions

@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from cellkeep.store_sqlite.values import codec, hints, user_values
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
-from cellkeep.store_sqlite.values.json_schemas import json_schema
+from cellkeep.store_sqlite.values.user import hints, user_values
+from cellkeep.store_sqlite.values.user.json_schemas import json_schema
 
 _THOUGHTS = re.compile(r"\A\s*<(think|thinking)>.*?</\1>", re.DOTALL)
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)

@@ -18,7 +18,7 @@ import attrs
 from cellkeep.actors.models import attachments
 from cellkeep.actors.models.omissions import has_reasoning, piece_name, remaining, starting_at
 from cellkeep.actors.models.window import text_size
-from cellkeep.actors.runtime.history import Window
+from cellkeep.actors.runtime.session.message_cache import Window
 from cellkeep.store_sqlite.values.errors import ModelError
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import Omissions

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from cellkeep.actors.models import attachments
-from cellkeep.actors.runtime.history import Bounds, Window
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.message_cache import Bounds, Window
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import Message
 

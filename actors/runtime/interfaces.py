@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from cellkeep.actors.runtime.fenced_stream import FencedStream
-from cellkeep.actors.runtime.history import History
-from cellkeep.actors.runtime.mailbox import Lane, Mailbox
+from cellkeep.actors.runtime.node.screener import Screener
+from cellkeep.actors.runtime.node.services import Services
 from cellkeep.actors.runtime.platform import Platform
-from cellkeep.actors.runtime.screener import Screener
-from cellkeep.actors.runtime.services import Services
+from cellkeep.actors.runtime.session.fenced_stream import FencedStream
+from cellkeep.actors.runtime.session.mailbox import Lane, Mailbox
+from cellkeep.actors.runtime.session.message_cache import History
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.session_file import View
-from cellkeep.store_sqlite.rules.sends import Received
+from cellkeep.store_sqlite.rules.delivery.sends import Received
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.cell_code import CellCode
 from cellkeep.store_sqlite.values.limits import Limits

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import trio
 
-from cellkeep.actors.runtime.load import Load
-from cellkeep.actors.runtime.mailbox import Answer
-from cellkeep.actors.runtime.storage_threads import StorageThreads
+from cellkeep.actors.runtime.node.load import Load
+from cellkeep.actors.runtime.node.storage_threads import StorageThreads
+from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 T = TypeVar("T")

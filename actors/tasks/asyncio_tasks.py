@@ -20,7 +20,7 @@ from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.asyncio_loop import contained
 from cellkeep.actors.bridges.portal import Portal
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tasks.asyncio_observer import MakeTask, Task, listener, observing
 from cellkeep.actors.tasks.tasks import (
     BlockedOn,

@@ -17,7 +17,7 @@ import attrs
 import trio
 
 from cellkeep.actors.bridges import user_code
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.invocation import Invocation
 
 T = TypeVar("T")

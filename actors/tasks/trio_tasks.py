@@ -10,7 +10,7 @@ import trio
 from trio.lowlevel import Task
 
 from cellkeep.actors.background import open_background
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tasks.tasks import BlockedOn, Branch, Helper, Tasks, current_branch
 
 T = TypeVar("T")

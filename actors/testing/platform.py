@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import trio
 import trio.testing
 
-from cellkeep.actors.runtime.mailbox import Answer
 from cellkeep.actors.runtime.platform import Platform, result_or_error
+from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 T = TypeVar("T")

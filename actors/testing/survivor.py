@@ -8,14 +8,14 @@ import trio
 import trio.testing
 
 from cellkeep.actors.api.backends import Feed
-from cellkeep.actors.api.local import LocalBackend
+from cellkeep.actors.api.local_backend import LocalBackend
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
 from cellkeep.actors.opening import Runtime
-from cellkeep.actors.runtime.listing import Query
-from cellkeep.actors.runtime.stream import Item
+from cellkeep.actors.runtime.node.listing import Query
+from cellkeep.actors.runtime.session.stream import Item
 from cellkeep.actors.testing.platform import VirtualPlatform
-from cellkeep.store_sqlite.rules.run_start import Started
+from cellkeep.store_sqlite.rules.runs.run_start import Started
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.errors import TransportError
 

@@ -15,15 +15,18 @@ from cellkeep.actors.api.signatures import arguments_of
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.bridges.way_back import WayBack, as_blocking
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.invocation import Invocation
-from cellkeep.store_sqlite.rules import alarms, schedules, steps
-from cellkeep.store_sqlite.values import codec, states, user_values
+from cellkeep.store_sqlite.rules.runs import run_writes
+from cellkeep.store_sqlite.rules.waits import alarms, schedules
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     InvalidRequestError,
 )
 from cellkeep.store_sqlite.values.limits import checked_for_storing
-from cellkeep.store_sqlite.values.states import Change
+from cellkeep.store_sqlite.values.state import states
+from cellkeep.store_sqlite.values.state.states import Change
+from cellkeep.store_sqlite.values.user import user_values
 
 _ALARM_ARGUMENTS = arguments_of(alarms.set_alarm, hidden=["tx", "agent"])
 
@@ -150,7 +153,8 @@ class ToolContext:
     def _store_event(self, name: str, data: Any, mark: str | None) -> None:
         self._port.check_fence()
         self._way_back.commit(
-            self._port, lambda tx, run_id: steps.emit(tx, run_id, name, data, self.call_id, mark)
+            self._port,
+            lambda tx, run_id: run_writes.emit(tx, run_id, name, data, self.call_id, mark),
         )
 
     def board(self, id: str | None = None) -> Board:

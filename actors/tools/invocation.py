@@ -9,12 +9,13 @@ from typing import Any
 import attrs
 
 from cellkeep.actors.api.repeatable_reads import RepeatableReads
-from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.rules.steps import Effects
-from cellkeep.store_sqlite.values import codec, states
-from cellkeep.store_sqlite.values.closures import Freezer
+from cellkeep.actors.runtime.session.port import Port
+from cellkeep.store_sqlite.rules.runs.run_writes import Effects
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunSupersededError
-from cellkeep.store_sqlite.values.states import Change, State
+from cellkeep.store_sqlite.values.state import states
+from cellkeep.store_sqlite.values.state.states import Change, State
+from cellkeep.store_sqlite.values.user.closures import Freezer
 
 
 @attrs.define

@@ -13,9 +13,10 @@ import msgspec
 
 from cellkeep.actors.api.signatures import Arguments, evaluate_hint
 from cellkeep.actors.tools.context import ToolContext
-from cellkeep.store_sqlite.values import codec, hints, user_values
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
-from cellkeep.store_sqlite.values.json_schemas import json_schema
+from cellkeep.store_sqlite.values.user import hints, user_values
+from cellkeep.store_sqlite.values.user.json_schemas import json_schema
 
 
 class Parameters:

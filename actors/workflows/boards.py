@@ -7,12 +7,13 @@ from typing import Any
 import msgspec
 
 from cellkeep.actors.api.board import Board, LoserPath, Updated
-from cellkeep.actors.api.operation import BaseOperation
+from cellkeep.actors.api.operation_row import BaseOperation
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.workflows.identity import Operation, variables_of
 from cellkeep.actors.workflows.recorder import Recorder
 from cellkeep.actors.workflows.steps import Policy, Steps
-from cellkeep.store_sqlite.values import codec, digests
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.user import digests
 
 
 class RecordedBoard(Board):

@@ -21,14 +21,15 @@ from cellkeep.actors.workflows.steps import Policy, Steps
 from cellkeep.actors.workflows.tool_calls import ToolCalls
 from cellkeep.actors.workflows.waits import Duration, Waits, seconds_in, time_in
 from cellkeep.actors.workflows.writes import Write
-from cellkeep.store_sqlite.values import codec, states
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
     InvalidRequestError,
     RunSupersededError,
 )
 from cellkeep.store_sqlite.values.records import Message
-from cellkeep.store_sqlite.values.states import Change, State
+from cellkeep.store_sqlite.values.state import states
+from cellkeep.store_sqlite.values.state.states import Change, State
 
 T = TypeVar("T")
 _Arguments = TypeVarTuple("_Arguments")

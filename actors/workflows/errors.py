@@ -4,9 +4,10 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from cellkeep.store_sqlite.disk import older_journals
-from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, describe
 from cellkeep.store_sqlite.values.limits import Limits
+from cellkeep.store_sqlite.values.user import user_values
 
 
 def dump(raised: BaseException, name: str, limits: Limits) -> tuple[list[Any], Exception]:

@@ -22,7 +22,8 @@ import attrs
 
 from cellkeep.actors.tasks.tasks import Branch, Tasks
 from cellkeep.store_sqlite.disk.older_journals import OlderJournal
-from cellkeep.store_sqlite.values import codec, digests
+from cellkeep.store_sqlite.values import codec
+from cellkeep.store_sqlite.values.user import digests
 
 
 @attrs.define(eq=False)

@@ -17,11 +17,12 @@ from cellkeep.actors.workflows.replay import Knowledge, Replay
 from cellkeep.actors.workflows.text import Text
 from cellkeep.actors.workflows.writes import Readings, Writes
 from cellkeep.store_sqlite.disk.older_journals import OlderJournal
-from cellkeep.store_sqlite.rules import waiting
-from cellkeep.store_sqlite.rules.journal import Journal, Record, name_in
-from cellkeep.store_sqlite.rules.steps import Effects
-from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.rules.runs.run_writes import Effects
+from cellkeep.store_sqlite.rules.waits import workflow_writes
+from cellkeep.store_sqlite.rules.waits.journal import Journal, Record, name_in
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import FencingTokenMismatchError, InvalidRequestError
+from cellkeep.store_sqlite.values.user import user_values
 
 T = TypeVar("T")
 # A replay that nothing holds up lets other sessions run this often.
@@ -235,7 +236,11 @@ class Recorder:
         hold = self.replay.line_up(operation, is_new=True) if is_in_line else None
         name = None if operation.is_wait else operation.name
         record = Record(record.outcome, record.result, note, record.started_at)
-        rule = waiting.record_end if operation.is_wait or operation.has_a_row else waiting.record
+        rule = (
+            workflow_writes.record_end
+            if operation.is_wait or operation.has_a_row
+            else workflow_writes.record
+        )
         await self.commit(operation, rule, operation.path, name, record, own)
         if hold is not None:
             await self.replay.take_turn(hold)
@@ -260,8 +265,10 @@ class Recorder:
         written, marks = self.text.take() if with_text else (None, [])
         effects.marks += marks
         readings = self.readings.take_around(operation.path if operation else "")
-        unstored = waiting.Unstored(effects, readings, written)
-        committed = await self.tasks.commit_shielded(waiting.with_state, rule, unstored, *arguments)
+        unstored = workflow_writes.Unstored(effects, readings, written)
+        committed = await self.tasks.commit_shielded(
+            workflow_writes.with_state, rule, unstored, *arguments
+        )
         for _, confirm in taken:
             confirm(*committed[1:])
         return cast("T", committed[0])

@@ -21,7 +21,7 @@ import attrs
 from cellkeep.actors.tasks.tasks import Branch, Event, Tasks
 from cellkeep.actors.workflows.identity import Identities, Operation
 from cellkeep.store_sqlite.disk.older_journals import OlderJournal
-from cellkeep.store_sqlite.rules.journal import Journal, Record, name_in
+from cellkeep.store_sqlite.rules.waits.journal import Journal, Record, name_in
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
     InvalidRequestError,

@@ -13,18 +13,19 @@ import trio
 from cellkeep.actors.api.repeatable_reads import RepeatableReads
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.portal import Portal
-from cellkeep.actors.runtime.mailbox import Lane
+from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.actors.tasks.tasks import Branch, current_branch
 from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder, Result
 from cellkeep.actors.workflows.waits import Waits
-from cellkeep.store_sqlite.rules import late_results, waiting
-from cellkeep.store_sqlite.rules.journal import Record
-from cellkeep.store_sqlite.values import codec, digests, user_values
+from cellkeep.store_sqlite.rules.waits import late_results, workflow_writes
+from cellkeep.store_sqlite.rules.waits.journal import Record
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, describe
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.stored import OpenWait
+from cellkeep.store_sqlite.values.user import digests, user_values
 
 _FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.02, 0.25
 _NO_ARGUMENTS = {"arguments": digests.of([])}
@@ -91,7 +92,7 @@ class Steps:
             while True:
                 if pause is not None:
                     await self._waits.until_ready(operation, pause)
-                    await self._tasks.commit(waiting.note_backoff_ended, operation.path)
+                    await self._tasks.commit(workflow_writes.note_backoff_ended, operation.path)
                     self._waits.settle(operation)
                 try:
                     finish = await self._attempt(operation, policy, pause, ended)
@@ -102,7 +103,7 @@ class Steps:
                     return finish()  # The function has done its work, so nothing is tried again.
                 self._unnoted.pop(operation, None)
                 operation.has_a_row = True
-                await recorder.commit(operation, waiting.begin, pause)
+                await recorder.commit(operation, workflow_writes.begin, pause)
         finally:
             self._unnoted.pop(operation, None)
             variables = not operation.branch.origin and operation.note.get("variables")
@@ -131,9 +132,9 @@ class Steps:
         operation.has_a_row = True
         if len(self._tasks.branches) > 1 or operation.branch.enclosing:
             # Other tasks may come first in a replay, and must then read what this one wrote.
-            return await recorder.commit(operation, waiting.begin_step, note)
-        unstored = waiting.Unstored(readings=recorder.readings.take_around(operation.path))
-        return await self._tasks.commit(waiting.begin_step, unstored, note)
+            return await recorder.commit(operation, workflow_writes.begin_step, note)
+        unstored = workflow_writes.Unstored(readings=recorder.readings.take_around(operation.path))
+        return await self._tasks.commit(workflow_writes.begin_step, unstored, note)
 
     def _note(self, operation: Operation) -> OpenWait:
         note = operation.note | {"run": self._port.run.id}

@@ -7,22 +7,24 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tasks.tasks import current_branch
 from cellkeep.actors.tools.artifact_tool import whole_result
-from cellkeep.actors.tools.calls import call_tool
-from cellkeep.actors.tools.side_by_side import plan_for
+from cellkeep.actors.tools.parallel_calls import plan_for
+from cellkeep.actors.tools.single_call import call_tool
 from cellkeep.actors.tools.tool import Tool, arguments_as_json, return_hint_of
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder, Result
 from cellkeep.actors.workflows.waits import Waits
-from cellkeep.store_sqlite.rules import steps, waiting
-from cellkeep.store_sqlite.rules.journal import Record
-from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.rules.runs import run_writes
+from cellkeep.store_sqlite.rules.waits import workflow_writes
+from cellkeep.store_sqlite.rules.waits.journal import Record
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ToolCallError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.records import ToolCall, failure_of
 from cellkeep.store_sqlite.values.stored import CallEnding, OpenCall, OpenWait
+from cellkeep.store_sqlite.values.user import user_values
 
 GatherTools = Callable[[Port], Awaitable[Mapping[str, Tool]]]
 
@@ -84,12 +86,12 @@ class ToolCalls:
         wait = OpenWait(path=path, kind="call", name=made.name, note=operation.note)
         await recorder.text.reply.tool_call(made.name, made.arguments)
         plan = replace(plan, path=path, key=key)
-        await recorder.commit(operation, waiting.begin_call, wait, plan, with_text=True)
+        await recorder.commit(operation, workflow_writes.begin_call, wait, plan, with_text=True)
         return wait
 
     async def _see_through(self, operation: Operation, wait: OpenWait) -> CallEnding:
         while True:
-            found = await self._tasks.commit(waiting.advance_call, wait.path)
+            found = await self._tasks.commit(workflow_writes.advance_call, wait.path)
             if isinstance(found, CallEnding):
                 return found
             if found.stage == "started":
@@ -110,7 +112,7 @@ class ToolCalls:
     async def _run(self, call: OpenCall) -> None:
         failure = await call_tool(self._port, (await self._tools()).get(call.name), call)
         if failure is not None:
-            await self._port.commit(steps.fail, failure_of(failure))
+            await self._port.commit(run_writes.fail, failure_of(failure))
 
     async def _tools(self) -> Mapping[str, Tool]:
         if self._gathered is None:

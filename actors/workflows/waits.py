@@ -15,9 +15,9 @@ import msgspec
 from cellkeep.actors.tasks.tasks import Event
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder, Result, Work
-from cellkeep.store_sqlite.rules import schedules, waiting
-from cellkeep.store_sqlite.rules.journal import Record
-from cellkeep.store_sqlite.rules.open_waits import Ready
+from cellkeep.store_sqlite.rules.waits import schedules, workflow_writes
+from cellkeep.store_sqlite.rules.waits.journal import Record
+from cellkeep.store_sqlite.rules.waits.wait_table import Ready
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Name, Seconds
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
@@ -134,7 +134,7 @@ class Waits:
                 note=operation.note,
             )
             self._unsettled.add(operation)
-            await self._recorder.commit(operation, waiting.begin, wait)
+            await self._recorder.commit(operation, workflow_writes.begin, wait)
         return await self.until_ready(operation, wait)
 
     async def until_ready(
@@ -164,7 +164,7 @@ class Waits:
         """Wake a wait, or suspend the run. Say how long to wait for news, after `quiet` seconds."""
         if not self._waiters or self._unsettled:
             return math.inf
-        ready = await self._tasks.commit(waiting.first_ready, set(self._waiters))
+        ready = await self._tasks.commit(workflow_writes.first_ready, set(self._waiters))
         if self._unsettled or (ready is None and self._tasks.news.is_set()):
             return math.inf
         if ready is None:
@@ -182,9 +182,9 @@ class Waits:
             return math.inf
         if not self._only_waits(waiters):
             if quiet >= _SOON_SECONDS and self._port.check_fence().recoveries:
-                await tasks.commit(waiting.note_progress)  # It has not crashed the process.
+                await tasks.commit(workflow_writes.note_progress)  # It has not crashed the process.
             if quiet >= _SOON_SECONDS and any(each.is_for_a_caller for each in waiters):
-                await tasks.commit(waiting.note_blocked)
+                await tasks.commit(workflow_writes.note_blocked)
             return max(0.001, quiet)  # A task may become blocked without a word, so keep looking.
         linger = self._seconds_to_linger(waiters)
         dues = [waiter.wait.due for waiter in waiters if waiter.wait.due is not None]
@@ -192,7 +192,9 @@ class Waits:
             return max(_SOON_SECONDS, linger)
         if quiet < linger:
             return max(0.001, linger - quiet)
-        await self._recorder.commit(None, waiting.suspend, set(self._waiters), with_text=True)
+        await self._recorder.commit(
+            None, workflow_writes.suspend, set(self._waiters), with_text=True
+        )
         return 0
 
     def _only_waits(self, waiters: list[_Waiter]) -> bool:

@@ -14,9 +14,9 @@ import attrs
 
 from cellkeep.actors.tasks.tasks import Branch
 from cellkeep.actors.workflows.replay import Replay
-from cellkeep.store_sqlite.rules.journal import Journal
+from cellkeep.store_sqlite.rules.waits.journal import Journal
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.states import Change, State
+from cellkeep.store_sqlite.values.state.states import Change, State
 
 
 @attrs.frozen

@@ -11,7 +11,7 @@ import click
 from cellkeep._cli import options
 from cellkeep._cli.target import Target, on_target, report
 from cellkeep.actors.api.handles import Session
-from cellkeep.actors.runtime.listing import SessionInfo
+from cellkeep.actors.runtime.node.listing import SessionInfo
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import exports, verification

@@ -9,7 +9,7 @@ from cellkeep._cli.display import Display
 from cellkeep._cli.target import Target, existing, on_target
 from cellkeep._cli.terminal import printable
 from cellkeep.actors.opening import Runtime
-from cellkeep.actors.runtime.listing import SessionInfo
+from cellkeep.actors.runtime.node.listing import SessionInfo
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.events import Broadcast, Event, NumberedEvent
 

@@ -8,10 +8,10 @@ from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
 from cellkeep.store_sqlite.cells.receipts import LONG_SECONDS, Receipt
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values import user_values
 from cellkeep.store_sqlite.values.arguments import Name
 from cellkeep.store_sqlite.values.cell_code import MethodCode
 from cellkeep.store_sqlite.values.errors import ForbiddenError
+from cellkeep.store_sqlite.values.user import user_values
 
 
 @attrs.frozen

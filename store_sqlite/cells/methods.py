@@ -11,7 +11,7 @@ from cellkeep.store_sqlite import tracing
 from cellkeep.store_sqlite.cells import failures, migrations
 from cellkeep.store_sqlite.cells.frames import Frame, Origin
 from cellkeep.store_sqlite.transaction import Caller, Transaction, TransactionLostError
-from cellkeep.store_sqlite.values import codec, user_values
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.activities import Activity
 from cellkeep.store_sqlite.values.cell_code import MethodCode
 from cellkeep.store_sqlite.values.errors import (
@@ -21,6 +21,7 @@ from cellkeep.store_sqlite.values.errors import (
     NotFoundError,
     OverloadedError,
 )
+from cellkeep.store_sqlite.values.user import user_values
 
 # What a method's failure can be. Any other exception is a fault of the file, or a bug here.
 REFUSALS = (MethodError, InvalidRequestError, NotFoundError, OverloadedError)

@@ -20,14 +20,14 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, entry_from
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
 from cellkeep.store_sqlite.rules.reads import EVENTS_AFTER
-from cellkeep.store_sqlite.rules.transcript import MESSAGES_BETWEEN
+from cellkeep.store_sqlite.rules.transcript.message_log import MESSAGES_BETWEEN
 from cellkeep.store_sqlite.transaction import EventReader, load_event
-from cellkeep.store_sqlite.values import states
 from cellkeep.store_sqlite.values.cursors import parse_cursor
 from cellkeep.store_sqlite.values.errors import NotFoundError, StorageError
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, with_its_state
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.session_ids import check_session_id
+from cellkeep.store_sqlite.values.state import states
 from cellkeep.store_sqlite.values.stored import Head
 
 _PAGE = 500

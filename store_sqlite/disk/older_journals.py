@@ -22,11 +22,12 @@ from typing import Any
 import attrs
 import msgspec
 
-from cellkeep.store_sqlite.rules.journal import INPUTS_CHANGED, Journal, name_in
-from cellkeep.store_sqlite.values import codec, tagged
-from cellkeep.store_sqlite.values.classes import Classes
+from cellkeep.store_sqlite.rules.waits.journal import INPUTS_CHANGED, Journal, name_in
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError
-from cellkeep.store_sqlite.values.states import State
+from cellkeep.store_sqlite.values.state.states import State
+from cellkeep.store_sqlite.values.user import tagged
+from cellkeep.store_sqlite.values.user.classes import Classes
 
 _MOST_VALUES = 2000
 _SCALARS = (

@@ -11,7 +11,10 @@ import msgspec
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, connections, deleted_ids, durable, schema
-from cellkeep.store_sqlite.rules import outbox, retention, state, timers
+from cellkeep.store_sqlite.rules import state
+from cellkeep.store_sqlite.rules.delivery import outbox
+from cellkeep.store_sqlite.rules.transcript import retention
+from cellkeep.store_sqlite.rules.waits import timers
 from cellkeep.store_sqlite.sandbox import Sandbox
 from cellkeep.store_sqlite.transaction import (
     ANYONE,
@@ -27,7 +30,7 @@ from cellkeep.store_sqlite.values.cell_code import Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 from cellkeep.store_sqlite.values.events import Broadcast, CallAnswered, CallPending, NumberedEvent
 from cellkeep.store_sqlite.values.records import TurnResult
-from cellkeep.store_sqlite.values.states import State, StoredState
+from cellkeep.store_sqlite.values.state.states import State, StoredState
 from cellkeep.store_sqlite.values.stored import Draft, Head, Question, StoredRun
 
 Rule = Callable[[Transaction], Any]

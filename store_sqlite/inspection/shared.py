@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from cellkeep.store_sqlite.board import facts
-from cellkeep.store_sqlite.rules import runs
+from cellkeep.store_sqlite.rules.runs import run_table
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Count
@@ -37,5 +37,5 @@ def shared(tx: Transaction, kind: Kind, first: Count = 0) -> dict[str, Any]:
         every = clashing if kind == "contradictions" else list(known.view.values())
         count, rows = len(every), every[first : first + _PAGE]
     names = {getattr(row, "author", None) or getattr(row, "holder", None) or "" for row in rows}
-    agents = {name: run.agent for name in names if (run := runs.find(tx, name))}
+    agents = {name: run.agent for name in names if (run := run_table.find(tx, name))}
     return {"rows": rows, "first": first, "page": _PAGE, "count": count, "agents": agents}

@@ -8,7 +8,8 @@ import attrs
 from msgspec.structs import replace
 
 from cellkeep.store_sqlite.inspection import turns
-from cellkeep.store_sqlite.rules import calls, model_calls, work_notes
+from cellkeep.store_sqlite.rules import work_notes
+from cellkeep.store_sqlite.rules.transcript import model_calls, tool_calls
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec, events
 from cellkeep.store_sqlite.values.model_calls import CallFacts
@@ -212,7 +213,7 @@ class _Story:
                 span.status, span.details["input"] = "unread", codec.decode(data)
             if span.ended_at is None and not self._last.live:
                 span.ended_at, span.status = self._last.ended_at, "stopped"
-        for call in calls.open_calls(tx) if self._last.live else ():
+        for call in tool_calls.open_calls(tx) if self._last.live else ():
             if call.id in self._calls and call.stage not in ("started", "delegated"):
                 self._calls[call.id].status = "waiting"
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.inspection import spans, turns
 from cellkeep.store_sqlite.inspection.spans import TraceSpan
-from cellkeep.store_sqlite.rules import model_calls
+from cellkeep.store_sqlite.rules.transcript import model_calls
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values.arguments import Count, Name
 from cellkeep.store_sqlite.values.errors import NotFoundError

@@ -12,7 +12,7 @@ from cellkeep.store_sqlite.disk import blobs, durable
 from cellkeep.store_sqlite.disk.connections import WHILE_OPENING, begin_reading, connect
 from cellkeep.store_sqlite.disk.folder import COARSEST_FILE_TIME
 from cellkeep.store_sqlite.disk.session_file import SessionFile
-from cellkeep.store_sqlite.rules import letters
+from cellkeep.store_sqlite.rules.delivery import sub_agents
 from cellkeep.store_sqlite.transaction import Environment, Transaction
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.store_sqlite.values.limits import Limits
@@ -136,4 +136,4 @@ def rewrite(path: Path, rule: Callable[[Transaction], object]) -> Head:
 
 def _renew(tx: Transaction) -> None:
     tx.head.epoch = tx.env.new_id()
-    letters.resynchronise_children(tx)
+    sub_agents.resynchronise_children(tx)

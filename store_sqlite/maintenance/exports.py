@@ -12,7 +12,7 @@ from cellkeep.store_sqlite.disk import blobs, census, durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import adoption, verification
 from cellkeep.store_sqlite.maintenance.copies import Progress, reading
-from cellkeep.store_sqlite.rules import transcript
+from cellkeep.store_sqlite.rules.transcript import message_log
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError, StorageError
 from cellkeep.store_sqlite.values.session_ids import check_session_id
@@ -23,7 +23,7 @@ _MEMBER = re.compile(r"sessions/[0-9a-f]/[a-z0-9-]+\.(sqlite|artifacts/[0-9a-f]{
 
 def transcript_lines(folder: Folder, session_id: str) -> Iterator[bytes]:
     with reading(_existing(folder, session_id)) as tx:
-        messages = transcript.between(tx, 0, tx.head.message_count)
+        messages = message_log.between(tx, 0, tx.head.message_count)
     return (codec.encode(message) + b"\n" for message in messages)
 
 

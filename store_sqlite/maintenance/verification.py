@@ -13,7 +13,7 @@ from cellkeep.store_sqlite.disk.connections import EmptiedError, connect
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import IndexEntry, scan
 from cellkeep.store_sqlite.maintenance.copies import Progress, reading
-from cellkeep.store_sqlite.rules import calls, transcript
+from cellkeep.store_sqlite.rules.transcript import message_log, tool_calls
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import events
 from cellkeep.store_sqlite.values.board_records import Artifact
@@ -85,7 +85,7 @@ def _check_log(tx: Transaction) -> Iterator[str]:
             running = None
             if getattr(event, "status", None) != "suspended":
                 ended.add(event.run_id)
-    transcript.state_at(tx, tx.head.state_seq)  # It raises if a patch is lost, or does not fit.
+    message_log.state_at(tx, tx.head.state_seq)  # It raises if a patch is lost, or does not fit.
     if expected != tx.head.seq + 1:
         yield f"the log ends at event {expected - 1}, not {tx.head.seq}"
 
@@ -96,13 +96,13 @@ def _check_runs(tx: Transaction) -> Iterator[str]:
     found = [(run.id, run.status) for run in live]
     if found != [(tx.head.run_id, wanted)] * bool(wanted):
         yield f"it is {tx.head.status}, and its live runs are {found}"
-    if not live and (tx.value("SELECT 1 FROM _ck_queue") or calls.open_calls(tx)):
+    if not live and (tx.value("SELECT 1 FROM _ck_queue") or tool_calls.open_calls(tx)):
         yield "it has queued input or open calls, and no live run"
 
 
 def _check_transcript(tx: Transaction) -> Iterator[str]:
-    messages = transcript.between(tx, 0, tx.head.message_count)
-    if transcript.first_position(tx) + len(messages) != tx.head.message_count:
+    messages = message_log.between(tx, 0, tx.head.message_count)
+    if message_log.first_position(tx) + len(messages) != tx.head.message_count:
         yield f"some of its {tx.head.message_count} messages are missing"
     unanswered: set[str | None] = set()
     for message in messages:
@@ -114,7 +114,7 @@ def _check_transcript(tx: Transaction) -> Iterator[str]:
             yield f"message {message.id!r} is a result for no open call"
         unanswered.discard(message.call_id)
         unanswered.update(call.id for call in message.tool_calls)
-    if unanswered != {call.id for call in calls.open_calls(tx)}:
+    if unanswered != {call.id for call in tool_calls.open_calls(tx)}:
         yield "its open calls are not those that lack a result"
 
 

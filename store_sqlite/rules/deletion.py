@@ -2,7 +2,9 @@
 
 import attrs
 
-from cellkeep.store_sqlite.rules import outbox, stops, timers
+from cellkeep.store_sqlite.rules.delivery import outbox
+from cellkeep.store_sqlite.rules.runs import stops
+from cellkeep.store_sqlite.rules.waits import timers
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.arguments import Seconds
 from cellkeep.store_sqlite.values.stored import Letter

@@ -4,16 +4,19 @@ from typing import Any
 
 import attrs
 
-from cellkeep.store_sqlite.rules import alarms, questions, queue, state, transcript, waits
-from cellkeep.store_sqlite.rules import runs as run_table
-from cellkeep.store_sqlite.rules.run_start import check_not_abandoned
+from cellkeep.store_sqlite.rules import state
+from cellkeep.store_sqlite.rules.runs import queue, run_table
+from cellkeep.store_sqlite.rules.runs.run_start import check_not_abandoned
+from cellkeep.store_sqlite.rules.transcript import message_log, pending_calls
+from cellkeep.store_sqlite.rules.waits import alarms, suspension
 from cellkeep.store_sqlite.transaction import EventReader, Transaction
-from cellkeep.store_sqlite.values import codec, states
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.errors import NotFoundError
 from cellkeep.store_sqlite.values.events import Reset, event_from_wire, with_its_state
 from cellkeep.store_sqlite.values.records import Checkpoint, Message, Run, Snapshot, TurnResult
+from cellkeep.store_sqlite.values.state import states
 from cellkeep.store_sqlite.values.stored import StoredRun
 
 _PAGE = 200
@@ -89,30 +92,30 @@ def snapshot(tx: Transaction, limit: Count = _PAGE) -> Snapshot:
         run=tx.run.public() if tx.run else None,
         messages=messages(tx, limit=limit).messages,
         message_count=head.message_count,
-        pending=tuple(question.pending for question in questions.open_questions(tx)),
+        pending=tuple(question.pending for question in pending_calls.open_questions(tx)),
         queued=tuple(queue.as_run(entry) for entry in queue.waiting(tx)),
         alarms=tuple(alarms.all_alarms(tx)),
         parent=head.parent,
         children=tuple(tx.values("SELECT child FROM _ck_open_calls WHERE child NOT NULL")),
         cell=head.cell,
         labels=codec.decode(head.labels),
-        waits=tuple(waits.current(tx)),
+        waits=tuple(suspension.current(tx)),
     )
 
 
 def messages(tx: Transaction, *, before: str | None = None, limit: Count = _PAGE) -> Messages:
     """The newest `limit` messages, or those just before the message `before`."""
-    end = tx.head.message_count if before is None else transcript.position_of(tx, before)
-    return Messages(tuple(transcript.between(tx, end - limit, end)))
+    end = tx.head.message_count if before is None else message_log.position_of(tx, before)
+    return Messages(tuple(message_log.between(tx, end - limit, end)))
 
 
 def find_message(tx: Transaction, message_id: str) -> FoundMessage:
     """A message, with the checkpoints to rewind to in order to edit it or answer it again."""
-    position = transcript.position_of(tx, message_id)
+    position = message_log.position_of(tx, message_id)
     newest = "SELECT id FROM _ck_checkpoints WHERE message_count = ? ORDER BY id DESC LIMIT 1"
     return FoundMessage(
-        transcript.between(tx, position, position + 1)[0],
-        tx.value(newest, position) if position else transcript.BEGINNING,
+        message_log.between(tx, position, position + 1)[0],
+        tx.value(newest, position) if position else message_log.BEGINNING,
         tx.value(newest, position + 1),
     )
 

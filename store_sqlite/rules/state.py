@@ -6,10 +6,11 @@ from typing import Any, Literal, TypedDict
 import attrs
 import msgspec
 
-from cellkeep.store_sqlite.rules import fence as fencing
-from cellkeep.store_sqlite.rules import runs, transcript
+from cellkeep.store_sqlite.rules.runs import fence as fencing
+from cellkeep.store_sqlite.rules.runs import run_table
+from cellkeep.store_sqlite.rules.transcript import message_log
 from cellkeep.store_sqlite.transaction import Transaction
-from cellkeep.store_sqlite.values import codec, patches, states
+from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Count
 from cellkeep.store_sqlite.values.errors import (
     AgentAlreadyRunningError,
@@ -18,7 +19,8 @@ from cellkeep.store_sqlite.values.errors import (
 )
 from cellkeep.store_sqlite.values.events import StateChanged, StatusChanged
 from cellkeep.store_sqlite.values.records import SessionStatus
-from cellkeep.store_sqlite.values.states import Change, State, StoredState
+from cellkeep.store_sqlite.values.state import patches, states
+from cellkeep.store_sqlite.values.state.states import Change, State, StoredState
 
 _SMALL_BYTES = 1024
 
@@ -48,7 +50,7 @@ class StatusSet:
 
 def stored(tx: Transaction) -> StoredState:
     if tx.state is None or tx.state.seq != tx.head.state_seq:
-        tx.state = transcript.stored_state(tx, tx.head.state_seq)
+        tx.state = message_log.stored_state(tx, tx.head.state_seq)
     return tx.state
 
 
@@ -86,7 +88,7 @@ def compare_and_set_status(
     """Set an idle session's status if it is one of `expected`. This starts no run."""
     ok = tx.head.status in expected and tx.live_run is None
     if ok:
-        runs.set_session_status(tx, status)
+        run_table.set_session_status(tx, status)
         tx.emit(StatusChanged(status=status, version=tx.head.version))
     return StatusSet(ok, tx.head.status, tx.head.version)
 

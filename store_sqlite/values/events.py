@@ -26,7 +26,7 @@ from cellkeep.store_sqlite.values.records import (
     Snapshot,
     Usage,
 )
-from cellkeep.store_sqlite.values.states import State
+from cellkeep.store_sqlite.values.state.states import State
 
 
 def _tag(name: str) -> Any:

@@ -16,7 +16,7 @@ from cellkeep.store_sqlite.values.errors import (
     quoted_in,
     without_its_text,
 )
-from cellkeep.store_sqlite.values.hints import adapt
+from cellkeep.store_sqlite.values.user.hints import adapt
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cellkeep import Agent, OpenAIModel, connect, open_runtime
-from cellkeep.actors.models.sse import EventData
-from cellkeep.actors.runtime import load
+from cellkeep.actors.models.providers.sse import EventData
+from cellkeep.actors.runtime.node import load
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from tests.support.helpers import finish, served

@@ -10,7 +10,7 @@ import trio
 from cellkeep import Agent, StorageError, Tool, open_runtime, tool
 from cellkeep.actors.agents.agent import OwnDriver
 from cellkeep.actors.api.operations import OPERATIONS
-from cellkeep.actors.runtime.port import Port
+from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.rules import state
 from cellkeep.testing import open_test_runtime
 from tests.support.helpers import ROOT, finish, scripted, session_files

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from cellkeep import CellkeepError, ModelError, StorageError, testing
 from cellkeep.actors.api.operations import OPERATIONS
-from cellkeep.actors.models import openai_chat_replies, streams
 from cellkeep.actors.models.conversation import Target
 from cellkeep.actors.models.model import Reply
+from cellkeep.actors.models.providers import chat_replies, streams
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import Message, Usage
 from cellkeep.transport.server.connection import Connection
@@ -152,7 +152,7 @@ CHUNKS = st.fixed_dictionaries(
 def test_a_model_s_stream(frames):
     async def main():
         reply = Reply("run", "message", codec.encode)
-        reader = openai_chat_replies.Reader(reply, Target("m", "source", {}, frozenset()), ())
+        reader = chat_replies.Reader(reply, Target("m", "source", {}, frozenset()), ())
         with contextlib.suppress(ModelError):
             for frame in (*frames, None):
                 await streams.take(

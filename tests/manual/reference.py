@@ -15,7 +15,7 @@ import click
 
 from cellkeep import CellkeepError, Event, Session
 from cellkeep._cli.main import cellkeep as command_line
-from cellkeep.actors.api.operation import BaseOperation
+from cellkeep.actors.api.operation_row import BaseOperation
 from cellkeep.actors.api.operations import OPERATIONS, BoardOperations
 from cellkeep.actors.cells.method import Method
 from cellkeep.actors.tools.context import OptionalAwait

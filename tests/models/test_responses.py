@@ -30,7 +30,7 @@ async def one_turn(model):
 )
 async def test_the_protocol_at_openai_s_own_address(monkeypatch, name, settings, path):
     async with fake_provider(ADDING) as provider:
-        monkeypatch.setattr("cellkeep.actors.models.openai._OPENAI", f"{provider.url}/v1")
+        monkeypatch.setattr("cellkeep.actors.models.providers.openai._OPENAI", f"{provider.url}/v1")
         monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
         assert (await one_turn(provider.model(name, base_url=None, **settings))).text == "ok"
     assert (provider.targets, provider.refusals) == ([f"/v1/{path}"] * 2, [])

@@ -5,8 +5,8 @@ import collections
 import trio
 
 from cellkeep import StorageError
-from cellkeep.actors.runtime.mailbox import Answer
 from cellkeep.actors.runtime.platform import result_or_error
+from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.store_sqlite.values import codec
 

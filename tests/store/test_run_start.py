@@ -13,7 +13,7 @@ from cellkeep import (
     classify_error,
     tool,
 )
-from cellkeep.store_sqlite.rules.runs import with_status
+from cellkeep.store_sqlite.rules.runs.run_table import with_status
 from cellkeep.store_sqlite.values.stored import StoredRun
 from cellkeep.testing import call, open_test_runtime
 from tests.support.helpers import dump, forever, scripted, session_files, stored_events, transcript

@@ -14,11 +14,11 @@ from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
-from cellkeep.actors.runtime.listing import PendingPage, Query, SessionPage
-from cellkeep.actors.runtime.stream import Subscription
-from cellkeep.store_sqlite.rules.entries import Abandoned
+from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.session.stream import Subscription
 from cellkeep.store_sqlite.rules.reads import EventPage
-from cellkeep.store_sqlite.rules.run_start import Started
+from cellkeep.store_sqlite.rules.runs.entries import Abandoned
+from cellkeep.store_sqlite.rules.runs.run_start import Started
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,

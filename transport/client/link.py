@@ -9,8 +9,8 @@ import trio
 import trio_websocket
 
 from cellkeep.actors.background import open_background
-from cellkeep.actors.runtime.mailbox import Answer
-from cellkeep.actors.runtime.stream import Stream
+from cellkeep.actors.runtime.session.mailbox import Answer
+from cellkeep.actors.runtime.session.stream import Stream
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cursors import parse_cursor
 from cellkeep.store_sqlite.values.errors import (

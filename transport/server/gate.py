@@ -17,7 +17,7 @@ import trio
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.handles import Session
-from cellkeep.actors.api.local import LocalBackend
+from cellkeep.actors.api.local_backend import LocalBackend
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.api.presence import check_is_welcome, present
 from cellkeep.actors.api.visibility import SeenFeed, Sight
@@ -25,9 +25,9 @@ from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges.user_code import contained
 from cellkeep.actors.opening import Runtime
-from cellkeep.actors.runtime.listing import Query
-from cellkeep.actors.runtime.mailbox import Answer
-from cellkeep.store_sqlite.rules.run_start import Started
+from cellkeep.actors.runtime.node.listing import Query
+from cellkeep.actors.runtime.session.mailbox import Answer
+from cellkeep.store_sqlite.rules.runs.run_start import Started
 from cellkeep.store_sqlite.transaction import Caller
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.activities import traceparent_in

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from cellkeep.actors.api.operations import OPERATIONS
-from cellkeep.actors.runtime.listing import PendingPage, SessionPage
+from cellkeep.actors.runtime.node.listing import PendingPage, SessionPage
 from cellkeep.store_sqlite.values.events import AnyEvent
 from cellkeep.store_sqlite.values.records import Failure, TurnResult
 from cellkeep.transport.server.gate import Access

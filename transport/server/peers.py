@@ -6,10 +6,10 @@ import msgspec
 import trio
 from starlette.requests import Request
 
-from cellkeep.actors.runtime.host import Host
-from cellkeep.actors.runtime.listing import Query, merge_pending, merge_sessions
+from cellkeep.actors.runtime.node.host import Host
+from cellkeep.actors.runtime.node.listing import Query, merge_pending, merge_sessions
 from cellkeep.store_sqlite.disk.shard import Shard, slot_of
-from cellkeep.store_sqlite.rules.sends import Received
+from cellkeep.store_sqlite.rules.delivery.sends import Received
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, WrongNodeError
 from cellkeep.store_sqlite.values.stored import Send

@@ -18,8 +18,8 @@ from starlette.routing import BaseRoute, Route
 
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.operations import find_operation
-from cellkeep.actors.runtime.listing import Query
-from cellkeep.actors.runtime.stream import position_after
+from cellkeep.actors.runtime.node.listing import Query
+from cellkeep.actors.runtime.session.stream import position_after
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from cellkeep.actors.logs import log
 from cellkeep.actors.opening import Runtime
-from cellkeep.actors.runtime.pool import spare_descriptors
+from cellkeep.actors.runtime.node.pool import spare_descriptors
 from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, OverloadedError, TransportError
 from cellkeep.transport import wire

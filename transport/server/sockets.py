@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
-from cellkeep.actors.runtime.stream import Item, position_after
+from cellkeep.actors.runtime.session.stream import Item, position_after
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.errors import (

@@ -14,9 +14,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import START
 
 from cellkeep.actors.frameworks.framework_run import unstorable
-from cellkeep.actors.frameworks.shelf import Shelf, Version, version_from
-from cellkeep.store_sqlite.rules import saved
-from cellkeep.store_sqlite.rules.saved import Kind, Row
+from cellkeep.actors.frameworks.history_rows import Shelf, Version, version_from
+from cellkeep.store_sqlite.rules.transcript import framework_history
+from cellkeep.store_sqlite.rules.transcript.framework_history import Kind, Row
 from cellkeep.store_sqlite.transaction import Transaction
 
 _INLINE_BYTES = 200
@@ -79,9 +79,9 @@ class Stored:
 def read(tx: Transaction, space: str, id: str | None, known: Stored | None = None) -> Stored | None:
     """The checkpoint `id`, or else the newest. If that is `known`, its values are not read."""
     if id is None:
-        id = newest.name if (newest := saved.newest(tx, space)) else ""
+        id = newest.name if (newest := framework_history.newest(tx, space)) else ""
     is_known = known is not None and known.row.name == id
-    stored = _stored(tx, saved.named(tx, space, id or ""), () if is_known else None)
+    stored = _stored(tx, framework_history.named(tx, space, id or ""), () if is_known else None)
     return (
         attrs.evolve(stored, versions=known.versions) if stored and known and is_known else stored
     )
@@ -90,7 +90,9 @@ def read(tx: Transaction, space: str, id: str | None, known: Stored | None = Non
 def newest_with_its_input(tx: Transaction, stored: Stored | None) -> Stored | None:
     """A checkpoint that has only been given its input loses that if it is given more."""
     while stored is not None and START in stored.body.values:
-        stored = _stored(tx, saved.named(tx, stored.row.space, stored.body.parent_id or ""), ())
+        stored = _stored(
+            tx, framework_history.named(tx, stored.row.space, stored.body.parent_id or ""), ()
+        )
     return stored
 
 
@@ -122,7 +124,7 @@ def read_lineage(tx: Transaction, space: str, id: str, channels: Sequence[str]) 
     while next_id is not None and wanted:
         if next_id not in rows:
             rows = {}
-            for row in saved.named_up_to(tx, space, next_id, 500):
+            for row in framework_history.named_up_to(tx, space, next_id, 500):
                 rows.setdefault(row.name, []).append(row)
         if (stored := _stored(tx, rows.get(next_id, []), () if next_id == id else wanted)) is None:
             break
@@ -139,7 +141,7 @@ def _stored(tx: Transaction, rows: list[Row], channels: Collection[str] | None) 
         return None
     body = _BODY.decode(head.body)
     versions = {
-        value: version_from(value, saved.pieces(tx, value))
+        value: version_from(value, framework_history.pieces(tx, value))
         for channel, (_, value) in body.values.items()
         if isinstance(value, int) and (channels is None or channel in channels)
     }

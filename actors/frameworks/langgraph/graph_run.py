@@ -21,8 +21,8 @@ from cellkeep.actors.frameworks.langgraph import (
     checkpoints,
     interrupts,
     messages,
+    tool_guard,
     tool_start,
-    tools,
 )
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, result_from
 from cellkeep.actors.frameworks.langgraph.saver import SessionSaver, space_of
@@ -31,10 +31,10 @@ from cellkeep.actors.frameworks.langgraph.streaming import GraphStream, is_for_l
 from cellkeep.actors.frameworks.langgraph.watching import Watching
 from cellkeep.actors.frameworks.mirror import Said
 from cellkeep.actors.frameworks.past import Past
-from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.rules import saved
-from cellkeep.store_sqlite.rules.mirroring import Unfinished
-from cellkeep.store_sqlite.rules.saved import Kind
+from cellkeep.actors.runtime.session.port import Port
+from cellkeep.store_sqlite.rules.runs.mirroring import Unfinished
+from cellkeep.store_sqlite.rules.transcript import framework_history
+from cellkeep.store_sqlite.rules.transcript.framework_history import Kind
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import RunFailedError
@@ -71,10 +71,10 @@ class GraphRun(FrameworkRun):
         self._read_ahead = checkpoints.read_ahead(tx, space, self._settings.delta_channels, known)
         self._newest = self._read_ahead.newest
         self._applied = checkpoints.newest_with_its_input(tx, self._newest)
-        refusal = saved.newest(tx, self._refusals)
+        refusal = framework_history.newest(tx, self._refusals)
         is_newer = refusal and refusal.number > (self._applied.row.number if self._applied else 0)
         self._refused: list[str] = codec.decode(refusal.body) if refusal and is_newer else []
-        done = saved.newest(tx, self._marks)
+        done = framework_history.newest(tx, self._marks)
         self._is_midway = self._newest is not None and (
             done is None or self._newest.row.number > done.number
         )
@@ -101,7 +101,7 @@ class GraphRun(FrameworkRun):
         self.link.post_write(self.link.stage_rows, [done])
         return Finished(output)
 
-    def refusal(self, unanswered: list[str]) -> saved.Row | None:
+    def refusal(self, unanswered: list[str]) -> framework_history.Row | None:
         if not self.mirror.was_refused:
             # It failed at the door, as it does for a guardrail.
             has_begun = self.mirror.has_asked_a_model or self._new_input not in unanswered[:1]
@@ -121,7 +121,7 @@ class GraphRun(FrameworkRun):
         settings, own = self._settings, self._settings.graph.checkpointer
         serde = own.serde if isinstance(own, BaseCheckpointSaver) else BaseCheckpointSaver.serde
         self._book = CallBook(self.past)
-        self._guard = tools.ToolGuard(self, self._book, settings.policy, serde)
+        self._guard = tool_guard.ToolGuard(self, self._book, settings.policy, serde)
         watching = self._watching = Watching(self, self._guard, self._book, settings.has_messages)
         starts = tool_start.handlers_for(self._guard, self.link)
         self._callbacks: list[BaseCallbackHandler] = [watching, self._guard, *starts]

@@ -20,12 +20,12 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import START
 
+from cellkeep.actors.frameworks.history_rows import Shelf, Version
 from cellkeep.actors.frameworks.langgraph import checkpoints
 from cellkeep.actors.frameworks.langgraph.checkpoints import Encoder, ReadAhead, Stored
 from cellkeep.actors.frameworks.link import Job, Link
-from cellkeep.actors.frameworks.shelf import Shelf, Version
-from cellkeep.store_sqlite.rules import saved
-from cellkeep.store_sqlite.rules.saved import Kind, Row
+from cellkeep.store_sqlite.rules.transcript import framework_history
+from cellkeep.store_sqlite.rules.transcript.framework_history import Kind, Row
 from cellkeep.store_sqlite.transaction import Transaction
 
 T = TypeVar("T")
@@ -244,7 +244,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
 
         def read(tx: Transaction) -> Sequence[Stored]:
             found: builtins.list[Stored] = []
-            for row in saved.heads(tx, prefix):
+            for row in framework_history.heads(tx, prefix):
                 if limit is not None and len(found) >= limit:
                     break
                 is_elsewhere = (is_one_space and row.space != prefix) or (id and id != row.name)
@@ -266,7 +266,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
             self._last_seen.clear()
             self._snapshots.clear()
             prefix = self._space({"configurable": {"thread_id": thread_id}})
-            await self._link.commit(lambda tx: saved.drop_spaces(tx, prefix))
+            await self._link.commit(lambda tx: framework_history.drop_spaces(tx, prefix))
 
         return delete
 

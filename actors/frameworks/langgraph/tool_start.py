@@ -10,7 +10,7 @@ import logging
 from typing import Any
 from uuid import UUID
 
-from cellkeep.actors.frameworks.langgraph.tools import ForToolsOnly, ToolGuard
+from cellkeep.actors.frameworks.langgraph.tool_guard import ForToolsOnly, ToolGuard
 from cellkeep.actors.frameworks.link import Link
 
 

@@ -24,7 +24,7 @@ from cellkeep.actors.frameworks.langgraph import messages
 from cellkeep.actors.frameworks.langgraph.calls import CallBook
 from cellkeep.actors.frameworks.langgraph.saver import Writes
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES
-from cellkeep.actors.frameworks.langgraph.tools import ToolGuard, namespace_of, task_of
+from cellkeep.actors.frameworks.langgraph.tool_guard import ToolGuard, namespace_of, task_of
 from cellkeep.actors.frameworks.mirror import Draft, Request, Said
 from cellkeep.actors.frameworks.past import origin_of
 from cellkeep.actors.models.model import ToolSpec

@@ -22,6 +22,7 @@ from cellkeep.actors.frameworks.framework_run import (
     Made,
     unstorable,
 )
+from cellkeep.actors.frameworks.history_rows import Version, version_from
 from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.past import REFUSED_RESULT
 from cellkeep.actors.frameworks.pydantic_ai import messages
@@ -29,11 +30,10 @@ from cellkeep.actors.frameworks.pydantic_ai.durability import Durability
 from cellkeep.actors.frameworks.pydantic_ai.history import History
 from cellkeep.actors.frameworks.pydantic_ai.reporting import Reporting, WaitsForAnswers
 from cellkeep.actors.frameworks.pydantic_ai.units import Units
-from cellkeep.actors.frameworks.shelf import Version, version_from
 from cellkeep.actors.models.conversation import in_order
-from cellkeep.actors.runtime.port import Port
-from cellkeep.store_sqlite.rules import saved
-from cellkeep.store_sqlite.rules.mirroring import Unfinished
+from cellkeep.actors.runtime.session.port import Port
+from cellkeep.store_sqlite.rules.runs.mirroring import Unfinished
+from cellkeep.store_sqlite.rules.transcript import framework_history
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
@@ -78,13 +78,13 @@ class AgentRun(FrameworkRun):
         # A replay must begin with the very history that the first run began with.
         self._attempt = codec.digest(unfinished.origin.id, unfinished.origin.started_at)[:16]
         self._start: int = unfinished.records.get(self._attempt, tx.head.message_count)
-        if row := saved.newest(tx, self._space, self._start):
+        if row := framework_history.newest(tx, self._space, self._start):
             name, self._version, self._history = self.port.memory.pop(self._space, [None] * 3)
             if self._version is None or (name, self._version.number) != (row.name, row.number):
-                self._version = version_from(row.number, saved.pieces(tx, row.number))
+                self._version = version_from(row.number, framework_history.pieces(tx, row.number))
                 self._history = None
             self._history_position = row.position
-        refusals = saved.newest(tx, self._refusals)
+        refusals = framework_history.newest(tx, self._refusals)
         self._refused: list[str] = codec.decode(refusals.body) if refusals else []
         # One message earlier, since the history may end in a reply whose results follow.
         return self._history_position - 1
@@ -154,7 +154,7 @@ class AgentRun(FrameworkRun):
         ]
         return prompt, self._history.messages() + messages.history_from(new, past)
 
-    def refusal(self, unanswered: list[str]) -> saved.Row | None:
+    def refusal(self, unanswered: list[str]) -> framework_history.Row | None:
         if self._units is None:
             return None
         if self.mirror.was_refused:
@@ -165,9 +165,11 @@ class AgentRun(FrameworkRun):
             return None
         still_here = {message.id for message in self.past.messages}
         body = codec.encode([*(id for id in self._refused if id in still_here), *new])
-        return self.shelf.row(self._refusals, self._attempt, saved.Kind.LASTING_HEAD, body)
+        return self.shelf.row(
+            self._refusals, self._attempt, framework_history.Kind.LASTING_HEAD, body
+        )
 
-    def _history_row(self, history: list[ai.ModelMessage]) -> saved.Row:
+    def _history_row(self, history: list[ai.ModelMessage]) -> framework_history.Row:
         assert self._history is not None
         try:
             data = self._history.dump(history)

@@ -14,7 +14,7 @@ from cellkeep.actors.frameworks.mirror import Said
 from cellkeep.actors.frameworks.pydantic_ai import messages
 from cellkeep.actors.frameworks.pydantic_ai.units import Units
 from cellkeep.actors.frameworks.questions import Kind
-from cellkeep.store_sqlite.rules.saved import Row
+from cellkeep.store_sqlite.rules.transcript.framework_history import Row
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.stored import CallEnding
 

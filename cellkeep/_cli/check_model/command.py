@@ -12,10 +12,10 @@ import trio
 from cellkeep._cli.check_model.trials import FailedError, Finding, Trials
 from cellkeep._cli.terminal import printable
 from cellkeep.actors.logs import log
-from cellkeep.actors.models.anthropic import AnthropicModel
 from cellkeep.actors.models.model import Model
 from cellkeep.actors.models.names import check_model, resolve_model
-from cellkeep.actors.models.openai import OpenAIModel
+from cellkeep.actors.models.providers.anthropic import AnthropicModel
+from cellkeep.actors.models.providers.openai import OpenAIModel
 from cellkeep.actors.opening import open_runtime
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError

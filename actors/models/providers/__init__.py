@@ -1,0 +1,1 @@
+"""The providers' protocols: writing requests, and reading replies and errors."""

@@ -1,0 +1,1 @@
+"""What all of a process's sessions share."""

@@ -1,0 +1,111 @@
+"""The awake sessions' actors. There is a limit on them, because each holds its file open."""
+
+import resource
+
+import trio
+
+from cellkeep.actors.runtime.node.dependencies import Surroundings
+from cellkeep.actors.runtime.session.actor import Actor
+from cellkeep.actors.runtime.session.mailbox import closed_error
+from cellkeep.store_sqlite.disk.shard import Shard
+from cellkeep.store_sqlite.values.errors import OverloadedError
+from cellkeep.store_sqlite.values.session_ids import family_of, is_child
+
+# The file, its log, the log's index, two that hold locks, and a connection for its run.
+_DESCRIPTORS_PER_SESSION = 6
+# Beyond the limit, for urgent requests.
+_SPARE_PLACES = 2
+_MANY = 16
+
+
+def spare_descriptors() -> int:
+    """Half go to sessions and half to connections."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(16, (limit if limit > 0 else 2**20) - 48) // 2
+
+
+class Pool:
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self.size = around.kernel.limits.awake_sessions or min(
+            2048, spare_descriptors() // _DESCRIPTORS_PER_SESSION
+        )
+        # In a cluster, the sessions that this node may wake.
+        self.shard: Shard | None = None
+        # The actors that take requests. The least recently asked comes first.
+        self.awake: dict[str, Actor] = {}
+        # Each session's newest actor, even if it is on its way to sleep.
+        self.newest: dict[str, Actor] = {}
+        self._places = trio.Semaphore(self.size + _SPARE_PLACES)
+        self._is_closed = False
+
+    def actor_for(self, session_id: str, is_urgent: bool) -> Actor:
+        """The session's actor, which is started if there is none."""
+        if self._is_closed:
+            raise closed_error()
+        if (actor := self.awake.pop(session_id, None)) is None:
+            if self.shard is not None:
+                self.shard.check(session_id)
+            self._make_room(is_urgent)
+            actor = Actor(self._around, self, session_id)
+            self._around.tasks.start(self._keep, actor, self.newest.get(session_id))
+            self.newest[session_id] = actor
+        self.awake[session_id] = actor
+        return actor
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.awake) > self.size
+
+    @property
+    def has_many_awake(self) -> bool:
+        return len(self.awake) > _MANY
+
+    def room_for_children(self, session_id: str) -> int:
+        """A family may have a quarter of the places, and all families together may have half.
+
+        Each may always have one, so that no family waits on the others.
+        """
+        family = family_of(session_id)
+        working = [id for id, actor in self.awake.items() if is_child(id) and actor.has_work]
+        own = sum(family_of(id) == family for id in working if id != session_id)
+        room = min(self.size // 4 - own, self.size // 2 - len(working))
+        return max(room, int(own == 0))
+
+    def retire(self, session_id: str) -> None:
+        del self.awake[session_id]
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    async def shut_down(self) -> None:
+        """Stop every run, and return once every file is closed."""
+        self.close()
+        for actor in list(self.awake.values()):
+            actor.shut_down()
+        for actor in list(self.newest.values()):
+            await actor.ended.wait()
+
+    def _make_room(self, is_urgent: bool) -> None:
+        if len(self.awake) < self.size:
+            return
+        idle = next((actor for actor in self.awake.values() if actor.is_idle), None)
+        if idle is not None:
+            idle.sleep()
+        elif not is_urgent:
+            raise OverloadedError(
+                f"All {self.size} awake sessions are busy. Try again shortly.",
+                cause="too_many_sessions",
+            )
+
+    async def _keep(self, actor: Actor, predecessor: Actor | None) -> None:
+        try:
+            if predecessor is not None:
+                await predecessor.ended.wait()
+                predecessor = None
+            async with self._places:
+                await actor.live()
+        finally:
+            actor.end()
+            if self.newest.get(actor.session_id) is actor:
+                del self.newest[actor.session_id]

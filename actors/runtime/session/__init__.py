@@ -1,0 +1,1 @@
+"""One awake session: its actor, and what that actor owns."""

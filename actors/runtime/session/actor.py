@@ -1,0 +1,372 @@
+"""The actor: one task for each awake session, and the only one that touches its file.
+
+It takes all waiting requests as a batch, applies them in one transaction, and commits. Only then
+does it publish their events and answer them. `actor_states.py` has its life as a table.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import trio
+
+from cellkeep.actors.runtime.interfaces import Neighbours
+from cellkeep.actors.runtime.node.dependencies import Surroundings
+from cellkeep.actors.runtime.session import storage_failures
+from cellkeep.actors.runtime.session.actor_states import (
+    OPEN,
+    TRANSITIONS,
+    UNCERTAIN,
+    Happening,
+    State,
+)
+from cellkeep.actors.runtime.session.courier import Courier
+from cellkeep.actors.runtime.session.mailbox import Mailbox, Request, closed_error
+from cellkeep.actors.runtime.session.message_cache import History
+from cellkeep.actors.runtime.session.method_thread import AbandonedError, MethodThread
+from cellkeep.actors.runtime.session.notifier import Bell
+from cellkeep.actors.runtime.session.run_task import RunTask
+from cellkeep.store_sqlite.disk.session_file import Batch, Rule
+from cellkeep.store_sqlite.rules.deletion import Deleted
+from cellkeep.store_sqlite.rules.runs import recovery
+from cellkeep.store_sqlite.rules.runs.fence import fence
+from cellkeep.store_sqlite.rules.waits import timers
+from cellkeep.store_sqlite.values.errors import (
+    CellkeepError,
+    OverloadedError,
+    StorageError,
+)
+
+_PAUSED_IDLE_SECONDS = 1.0
+_SOON_SECONDS = 5.0
+_LARGEST_BATCH_ON_THE_LOOP = 8
+
+
+class Actor:
+    def __init__(self, around: Surroundings, neighbours: Neighbours, session_id: str) -> None:
+        self._around = around
+        self._neighbours = neighbours
+        self._platform = around.kernel.platform
+        self._state = State.UNOPENED
+        self._file = around.file_of(session_id)
+        self.session_id = session_id
+        self.mailbox = Mailbox(around.kernel.limits.mailbox)
+        self.stream = around.kernel.stream(session_id)
+        self.history = History()
+        self.memory: dict[str, Any] = {}
+        self.view = self._file.view
+        self.ended = trio.Event()
+        # Whether anything but a timer has wanted the session since it woke.
+        self.was_asked = False
+        # The requests that have left the mailbox and have no answer yet.
+        self._in_flight: list[Request] = []
+        self._deleters: list[Request] = []
+        self._at_the_fence = Bell()
+        self._task: RunTask | None = None
+        self._courier = Courier(around, neighbours)
+        self._method_thread = MethodThread(around, session_id)
+        self._run_without_driver: str | None = None
+
+    # What others may ask of it.
+
+    async def pass_fence(self, run_id: str) -> None:
+        while self._state in UNCERTAIN:
+            await self._at_the_fence.wait()
+        fence(self.stream.run, run_id)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether it runs a turn, or is still waking and may be about to."""
+        return self._task is not None or self._state not in OPEN
+
+    @property
+    def is_idle(self) -> bool:
+        is_working = self._task or self._courier.is_busy or self.mailbox or self._deleters
+        return self._state is State.READY and not is_working
+
+    def sleep(self) -> None:
+        """Take no more requests. Call it with no await after checking `is_idle`."""
+        if not self.mailbox.is_closed:
+            self.mailbox.close()
+            self._neighbours.retire(self.session_id)
+
+    def release_deleters(self) -> None:
+        message = (
+            "The deletion has begun. A running server finishes it, once other sessions have taken"
+            " what this one still owes them."
+        )
+        deleters, self._deleters = self._deleters, []
+        for request in deleters:
+            request.give(OverloadedError(message, cause="deleting"))
+
+    def shut_down(self) -> None:
+        self._stop_work()
+        self._method_thread.hurry()
+        if not self._around.is_passive:
+            self.mailbox.put(recovery.note_clean_shutdown)
+        self.sleep()
+
+    # Its own task.
+
+    async def live(self) -> None:
+        """Serve until it sleeps. However this ends, `end` must follow."""
+        while await self._wait_for_mail():
+            try:
+                await self._serve()
+            except AbandonedError:
+                return
+            except Exception as error:
+                await self._reset(error)
+        await self._platform.in_storage_thread(self._close_file)
+
+    def end(self) -> None:
+        self._note(Happening.ENDED)
+        self.sleep()
+        if not self._method_thread.was_abandoned:
+            self._file.close()
+        self._refuse_all(closed_error())
+        self.ended.set()
+
+    def _note(self, happening: Happening) -> None:
+        self._state = TRANSITIONS[self._state][happening]
+
+    async def _wait_for_mail(self) -> bool:
+        while not self.mailbox:
+            if self.mailbox.is_closed:
+                return False
+            if (patience := self._seconds_before_sleep()) == math.inf:
+                await self.mailbox.wait_for_ring()
+                continue
+            with trio.move_on_after(patience) as waited:
+                await self.mailbox.wait_for_ring()
+            is_unused = self._state is State.UNOPENED and not self.mailbox
+            if waited.cancelled_caught and (self.is_idle or is_unused):
+                self.sleep()
+        return True
+
+    def _seconds_before_sleep(self) -> float:
+        if self._state is State.UNOPENED or not self._file.exists:
+            return 0
+        if not self.is_idle:
+            return math.inf
+        if self._neighbours.is_crowded:
+            return 0
+        usual = self._around.kernel.limits.idle_seconds
+        is_paused = self.view.head.status == "paused"
+        # Thousands of runs may pause, or wake and end, within seconds. Each would hold its memory.
+        if self._neighbours.has_many_awake and (is_paused or not self.was_asked):
+            is_due_soon = (self.view.due or math.inf) < self._platform.now() + _SOON_SECONDS
+            if not (is_due_soon or self.view.children):
+                return 0
+        if is_paused:
+            return min(usual, _PAUSED_IDLE_SECONDS)
+        # A sub-agent that has reported is seldom asked anything again.
+        return usual if self.view.head.parent is None else 0
+
+    async def _serve(self) -> None:
+        if self._task is not None and self._task.is_stuck:
+            raise StorageError("A run could not record its failure.", retryable=True)
+        if self._state is State.UNOPENED:
+            await self._open()
+        await self._transact(self.mailbox.take_batch())
+        if self.view.can_be_removed:
+            await self._remove()
+        elif self._deleters and not self.view.owes_letters:
+            self.release_deleters()
+
+    async def _open(self) -> None:
+        await self._platform.in_storage_thread(self._open_file)
+        self.view = self._file.view
+        self.history = History(empty=self.view.head.message_count == 0)
+        run, around = self.view.run, self._around
+        if run is not None and run.status == "running" and not around.is_passive:
+            self.stream.move_to(self.view.head.epoch, self.view.head.seq)
+            if not around.tasks.is_draining:
+                await self._transact([recovering := Request(recovery.recover)])
+                await recovering.outcome()
+        self._note(Happening.FILE_OPENED)
+
+    def _open_file(self) -> None:
+        self._file.open()
+        if not self._file.exists:
+            self._around.wake_index.check_is_not_lost(self.session_id)
+
+    # One batch.
+
+    async def _transact(self, requests: list[Request]) -> None:
+        now, rules = self._platform.now(), [request.rule for request in requests]
+        keeps_time = self._state is State.READY and not self._around.is_passive
+        # A deadline that has passed comes before an answer that is late.
+        is_overdue = keeps_time and self.view.due is not None and self.view.due <= now
+        if is_overdue:
+            rules.insert(0, timers.fire_due)
+        self._note(Happening.BATCH_BEGAN)
+        self._in_flight = requests
+        self.stream.hold()
+        may_call_methods = is_overdue and bool(self._around.kernel.cells)
+        are_small = not may_call_methods and all(request.is_small for request in requests)
+        batch = await self._apply_and_commit(rules, now, are_small)
+        # No await from here to the answers, so no cancellation can part a commit from its events.
+        self._note(Happening.BATCH_ENDED)
+        self._publish(batch)
+        self._in_flight = []
+        # Nobody waits for the timers' answer. If they failed, they are still due, and fire again.
+        answers = batch.answers[1:] if is_overdue else batch.answers
+        for request, answer in zip(requests, answers, strict=True):
+            if request.lane.deletes and self.view.head.deleting:
+                self._deleters.append(request)
+            else:
+                request.give(answer)
+        if self._at_the_fence.waiting:
+            self._at_the_fence.ring()
+            # trio runs each round of tasks in any order; after two rounds the effects have started.
+            await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()
+
+    async def _apply_and_commit(self, rules: list[Rule], now: float, are_small: bool) -> Batch:
+        file, stream, in_thread = self._file, self.stream, self._platform.in_storage_thread
+        draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
+        apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
+        if self._around.kernel.cells and not are_small:
+            return await self._method_thread.run(file, apply, self._commit)
+        are_few = len(rules) + len(self.view.children) <= _LARGEST_BATCH_ON_THE_LOOP
+        if not (are_small and are_few and file.is_warm and not file.has_much_to_drop):
+            return await in_thread(lambda: self._commit(apply()))
+        # Each statement in a thread would fight the loop for the GIL; only COMMIT waits.
+        batch = apply()
+        if not batch.wrote:
+            return batch
+        is_alone = self._around.tasks.working <= (self._task is not None)
+        is_alone = is_alone and self._around.wake_index.is_marked(self.session_id)
+        return await self._platform.commit_soon(self._commit, batch, is_alone)
+
+    def _commit(self, batch: Batch) -> Batch:
+        if batch.wrote:
+            self._around.wake_index.mark(batch.view, is_new=not self._file.exists)
+            self._platform.commit(self._file, batch)
+            if self._file.exists:
+                self._around.wake_index.note_committed(self.session_id)
+        return batch
+
+    def _publish(self, batch: Batch) -> None:
+        self.view, around = batch.view, self._around
+        self.history.absorb(batch.events, self.view.head.message_count)
+        self.stream.settle(self.view, batch.events, batch.broadcasts)
+        if batch.wrote:
+            around.observer.committed(self.session_id, batch.events)
+        if batch.activities:
+            around.observer.ended(self.session_id, batch.activities)
+        around.scheduler.set(self.session_id, self.view.due)
+        self._match_task_to_run()
+        if batch.wrote and self._task is not None:
+            self._task.note_change()
+        for name, result in batch.closed:
+            around.hooks.start(name, result)
+        if self.view.owes_letters and (self.view.head.deleting or not around.is_passive):
+            self._courier.start(self)
+
+    def _match_task_to_run(self) -> None:
+        """Cancel the task of a run that has lost the session, and start one for the winner."""
+        run, around = self.view.run, self._around
+        if run is not None and run.status != "running":
+            run = None
+        if self._task is not None and (run is None or run.id != self._task.run.id):
+            self._task.cancel()
+            self._task = None
+        if run is None or self._task is not None:
+            return
+        if (driver := around.drivers.get(run.agent)) is None:
+            if not around.is_passive and run.id != self._run_without_driver:
+                self._run_without_driver = run.id
+                around.observer.run_lacks_driver(self.session_id, run.public())
+        elif not around.tasks.is_draining:
+            self._task = RunTask(around, self, run)
+            around.tasks.start_work(self._task.drive, driver)
+
+    # Deletion, failure and sleep.
+
+    async def _remove(self, orphans: Sequence[str] = ()) -> None:
+        await self._platform.in_storage_thread(self._remove_files)
+        self._stop_work()
+        self._note(Happening.FILE_REMOVED)
+        self.view, around = self._file.view, self._around
+        self.stream.settle(self.view)
+        for socket in self.stream.sockets:
+            socket.cell = None  # Or its `on_disconnect` might make the session anew.
+        around.scheduler.set(self.session_id, None)
+        deleters, self._deleters = self._deleters, []
+        if orphans:
+            around.tasks.start_work(
+                storage_failures.delete_orphans, around.kernel, orphans, deleters
+            )
+            return
+        for request in deleters:
+            request.give(Deleted(True))
+
+    def _remove_files(self) -> None:
+        with self._around.wake_index.removing(self.session_id):
+            self._file.remove()
+
+    async def _reset(self, error: Exception) -> None:
+        """Forget what is in memory, as a crash would. The next request opens the file again."""
+        self._around.observer.batch_failed(self.session_id, error)
+        if not isinstance(error, CellkeepError):
+            error = StorageError(f"The session {self.session_id!r} failed: {error!r}.")
+        was_open = self._state in OPEN
+        self._note(Happening.FAILED)
+        self._stop_work()
+        # If the file would not even open, the requests that wait would only fail the same way.
+        failed = [*self._in_flight, *self._deleters, *([] if was_open else self.mailbox.take_all())]
+        self._in_flight, self._deleters = failed, []
+        await self._platform.in_storage_thread(self._file.close)
+        self._file = self._around.file_of(self.session_id)
+        left = storage_failures.Unanswered(failed)
+        if error.cause == "disk_full":
+            spare = self._around.file_of(self.session_id)
+            left = await storage_failures.on_full_disk(self._around.kernel, spare, failed)
+        elif error.cause == "damaged" and not was_open:
+            left = storage_failures.of_damaged_file(failed)
+        self._note(Happening.RESET)
+        self._at_the_fence.ring()
+        await self._answer_after_failure(left, error)
+
+    async def _answer_after_failure(
+        self, left: storage_failures.Unanswered, error: CellkeepError
+    ) -> None:
+        self._in_flight, self._deleters = [], left.deleters
+        for request in left.refused:
+            request.give(error)
+        if self._deleters:
+            try:
+                await self._remove(left.children)
+            except StorageError as failure:
+                self._refuse_all(failure)
+        elif error.retryable:
+            self._around.scheduler.retry(self.session_id)
+
+    def _stop_work(self) -> None:
+        self.stream.disown()
+        self._courier.cancel()
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+
+    def _refuse_all(self, error: Exception) -> None:
+        requests = [*self._in_flight, *self._deleters, *self.mailbox.take_all()]
+        self._in_flight, self._deleters = [], []
+        for request in requests:
+            request.give(error)
+
+    def _close_file(self) -> None:
+        wake_index = self._around.wake_index
+        if self._state is not State.READY or not wake_index.is_marked(self.session_id):
+            self._file.close()
+            return
+        try:
+            self._file.sweep_blobs()
+            self._file.close()
+            wake_index.note_asleep(self._file.view)
+        except StorageError as error:
+            # The mark stays, which costs one needless wake.
+            self._around.observer.close_failed(self.session_id, error)

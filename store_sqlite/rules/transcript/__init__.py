@@ -1,0 +1,1 @@
+"""The conversation: its messages, tool calls and checkpoints."""

@@ -1,0 +1,1 @@
+"""A session's JSON state, and the changes to it."""
