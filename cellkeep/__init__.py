@@ -1,7 +1,7 @@
 """Durable Objects for AI agents, in one Python process.
 
-The public modules are this one, `cellkeep.aio`, `cellkeep.frameworks`, `cellkeep.locks` and
-`cellkeep.testing`.
+The public modules are this one, `cellkeep.aio`, `cellkeep.events`, `cellkeep.frameworks`,
+`cellkeep.locks`, `cellkeep.results` and `cellkeep.testing`.
 """
 
 from cellkeep._plain import connect_blocking, open_runtime_blocking

@@ -23,10 +23,6 @@ SCOPES = ("read", "chat", "approve", "state", "invoke")
 _CLAIMS_BYTES = 4096
 
 
-class _UnlessGiven(tuple[str, ...]):
-    """Tells the default scopes from the same ones that a caller wrote out."""
-
-
 @attrs.frozen(kw_only=True)
 class Grant:
     """What a token opens. With no `session_id` it opens everything."""
@@ -47,7 +43,7 @@ def create_token(
     *,
     agent: str | None = None,
     cell: str | None = None,
-    scopes: Iterable[str] = _UnlessGiven(("read", "chat")),
+    scopes: Iterable[str] | None = None,
     ttl: float = 3600,
     subject: str | None = None,
     claims: Mapping[str, Any] | None = None,
@@ -62,7 +58,7 @@ def create_token(
     """
     import jwt
 
-    if isinstance(scopes, _UnlessGiven):
+    if scopes is None:
         scopes = ["read", *["chat"] * bool(agent), *["invoke"] * bool(cell)]
     wanted = [scopes] if isinstance(scopes, str) else list(scopes)
     if not wanted or not set(wanted) <= set(SCOPES):

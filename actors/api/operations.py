@@ -111,7 +111,7 @@ class InspectorOperations:
     """What only the inspector reads. They are private, so no handle or document has them."""
 
     _turns = Operation(turns.turns, Policy("read"))
-    _margins = Operation(annotations.margins, Policy("read"))
+    _annotations = Operation(annotations.annotations, Policy("read"))
     _shared = Operation(shared.shared, Policy("read"))
     _methods = Operation(inspection.methods, Policy("invoke", only_reads=True))
     # These show instructions, code or whole tables.

@@ -50,7 +50,7 @@ class RunBackend:
         def request() -> str:
             what = f"The arguments of {name}"
             plain = codec.checked(arguments, what, kernel.limits.json_depth)
-            plain.pop("typed", None)  # A step that an older release began made the same request.
+            plain.pop("typed", None)  # It changes only the form of the answer.
             return codec.digest(session_id, plain)
 
         def new_id() -> str:

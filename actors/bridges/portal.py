@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -10,6 +11,13 @@ import trio
 from cellkeep.store_sqlite.values.errors import TransportError
 
 T = TypeVar("T")
+
+
+def is_on_asyncio() -> bool:
+    try:
+        return bool(sys.modules["asyncio"].get_running_loop())
+    except (KeyError, RuntimeError):
+        return False
 
 
 class Portal:

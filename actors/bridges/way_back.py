@@ -5,7 +5,6 @@ its context to a thread, so the place is known only when the context is used.
 """
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable
 
@@ -15,7 +14,7 @@ from cellkeep.actors.api.backends import Calls
 from cellkeep.actors.api.board import Board
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.bridges.bridged_backend import BridgedBackend
-from cellkeep.actors.bridges.portal import AsyncioPortal, Portal
+from cellkeep.actors.bridges.portal import AsyncioPortal, Portal, is_on_asyncio
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import (
@@ -67,6 +66,4 @@ class WayBack:
     def _portal(self) -> Portal | None:
         if threading.get_ident() == self._loop_thread:
             return None
-        asyncio = sys.modules.get("asyncio")
-        is_on_asyncio = asyncio is not None and asyncio._get_running_loop() is not None
-        return (AsyncioPortal if is_on_asyncio else Portal)(self._token)
+        return (AsyncioPortal if is_on_asyncio() else Portal)(self._token)

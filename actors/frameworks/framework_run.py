@@ -14,7 +14,7 @@ from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.way_back import WayBack
 from cellkeep.actors.frameworks.deps import DepsChanges, has_changes
-from cellkeep.actors.frameworks.history_rows import Shelf
+from cellkeep.actors.frameworks.history_rows import RowMaker
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.mirror import Mirror, Said
 from cellkeep.actors.frameworks.past import Past, origin_of
@@ -72,7 +72,7 @@ class FrameworkRun(abc.ABC):
 
     link: Link
     past: Past
-    shelf: Shelf
+    row_maker: RowMaker
     mirror: Mirror
     questions: Questions
     deps: DepsChanges
@@ -128,7 +128,7 @@ class FrameworkRun(abc.ABC):
         unfinished = mirroring.take_up(tx, run_id)
         first = max(self.read(tx, unfinished), message_log.first_position(tx))
         self.past = Past(unfinished, first, message_log.between(tx, first, tx.head.message_count))
-        self.shelf = Shelf(framework_history.next_number(tx))
+        self.row_maker = RowMaker(framework_history.next_number(tx))
         earlier = [message for message in self.past.messages if message.run_id != run_id]
         if self.port.run.continues is None and earlier:
             # The turn before may have failed or been stopped. A rewind to here keeps what it saved.

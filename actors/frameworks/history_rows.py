@@ -30,7 +30,7 @@ def version_from(number: int, pieces: list[tuple[int, bytes]]) -> Version:
     return Version(number, data, sum(len(body) for _, body in pieces))
 
 
-class Shelf:
+class RowMaker:
     """It numbers rows itself, since only the live run writes them."""
 
     def __init__(self, next_number: int) -> None:

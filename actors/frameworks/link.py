@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from cellkeep.actors.bridges.portal import Portal
+from cellkeep.actors.bridges.portal import Portal, is_on_asyncio
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.rules.runs import mirroring
 from cellkeep.store_sqlite.rules.runs.mirroring import Write
@@ -61,7 +61,7 @@ class Link:
         self._post(functools.partial(action, *arguments), _LONGEST_DELAY)
 
     def _post(self, action: Action, delay: float) -> None:
-        now, loop = time.monotonic(), asyncio._get_running_loop()
+        now, loop = time.monotonic(), asyncio.get_running_loop() if is_on_asyncio() else None
         with self._lock:
             if self._is_closed:
                 return

@@ -28,7 +28,7 @@ _RETRIES = 5
 class _Context:
     def __init__(self, kernel: Kernel, session_id: str, asker: NewInput | StoredRun) -> None:
         self._request = ModelRequest(
-            instructions="", messages=(), tools=(), session_id=session_id, host=kernel
+            instructions="", messages=(), tools=(), session_id=session_id, kernel=kernel
         )
         self.session_id: str = session_id
         self.agent: str = asker.agent

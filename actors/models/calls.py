@@ -84,7 +84,7 @@ class ModelStep:
             session_id=port.session_id,
             output_schema=None if call.output is None else output.schema_of(call.output),
             model=call.model,
-            host=port.kernel,
+            kernel=port.kernel,
         )
 
     @classmethod

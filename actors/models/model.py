@@ -58,7 +58,7 @@ class ModelRequest:
     session_id: str
     output_schema: dict[str, Any] | None = None
     model: Model | str | None = attrs.field(default=None, repr=False)
-    _kernel: Kernel = attrs.field(repr=False, alias="host")
+    _kernel: Kernel = attrs.field(repr=False)
 
     def replace(
         self,

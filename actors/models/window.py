@@ -32,12 +32,12 @@ def _with_results_behind_their_calls(window: Window) -> Window:
 def _order_of(messages: Sequence[Message]) -> list[int]:
     """A workflow's calls overlap, and no provider takes a message between call and result."""
     made_at: dict[str | None, int] = {}
-    places = []
+    positions = []
     for index, message in enumerate(messages):
         for call in message.tool_calls:
             made_at[call.id] = index
-        places.append(made_at.get(message.call_id, index))
-    return sorted(range(len(places)), key=places.__getitem__)
+        positions.append(made_at.get(message.call_id, index))
+    return sorted(range(len(positions)), key=positions.__getitem__)
 
 
 def start_with_room(window: Window) -> int:

@@ -60,7 +60,7 @@ class Log(Observer):
             " requests wait for it."
         )
 
-    def letter_delayed(self, session_id: str, error: Exception) -> None:
+    def delivery_delayed(self, session_id: str, error: Exception) -> None:
         about(session_id).warning("A message to another session must wait: %s", error)
 
     def pruned(self, session_id: str) -> None:

@@ -42,8 +42,8 @@ class Observer:
     def method_overran(self, session_id: str) -> None:
         """A batch that may call users' methods has taken longer than one method should."""
 
-    def letter_delayed(self, session_id: str, error: Exception) -> None:
-        """A letter in the session's outbox could not be delivered yet."""
+    def delivery_delayed(self, session_id: str, error: Exception) -> None:
+        """An envelope in the session's outbox could not be delivered yet."""
 
     def pruned(self, session_id: str) -> None:
         """The session was deleted for its age."""

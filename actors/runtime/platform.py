@@ -5,10 +5,8 @@ import contextlib
 import functools
 import random
 import secrets
-import sys
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import trio
@@ -24,27 +22,6 @@ _QUICK_COMMIT_SECONDS = 0.005
 # A quick commit adds one to the trust in the disk, and a slow one takes five away.
 _SOME_TRUST, _FULL_TRUST = 10, 30
 _OWN_COMMITS_IN_A_ROW = 3
-_SWITCH_SECONDS = 0.0005
-
-_switching = threading.Lock()
-_intervals_to_restore: list[float] = []
-
-
-@contextlib.contextmanager
-def frequent_thread_switches() -> Iterator[None]:
-    """Make a busy thread hand the interpreter over sooner than after the usual 5 ms.
-
-    A request gives up the GIL dozens of times, and beside such a thread it waits at each.
-    """
-    with _switching:
-        _intervals_to_restore.append(sys.getswitchinterval())
-        sys.setswitchinterval(min(_intervals_to_restore[-1], _SWITCH_SECONDS))
-    try:
-        yield
-    finally:
-        with _switching:
-            # Runtimes may close in any order, and the last to close restores the first interval.
-            sys.setswitchinterval(max(_intervals_to_restore.pop(), sys.getswitchinterval()))
 
 
 def result_or_error(function: Callable[[], Any]) -> Any:

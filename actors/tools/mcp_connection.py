@@ -17,7 +17,8 @@ from cellkeep.store_sqlite.values.errors import ToolError, describe
 CONNECT_SECONDS = 60
 # The SDK words these itself, when the server's answer is missing or unreadable.
 _NO_ANSWER = re.compile(
-    "Failed to parse|Unexpected content type|SSE stream|server answered a request with 202"
+    "Failed to parse (JSON response|SSE message):|Unexpected content type:|SSE stream failed:"
+    "|server answered a request with 202|Server response contains undecodable"
 )
 
 

@@ -51,7 +51,7 @@ async def invoke(
                 listing = functools.partial(user_values.listed, result)
                 result = await user_code.call(port.kernel, port.session_id, name, listing)
         if not timer.cancelled_caught:
-            if call.plan.path is not None and port.run.journal_format > 2:
+            if call.plan.path is not None and port.run.keeps_types:
                 invocation.effects.exact = _exact(port, tool, result)
             return "ok", await as_json(port, result)
     except Exception as error:

@@ -190,9 +190,7 @@ def _verdict(tool: Tool, arguments: dict[str, Any]) -> object:
     wanted = inspect.signature(predicate).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
         return predicate(**arguments)
-    if wanted.keys() <= arguments.keys():
-        return predicate(**{name: arguments[name] for name in wanted})
-    return predicate(arguments)
+    return predicate(**{name: arguments[name] for name in wanted if name in arguments})
 
 
 @overload

@@ -89,7 +89,7 @@ class RunContext(ToolContext):
         if (branch := self._recorder.branch) is None:
             return super().state
         states.check_is_not_editing()
-        state = self._recorder.readings.read(branch, "", lambda: self._state_for(branch))
+        state = self._recorder.reads.read(branch, "", lambda: self._state_for(branch))
         branch.last_read = state.digest, branch.last_result
         return state.value()
 
@@ -104,7 +104,7 @@ class RunContext(ToolContext):
                 codec.encode([branch.invocation.version, self._state_for(branch).digest()])
             )
 
-        version, digest = self._recorder.readings.read(branch, "version ", current).value()
+        version, digest = self._recorder.reads.read(branch, "version ", current).value()
         self._versions[version] = digest
         return int(version)
 

@@ -77,7 +77,7 @@ class CustomRun:
     async def _messages(self, recorder: Recorder) -> tuple[Message, ...]:
         """The window as it first was. The run's own messages would push the oldest out."""
         port, journal = recorder.port, recorder.journal
-        if (kept := journal.readings.get(MESSAGES)) is not None:
+        if (kept := journal.reads.get(MESSAGES)) is not None:
             start, end = kept.value()
             messages = in_call_order(
                 await port.read(lambda tx: message_log.between(tx, start, end))
@@ -85,7 +85,7 @@ class CustomRun:
         else:
             window = await read_window(port, self.bounds)
             messages = window.messages
-            recorder.readings.keep(MESSAGES, [window.start, window.start + len(messages)])
+            recorder.reads.keep(MESSAGES, [window.start, window.start + len(messages)])
         return without_own(messages, journal.marks) if journal.marks else messages
 
     async def _call_function(self, recorder: Recorder, ctx: RunContext, input: str) -> Any:

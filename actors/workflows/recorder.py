@@ -15,7 +15,7 @@ from cellkeep.actors.workflows import errors
 from cellkeep.actors.workflows.identity import Identities, Operation, variables_of
 from cellkeep.actors.workflows.replay import Knowledge, Replay
 from cellkeep.actors.workflows.text import Text
-from cellkeep.actors.workflows.writes import Readings, Writes
+from cellkeep.actors.workflows.writes import RecordedReads, Writes
 from cellkeep.store_sqlite.disk.older_journals import OlderJournal
 from cellkeep.store_sqlite.rules.runs.run_writes import Effects
 from cellkeep.store_sqlite.rules.waits import workflow_writes
@@ -51,7 +51,7 @@ class Recorder:
         self.identities = Identities(tasks, workflow, self.older)
         self.replay = Replay(journal, tasks, self.identities, self.older, knowledge)
         self.writes = Writes(journal.marks, self.replay)
-        self.readings = Readings(journal, self.port.kernel.limits.json_depth)
+        self.reads = RecordedReads(journal, self.port.kernel.limits.json_depth)
         self.text = Text(tasks, self.writes)
         key = codec.digest(self.port.session_id, self.port.run.turn_id)
         self.root = Branch(tasks, Invocation.begin(self.port, key), None)
@@ -231,7 +231,7 @@ class Recorder:
         note = operation.note | record.note | ({"wait": True} if operation.is_wait else {})
         if text := self.text.end_step(operation.path):
             note["text"] = text
-        self.readings.drop(operation.path)
+        self.reads.drop(operation.path)
         is_in_line = not record.was_cancelled or record.timed_out
         hold = self.replay.line_up(operation, is_new=True) if is_in_line else None
         name = None if operation.is_wait else operation.name
@@ -264,8 +264,8 @@ class Recorder:
         effects = functools.reduce(operator.add, [effects for effects, _ in taken])
         written, marks = self.text.take() if with_text else (None, [])
         effects.marks += marks
-        readings = self.readings.take_around(operation.path if operation else "")
-        unstored = workflow_writes.Unstored(effects, readings, written)
+        reads = self.reads.take_around(operation.path if operation else "")
+        unstored = workflow_writes.Unstored(effects, reads, written)
         committed = await self.tasks.commit_shielded(
             workflow_writes.with_state, rule, unstored, *arguments
         )

@@ -127,13 +127,13 @@ class Steps:
         return None
 
     async def _store_note(self, operation: Operation) -> Any:
-        """With the readings that its arguments may have come from."""
+        """With the reads that its arguments may have come from."""
         recorder, note = self._recorder, self._note(operation)
         operation.has_a_row = True
         if len(self._tasks.branches) > 1 or operation.branch.enclosing:
             # Other tasks may come first in a replay, and must then read what this one wrote.
             return await recorder.commit(operation, workflow_writes.begin_step, note)
-        unstored = workflow_writes.Unstored(readings=recorder.readings.take_around(operation.path))
+        unstored = workflow_writes.Unstored(reads=recorder.reads.take_around(operation.path))
         return await self._tasks.commit(workflow_writes.begin_step, unstored, note)
 
     def _note(self, operation: Operation) -> OpenWait:

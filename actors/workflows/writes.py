@@ -94,9 +94,9 @@ class Writes:
             write.make(mark)
 
 
-class Readings:
+class RecordedReads:
     def __init__(self, journal: Journal, depth: int) -> None:
-        self._stored, self._depth = journal.readings, depth
+        self._stored, self._depth = journal.reads, depth
         self._counts = Counter[tuple[str, str]]()
         # By the path of the step that they were made in.
         self._unsaved: dict[str, dict[str, State]] = {}

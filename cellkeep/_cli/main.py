@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import webencodings
 
 from cellkeep._cli.terminal import printable
 from cellkeep.store_sqlite.values.errors import CellkeepError
@@ -77,9 +78,7 @@ def _load_env_file() -> None:
     import dotenv
 
     try:
-        data = path.read_bytes()
-        # Windows editors and shells save with a byte order mark, or as UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
         dotenv.load_dotenv(stream=io.StringIO(text, newline=None))
     except (OSError, ValueError) as error:
         raise click.ClickException(

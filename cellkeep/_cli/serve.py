@@ -5,6 +5,7 @@ import functools
 import gc
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -160,6 +161,8 @@ def run_server(
     _raise_descriptor_limit()
     forking.in_each_child(_restore_signals)
     gc.freeze()  # What the app's imports made is here to stay too.
+    # A request gives up the GIL dozens of times, and beside a busy thread it waits at each.
+    sys.setswitchinterval(0.0005)
     trio.run(main)
 
 

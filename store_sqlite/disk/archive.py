@@ -106,7 +106,7 @@ class Archive:
         async with _reading(path) as db:
             ((application_id, version),) = await db.execute_fetchall(schema.READ_MARKS)
             schema.check_format(application_id, version, str(path))
-            for statement in schema.disguise(version):
+            for statement in schema.as_current_format(version):
                 await db.execute(statement)
             if (row := next(iter(await db.execute_fetchall(LOAD_HEAD)), None)) is None:
                 raise NotFoundError(f"There is no session {session_id!r}.")

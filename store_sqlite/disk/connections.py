@@ -119,7 +119,7 @@ def read_format(db: sqlite3.Connection, path: Path) -> int:
 def begin_reading(db: sqlite3.Connection, path: Path) -> Head:
     """Open a transaction in which a file of any format reads as the current one."""
     db.execute("BEGIN")
-    for statement in schema.disguise(read_format(db, path)):
+    for statement in schema.as_current_format(read_format(db, path)):
         db.execute(statement)
     return read_head(db, path)
 

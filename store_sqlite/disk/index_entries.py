@@ -71,7 +71,6 @@ def pending_in(view: View) -> list[PendingInfo]:
             session_id=head.id,
             agent=head.agent,
             labels=codec.decode(head.labels),
-            # The first release did not note the time.
             asked_at=question.asked_at or round(head.updated_at, 3),
             seq=question.seq,
         )
@@ -124,5 +123,5 @@ def scan(path: Path) -> View:
         head = begin_reading(db, path)
         due, owes, holds, *_ = db.execute(OUTLOOK).fetchone()
         return View(
-            head, due=due, owes_letters=owes, holds_letters=holds, inbox=read_inbox(db, head)
+            head, due=due, has_outgoing=owes, has_held_outgoing=holds, inbox=read_inbox(db, head)
         )

@@ -39,7 +39,7 @@ _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 class OlderJournal:
-    """It brings the journal's notes and readings into today's form, in place."""
+    """It brings the journal's notes and reads into today's form, in place."""
 
     def __init__(self, journal: Journal) -> None:
         self._is_format_1, self._records = journal.format == 1, journal.records
@@ -62,10 +62,10 @@ class OlderJournal:
             base for base, left in self._unclaimed_sleeps.items() if len(left) == 1
         }
         # A reading named the digest of a text, which had a row of its own.
-        readings: dict[str, State] = journal.readings
-        for name, state in readings.items():
-            if state.most_bytes == 32 and (text := readings.get(state.json().decode())):
-                readings[name] = text
+        reads: dict[str, State] = journal.reads
+        for name, state in reads.items():
+            if state.most_bytes == 32 and (text := reads.get(state.json().decode())):
+                reads[name] = text
 
     def identify(self, stem: str, operation: Any) -> tuple[str, dict[str, Any]]:
         """The operation's path without its number, and its note."""

@@ -1,6 +1,6 @@
 """Holding back exchanges between sessions, so that a backup can copy them as of one moment.
 
-An *exchange* is one session's request of another: a send, a sub-agent's letter, or a run's use of a
+An *exchange* is one session's request of another: a send, a sub-agent's report, or a run's use of a
 board. The pause is a lock on the data folder, so it reaches any process and ends with its holder.
 """
 

@@ -138,6 +138,8 @@ def _to_format_2(db: sqlite_utils.Database) -> None:
 def _to_format_3(db: sqlite_utils.Database) -> None:
     """Rows gain forms too, which an older release would misread."""
     _run(db, _FORMAT_3)
+    began_in_2 = "json_set(json_remove(body, '$.apart'), '$.format', 2)"
+    db.execute(f"UPDATE _ck_runs SET body = {began_in_2} WHERE json_extract(body, '$.apart')")
 
 
 _MIGRATIONS = (_to_format_1, _to_format_2, _to_format_3)
@@ -168,7 +170,7 @@ def migrate(db: sqlite3.Connection) -> None:
     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
-def disguise(version: int) -> list[str]:
+def as_current_format(version: int) -> list[str]:
     """Statements after which a read-only connection sees an older file as the current format."""
     if version >= 3:
         return []

@@ -59,9 +59,9 @@ class View(msgspec.Struct, frozen=True):
     run: StoredRun | None = None
     stored_state: StoredState = msgspec.field(default_factory=lambda: StoredState(0, State()))
     due: float | None = None
-    owes_letters: bool = False
-    # It has other letters, which wait for their next try or for an operator.
-    holds_letters: bool = False
+    has_outgoing: bool = False
+    # It has other envelopes, which wait for their next try or for an operator.
+    has_held_outgoing: bool = False
     children: frozenset[str] = frozenset()
     # Retention has dropped the messages before it.
     first_position: int = 0
@@ -74,12 +74,12 @@ class View(msgspec.Struct, frozen=True):
 
     @property
     def can_be_removed(self) -> bool:
-        return bool(self.head.deleting) and not (self.owes_letters or self.holds_letters)
+        return bool(self.head.deleting) and not (self.has_outgoing or self.has_held_outgoing)
 
     @property
     def wake_at(self) -> float | None:
         """When the session must next be awake, even if nobody asks it anything."""
-        has_work = self.head.status == "active" or self.owes_letters or self.can_be_removed
+        has_work = self.head.status == "active" or self.has_outgoing or self.can_be_removed
         return AT_ONCE if has_work else self.due
 
 

@@ -16,7 +16,7 @@ _CHILD_EVENTS = """SELECT body FROM _ck_events WHERE seq >= ? AND instr(body, '"
 _UNREAD_SIGNALS = "SELECT name, count(*) FROM _ck_signals GROUP BY name ORDER BY name LIMIT 50"
 
 
-def margins(tx: Transaction, messages: Count = 0) -> dict[str, Any]:
+def annotations(tx: Transaction, messages: Count = 0) -> dict[str, Any]:
     """For the newest `messages` messages."""
     first = max(message_log.first_position(tx), tx.head.message_count - messages)
     shown = message_log.between(tx, first, tx.head.message_count)

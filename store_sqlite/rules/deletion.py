@@ -7,7 +7,7 @@ from cellkeep.store_sqlite.rules.runs import stops
 from cellkeep.store_sqlite.rules.waits import timers
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.arguments import Seconds
-from cellkeep.store_sqlite.values.stored import Letter
+from cellkeep.store_sqlite.values.stored import Envelope
 
 
 @attrs.frozen
@@ -42,7 +42,7 @@ def delete(tx: Transaction, *, idle_for: Seconds | None = None) -> Deleted:
         tx.write("DELETE FROM _ck_deliveries WHERE payload NOT NULL")  # What it sent is still owed.
         stops.abort(tx, reason="The session was deleted.")
         for child in children(tx):
-            outbox.post(tx, Letter(to=child, kind="delete", body={}))
+            outbox.post(tx, Envelope(to=child, kind="delete", body={}))
     return Deleted(True)
 
 

@@ -51,7 +51,7 @@ class Head(msgspec.Struct):
     updated_at: float = 0.0
     # The cell whose method first wrote to the session.
     cell: str | None = None
-    # The number of the newest letter. Numbers rise, with gaps.
+    # The number of the newest envelope. Numbers rise, with gaps.
     last_letter: int = 0
     # As JSON.
     labels: str = "{}"
@@ -141,9 +141,8 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     finish_reason: FinishReason | None = msgspec.field(default=None, name="finish")
     # Replies in a row that were cut off while they made calls.
     cut_offs: int = 0
-    # The format that the turn began in, if that is 3 or later. Format 2 set `began_in_2` instead.
-    began_in: int = msgspec.field(default=0, name="format")
-    began_in_2: bool = msgspec.field(default=False, name="apart")
+    # The format that the turn began in, whose rules of replay it keeps to its end.
+    began_in: int = msgspec.field(default=1, name="format")
     child_usage: Usage = NO_USAGE
     omissions: Omissions | None = None
     client_tools: tuple[dict[str, Any], ...] = ()
@@ -162,8 +161,8 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return is_alarm_s_run_id(self.turn_id)
 
     @property
-    def journal_format(self) -> int:
-        return self.began_in or 1 + self.began_in_2
+    def keeps_types(self) -> bool:
+        return self.began_in > 2
 
     @property
     def live(self) -> bool:
@@ -322,7 +321,7 @@ class Question:
 
 
 @attrs.frozen(kw_only=True)
-class Letter:
+class Envelope:
     """Something owed to another session, kept until that session has committed it."""
 
     to: str

@@ -20,7 +20,7 @@ def inspector(rig, scale):
 
     with rig.folder() as folder, sync_playwright() as driver:
         fill_with_sessions(folder / "data", scale(10_000, 60))
-        server = ServerProcess(ROOT / "tests/inspector/app.py", folder)
+        server = ServerProcess(ROOT / "tests/transport/inspector/app.py", folder)
         server.start()
         try:
             with connect_blocking(server.url) as client:

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from cellkeep import connect
-from tests.models.support import repairs
+from tests.actors.models.support import repairs
 from tests.support.helpers import finish, results, transcript, until
 from tests.support.processes import cli
 

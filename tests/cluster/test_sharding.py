@@ -18,7 +18,7 @@ from cellkeep import (
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance import slot_map
-from tests.cells import bank
+from tests.actors.cells import bank
 from tests.cluster.services import cluster, haproxy, program, write_map
 from tests.faults import chats, transfers
 from tests.support.helpers import ROOT, session_files, transcript, until

@@ -6,7 +6,7 @@ import itertools
 import trio
 
 from cellkeep import connect
-from tests.cells import bank
+from tests.actors.cells import bank
 
 
 async def under_load(url, disturb, folder):

@@ -10,7 +10,7 @@ sys.path.append(str(Path(__file__).parents[2]))
 import attrs
 
 from cellkeep import Agent, Budget, ToolCallError, ToolContext, tool
-from tests.cells import bank
+from tests.actors.cells import bank
 from tests.faults import app
 
 

@@ -16,10 +16,10 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.restoring import history_of, restore_all
 from cellkeep.store_sqlite.incremental.targets import FolderTarget
 from cellkeep.store_sqlite.maintenance.verification import verify
-from tests.backups.support import quietly
-from tests.cells import bank
+from tests.actors.cells import bank
 from tests.faults import chats, transfers
 from tests.faults.kills import APP, OPTIONS
+from tests.store_sqlite.backups.support import quietly
 from tests.support.processes import ServerProcess
 
 

@@ -9,7 +9,7 @@ import trio
 from cellkeep import MethodError, connect
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.maintenance.copies import reading
-from tests.cells import bank
+from tests.actors.cells import bank
 
 ACCOUNTS = [f"account {number}" for number in range(50)]
 OPENING_CENTS = 100

@@ -12,10 +12,10 @@ import trio
 
 from cellkeep.store_sqlite.disk.schema import FORMAT_VERSION
 from cellkeep.testing import open_test_runtime
+from tests.actors.frameworks import kinds
+from tests.actors.frameworks.conftest import Shop
 from tests.fakes.common import Say
 from tests.fakes.server import fake_provider
-from tests.frameworks import kinds
-from tests.frameworks.conftest import Shop
 from tests.support.helpers import finish
 
 

@@ -11,7 +11,7 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental.restoring import restore_all
 from cellkeep.store_sqlite.incremental.rounds import Backup
 from cellkeep.store_sqlite.incremental.targets import FolderTarget
-from tests.backups.support import back_up, quietly, restored_states, states_in
+from tests.store_sqlite.backups.support import back_up, quietly, restored_states, states_in
 from tests.support.processes import succeeds
 
 

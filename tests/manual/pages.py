@@ -4,9 +4,10 @@ import re
 import shutil
 import subprocess
 
+from tests.released import RELEASES
 from tests.support.helpers import ROOT
 
-RELEASE = "6d2001e"
+RELEASE = RELEASES[-1]
 TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 

@@ -33,9 +33,9 @@ def against_the_demo(source, server_process):
     return source.replace("http://127.0.0.1:8484", server.url), server
 
 
-def released_snippets():
+def released_snippets(language):
     """The released manual's, but for those that today's manual still has."""
-    today, found = set(samples("python").values()), samples("python", released_pages())
+    today, found = set(samples(language).values()), samples(language, released_pages())
     changed = [
         pytest.param(text, id=f"released {name}")
         for name, text in found.items()
@@ -48,12 +48,12 @@ def released_snippets():
     )
 
 
-@pytest.mark.parametrize("source", snippets("python") + released_snippets())
+@pytest.mark.parametrize("source", snippets("python") + released_snippets("python"))
 async def test_python(source, tmp_path, server_process):
     for module in (module for word, module in NEEDS.items() if word in source):
         pytest.importorskip(module, reason=f"needs {module}")
     (tmp_path / "snippet.py").write_text(against_the_demo(source, server_process)[0])
-    shutil.copy(ROOT / "tests/integrations/mcp_server.py", tmp_path)
+    shutil.copy(ROOT / "tests/actors/tools/mcp_server.py", tmp_path)
     async with fake_provider("Scattering.", dialect="anthropic") as provider:
         env = {**os.environ, "ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "test"}
         command = [sys.executable, "snippet.py"]
@@ -63,8 +63,11 @@ async def test_python(source, tmp_path, server_process):
     assert outcome.returncode == 0, outcome.stderr.decode()
 
 
-@pytest.mark.parametrize("source", snippets("js"))
+@pytest.mark.parametrize("source", snippets("js") + released_snippets("js"))
 def test_javascript(source, node, tmp_path, server_process):
+    if "import " not in source:  # A function to add to a client, which tests/js tries in one.
+        node("--input-type=module", source=source)
+        return
     source, server = against_the_demo(source, server_process)
     (tmp_path / "cellkeep.mjs").write_text(
         httpx2.get(f"{server.url}/cellkeep.js", trust_env=False).text

@@ -1,1 +1,1 @@
-RELEASES = ["8f5760f"]
+RELEASES = ["8f5760f", "6d2001e"]

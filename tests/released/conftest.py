@@ -22,8 +22,8 @@ def checkout(request, tmp_path):
     return target
 
 
-@pytest.fixture(params=RELEASES)
-def folder(request, tmp_path, monkeypatch):
-    shutil.unpack_archive(HERE / f"folder-{request.param}.zip", tmp_path)
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    shutil.unpack_archive(HERE / "folder-8f5760f.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "data"

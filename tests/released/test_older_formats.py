@@ -17,7 +17,7 @@ from cellkeep import aio, open_runtime_blocking
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.schema import FORMAT_VERSION
 from cellkeep.testing import open_test_runtime
-from tests.cells.bank import account, balance, deposit
+from tests.actors.cells.bank import account, balance, deposit
 from tests.cluster.services import cluster
 from tests.faults.forgetful_disk import ForgetfulDisk
 from tests.released import app

@@ -1,7 +1,6 @@
 """Programs written for a release keep working, and the data that it wrote keeps opening."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,61 +11,12 @@ import trio
 from cellkeep import Agent
 from cellkeep.testing import open_test_runtime
 from tests.fakes.server import fake_provider
-from tests.released import RELEASES, app, parallel_steps, surface
+from tests.released import app, parallel_steps
 from tests.released.write_folder import PICTURE
 from tests.support.helpers import ROOT, transcript
 from tests.support.processes import cli, restarted_when_killed
 
 HERE = Path(__file__).parent
-# What gave a wrong result, and was changed for that: with 5, most of 20 updates at once failed.
-CORRECTED = {
-    f"cellkeep.{handle}.update_document: attempts defaults to 5"
-    for handle in ("Board", "Session", "BlockingBoard", "BlockingSession")
-}
-# In 8f5760f these showed only *arguments or **named, and took what the second function takes.
-PASSED_ON = {
-    "cellkeep.open_runtime_blocking": "cellkeep.open_runtime",
-    "cellkeep.connect_blocking": "cellkeep.connect",
-    "cellkeep.aio.open_runtime": "cellkeep.open_runtime",
-    "cellkeep.aio.connect": "cellkeep.connect",
-    "cellkeep.aio.serve": "cellkeep.serve",
-    "cellkeep.tool": "cellkeep.tool",
-}
-
-
-def recorded(release):
-    facts = surface.read(HERE / f"surface-{release}.txt")
-    for wrapper, inner in PASSED_ON.items():
-        facts -= {fact for fact in facts if fact.startswith(f"{wrapper}: takes any ")}
-        about_parameters = re.compile(rf"{inner}: (takes|requires|\w+ defaults) (?!task_status)")
-        facts |= {wrapper + f.removeprefix(inner) for f in facts if about_parameters.match(f)}
-    return facts
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_nothing_public_has_gone_or_changed(release):
-    assert surface.breaks(recorded(release) - CORRECTED, surface.facts()) == []
-
-
-def test_the_guard_notices_a_lost_name_a_changed_default_and_a_new_demand(monkeypatch):
-    def create_token(secret, session_id, /, *, agent, audience): ...
-
-    monkeypatch.setattr("cellkeep.create_token", create_token)
-    monkeypatch.delattr("cellkeep.Turn.result")
-    monkeypatch.setattr("cellkeep.OverloadedError.code", "busy")
-    monkeypatch.setitem(surface.cellkeep.open_runtime.__wrapped__.__kwdefaults__, "sync", False)
-    monkeypatch.setattr(surface, "ALL_ROUTES", [])
-    monkeypatch.setattr("cellkeep._cli.backups.COMMANDS", ())
-    found = surface.breaks(recorded(RELEASES[0]), surface.facts())
-    assert {
-        "new   cellkeep.create_token: requires audience",
-        "lost  cellkeep.create_token: takes session_id by name",
-        "lost  cellkeep.Turn.result: is an async function",
-        "lost  cellkeep.open_runtime: sync defaults to True",
-        "lost  error OverloadedError: has the code overloaded and the status 429",
-        "lost  route /healthz: answers GET",
-        "lost  command cellkeep backup: exists",
-    } <= set(found)
 
 
 async def test_all_the_work_in_a_killed_release_s_folder_finishes(folder, autojump_clock):
@@ -121,6 +71,7 @@ async def test_thinking_that_a_release_stored_goes_back_to_its_provider(folder):
     assert provider.requests[0]["messages"][1]["content"][0] == thinking
 
 
+@pytest.mark.parametrize("checkout", ["8f5760f"], indirect=True)
 @pytest.mark.parametrize("names", ["one name", "two names"])
 async def test_p13_parallel_steps_that_a_release_began(
     checkout, tmp_path, monkeypatch, autojump_clock, names

@@ -37,7 +37,7 @@ OPERATIONS_BY_SCOPE = {
     "admin": "fork delete compare_and_set_status model_calls set_labels deliveries retry_delivery drop_delivery drop_failed_turn",
 }
 INSPECTOR_READS = {
-    "read": "_turns _margins _shared",
+    "read": "_turns _annotations _shared",
     "invoke": "_methods",
     "admin": "_trace _sent _doing _cell _query",
 }

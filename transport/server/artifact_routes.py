@@ -39,6 +39,8 @@ async def upload(request: Request, access: Access) -> Response:
         raise InvalidRequestError("Send the file's bytes as the body, not as a form.")
     labels = media_type, query.get("description"), query.get("name")
     call = await access.permitted(request.path_params["id"], "add_artifact", dict(query))
+    if "if-match" in request.headers:  # The address of an upload has no representation.
+        return Response(None, 412)
     limit, storage = call.kernel.limits.artifact_bytes, call.kernel.platform.in_storage_thread
     artifacts.check_size(int(request.headers.get("content-length", 0)), limit)
     artifacts.describe("", 0, *labels)

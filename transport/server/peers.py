@@ -18,7 +18,7 @@ from cellkeep.transport.client.endpoint import Endpoint
 SENDS_PATH = "/v1/sends"
 
 
-class Parcel(msgspec.Struct):
+class ForwardedSends(msgspec.Struct):
     to: str
     calls: list[Send]
 
@@ -38,7 +38,7 @@ class Forwarder:
         self._owners: dict[int, str] = {}
 
     async def forward(self, session_id: str, calls: list[Send]) -> Received:
-        slot, body = slot_of(session_id), codec.encode(Parcel(session_id, calls))
+        slot, body = slot_of(session_id), codec.encode(ForwardedSends(session_id, calls))
         failure: CellkeepError = WrongNodeError(f"No peer owns the session {session_id!r}.")
         peers = await _peers_of(self._host)
         for address in sorted(peers, key=lambda peer: peer != self._owners.get(slot)):

@@ -35,10 +35,11 @@ def scope_of(request: h11.Request) -> Scope:
     target, headers = request.target, list(request.headers)
     if not request.http_version.startswith(b"1."):
         raise refusal(505, "This server speaks HTTP/1.1.")
+    _check_headers(dict(headers), request.http_version)
     if absolute := _ABSOLUTE.fullmatch(target):
         target = absolute[2] if absolute[2].startswith(b"/") else b"/" + absolute[2]
         headers = [(b"host", absolute[1]), *(each for each in headers if each[0] != b"host")]
-    _check_headers(dict(headers), request.http_version)
+        _check_headers(dict(headers), request.http_version)
     raw_path, _, query = target.partition(b"?")
     try:
         path = urllib.parse.unquote_to_bytes(raw_path).decode()

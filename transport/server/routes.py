@@ -158,13 +158,13 @@ async def sends(request: Request, access: Access) -> Response:
     await access.permit("admin", "sends")
     if host.pool.shard is None:
         raise NotFoundError("This server is not a node of a cluster.")
-    # A send that is just within the limit grows a little in its parcel.
+    # A send that is just within the limit grows a little when it is forwarded.
     async with json_body(request, spare_bytes=64 * 1024) as body:
         try:
-            parcel = msgspec.convert(body, peers.Parcel)
+            forwarded = msgspec.convert(body, peers.ForwardedSends)
         except msgspec.ValidationError as error:
             raise InvalidRequestError(f"The sends are malformed: {error}.") from None
-    return json_response(await host.deliver_here(check_session_id(parcel.to), parcel.calls))
+    return json_response(await host.deliver_here(check_session_id(forwarded.to), forwarded.calls))
 
 
 async def events(request: Request, access: Access) -> Response:

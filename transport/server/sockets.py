@@ -128,7 +128,7 @@ class _Socket:
         self._session_id = session_id
         self._websocket = websocket
         self._reading = trio.Lock()
-        self._places = trio.Semaphore(_REQUESTS_AT_ONCE)
+        self._slots = trio.Semaphore(_REQUESTS_AT_ONCE)
 
     async def serve(self, feed: Feed) -> None:
         farewell: CellkeepError = UnauthorizedError("The token has expired.", cause="expired")
@@ -169,15 +169,15 @@ class _Socket:
         while True:
             frame = await self._websocket.get_message()
             try:
-                self._places.acquire_nowait()
+                self._slots.acquire_nowait()
             except trio.WouldBlock:
-                await self._places.acquire()
+                await self._slots.acquire()
             # Each task reaches the mailbox before the next is started, which keeps their order.
             nursery.start_soon(self._answer, frame)
             del frame
 
     async def _answer(self, frame: str | bytes) -> None:
-        held: list[trio.Lock | trio.Semaphore] = [self._places]
+        held: list[trio.Lock | trio.Semaphore] = [self._slots]
         try:
             reply = await self._perform(frame, held)
             # A client that does not read keeps this task waiting; it must not keep the request too.

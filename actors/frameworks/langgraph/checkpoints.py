@@ -14,7 +14,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import START
 
 from cellkeep.actors.frameworks.framework_run import unstorable
-from cellkeep.actors.frameworks.history_rows import Shelf, Version, version_from
+from cellkeep.actors.frameworks.history_rows import RowMaker, Version, version_from
 from cellkeep.store_sqlite.rules.transcript import framework_history
 from cellkeep.store_sqlite.rules.transcript.framework_history import Kind, Row
 from cellkeep.store_sqlite.transaction import Transaction
@@ -150,7 +150,7 @@ def _stored(tx: Transaction, rows: list[Row], channels: Collection[str] | None) 
 
 @attrs.frozen
 class Encoder:
-    shelf: Shelf
+    row_maker: RowMaker
     serde: SerializerProtocol
     space: str
     # Each `DeltaChannel`'s last snapshot, which the checkpoints since then do not hold.
@@ -179,7 +179,7 @@ class Encoder:
                 values[channel], base = typed, None
             else:
                 base = base or self.snapshots.get(channel)
-                row, base = self.shelf.value(self.space, None, typed[1], base)
+                row, base = self.row_maker.value(self.space, None, typed[1], base)
                 rows.append(row)
                 values[channel] = typed[0], row.number
             if base is not None:
@@ -196,7 +196,7 @@ class Encoder:
             parent_id, self.serde.dumps_typed(rest), self.serde.dumps_typed(metadata), values
         )
         data = msgspec.msgpack.encode(body)
-        rows.append(self.shelf.row(self.space, checkpoint["id"], kind, data, tuple(needs)))
+        rows.append(self.row_maker.row(self.space, checkpoint["id"], kind, data, tuple(needs)))
         return rows, Stored(rows[-1], body, versions)
 
     def writes(
@@ -207,7 +207,7 @@ class Encoder:
             for index, (channel, value) in enumerate(writes)
         ]
         data = msgspec.msgpack.encode(Writes(task_id, task_path, each))
-        return self.shelf.row(self.space, checkpoint_id, Kind.PART, data)
+        return self.row_maker.row(self.space, checkpoint_id, Kind.PART, data)
 
     def _typed(self, channel: str, value: Any) -> Typed:
         try:

@@ -80,6 +80,10 @@ class GraphRun(FrameworkRun):
         )
         return done.position if done else 0
 
+    async def drive(self) -> None:
+        await self.port.kernel.services.get("LangChain's log", tool_start.without_warnings)
+        await super().drive()
+
     async def work(self) -> Finished | None:
         await self._prepare()
         try:
@@ -97,7 +101,7 @@ class GraphRun(FrameworkRun):
             raise
         output = self._settings.output_from(state)
         self._amend_the_reply(self._settings.conversation_in(state) or [])
-        done = self.shelf.row(self._marks, "", Kind.LASTING_HEAD, b"")
+        done = self.row_maker.row(self._marks, "", Kind.LASTING_HEAD, b"")
         self.link.post_write(self.link.stage_rows, [done])
         return Finished(output)
 
@@ -109,7 +113,7 @@ class GraphRun(FrameworkRun):
                 return None
             unanswered = unanswered[:1]
         body = codec.encode([*self._refused, *unanswered])
-        return self.shelf.row(self._refusals, "", Kind.LASTING_HEAD, body)
+        return self.row_maker.row(self._refusals, "", Kind.LASTING_HEAD, body)
 
     def _amend_the_reply(self, in_state: list[Any]) -> None:
         """A stored message never changes, so a guardrail's version of it comes after it."""
@@ -127,7 +131,7 @@ class GraphRun(FrameworkRun):
         self._callbacks: list[BaseCallbackHandler] = [watching, self._guard, *starts]
         self._graph = copy.copy(settings.graph)
         self._graph.checkpointer = SessionSaver(
-            self.link, self.shelf, watching, serde, self._read_ahead, settings.runs_code_next
+            self.link, self.row_maker, watching, serde, self._read_ahead, settings.runs_code_next
         )
         metadata = serde.loads_typed(self._newest.body.metadata) if self._newest else {}
         self._heard: str | None = metadata.get(_HEARD)

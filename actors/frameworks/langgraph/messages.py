@@ -2,7 +2,7 @@
 
 import base64
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from langchain_core.messages import (
@@ -18,6 +18,7 @@ from cellkeep.actors.frameworks.past import REFUSED_RESULT, Past, origin_of
 from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
 from cellkeep.actors.tools.outcomes import MAY_HAVE_HAPPENED
 from cellkeep.store_sqlite.board import artifacts
+from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.records import FinishReason, Message, ToolCall, Usage
 
 # It starts the key of a message that has no id yet when its node writes it.
@@ -43,12 +44,23 @@ def said_by(message: AIMessage, key: str, draft: Draft | None) -> Said:
         usage=usage_of(message) if message.usage_metadata else None,
         finish_reason=finish_reason_of(message),
         draft=draft,
-        files=[
-            artifacts.file_of(base64.b64decode(block["base64"]), block.get("mime_type"), None)
-            for block in (() if isinstance(message.content, str) else message.content_blocks)
-            if block["type"] == "image" and block.get("base64")
-        ],
+        files=list(_pictures_in(message)),
     )
+
+
+def _pictures_in(message: BaseMessage) -> Iterator[tuple[Artifact, bytes]]:
+    for block in () if isinstance(message.content, str) else message.content_blocks:
+        if block["type"] == "image":
+            encoded = block.get("base64") or block.get("url", "").partition(";base64,")[2]
+            if encoded:
+                yield artifacts.file_of(base64.b64decode(encoded), block.get("mime_type"), None)
+
+
+def _without_pictures(message: Any) -> Any:
+    if not (isinstance(message, AIMessage) and any(_pictures_in(message))):
+        return message
+    note = "[A picture was left out, because the model's provider refused the request.]"
+    return message.model_copy(update={"content": f"{text_of(message)}\n{note}".lstrip()})
 
 
 def text_of(message: BaseMessage) -> str:
@@ -87,6 +99,7 @@ def without_refused(past: Past, in_state: list[Any], refused: Collection[str]) -
     others = {message.id for message in past.messages} - set(refused)
     calls = {message.call_id for message in past.as_the_framework_names_them(ours)}
     has_input, mended = any(message.role == "user" for message in ours), in_state[:start]
+    mended = list(map(_without_pictures, mended)) if refused else mended
     for message in in_state[start:]:
         if isinstance(message, ToolMessage) and message.tool_call_id in calls:
             mended.append(message.model_copy(update={"content": REFUSED_RESULT}))

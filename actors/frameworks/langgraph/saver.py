@@ -20,7 +20,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import START
 
-from cellkeep.actors.frameworks.history_rows import Shelf, Version
+from cellkeep.actors.frameworks.history_rows import RowMaker, Version
 from cellkeep.actors.frameworks.langgraph import checkpoints
 from cellkeep.actors.frameworks.langgraph.checkpoints import Encoder, ReadAhead, Stored
 from cellkeep.actors.frameworks.link import Job, Link
@@ -53,14 +53,14 @@ class SessionSaver(BaseCheckpointSaver[int]):
     def __init__(
         self,
         link: Link,
-        shelf: Shelf,
+        row_maker: RowMaker,
         watcher: Watcher,
         serde: SerializerProtocol | None,
         read_ahead: ReadAhead,
         runs_code_next: Callable[[Checkpoint], bool],
     ) -> None:
         super().__init__(serde=serde)
-        self._link, self._shelf, self._watcher = link, shelf, watcher
+        self._link, self._row_maker, self._watcher = link, row_maker, watcher
         self._agent, self._session_id = link.port.run.agent, link.port.session_id
         self._lock = threading.Lock()
         self._last_seen: dict[str, Stored] = {}
@@ -118,7 +118,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
             mirror = self._watcher.task_wrote(
                 _namespace_of(config), task_id, () if is_input else writes
             )
-            encoder = Encoder(self._shelf, self.serde, space)
+            encoder = Encoder(self._row_maker, self.serde, space)
             row = encoder.writes(get_checkpoint_id(config) or "", writes, task_id, task_path)
             if not is_input:
                 self._has_news.add(space)
@@ -200,7 +200,7 @@ class SessionSaver(BaseCheckpointSaver[int]):
             self._read_ahead.clear()
             if _namespace_of(config):
                 self._watcher.saw(checkpoint["channel_values"])
-            encoder = Encoder(self._shelf, self.serde, space, self._snapshots.get(space, {}))
+            encoder = Encoder(self._row_maker, self.serde, space, self._snapshots.get(space, {}))
             rows, self._last_seen[space] = encoder.checkpoint(
                 checkpoint,
                 metadata,

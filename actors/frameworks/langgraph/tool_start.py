@@ -5,11 +5,13 @@ errors of an async callback on a plain tool. Inside a subgraph LangChain calls i
 order, so whichever of the two can takes the first steps, and the other passes over them.
 """
 
-import asyncio
+import contextlib
 import logging
+from collections.abc import AsyncIterator
 from typing import Any
 from uuid import UUID
 
+from cellkeep.actors.bridges.portal import is_on_asyncio
 from cellkeep.actors.frameworks.langgraph.tool_guard import ForToolsOnly, ToolGuard
 from cellkeep.actors.frameworks.link import Link
 
@@ -27,7 +29,7 @@ class _PlainToolStart(ForToolsOnly):
         if named["run_id"] in self._taken:
             return
         leader = self._guard.leader_for(*arguments, **named)
-        if leader and asyncio._get_running_loop() is not None:
+        if leader and is_on_asyncio():
             return
         self._taken.add(named["run_id"])
         if leader:
@@ -51,10 +53,16 @@ class _AsyncToolStart(ForToolsOnly):
         await self._link.call(self._link.commit)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+@contextlib.asynccontextmanager
+async def without_warnings() -> AsyncIterator[None]:
     """LangChain warns of each error that a callback raises, and ours are meant."""
-    ours = _PlainToolStart.__name__, _AsyncToolStart.__name__
-    return not any(argument in ours for argument in record.args or ())
 
+    def is_news(record: logging.LogRecord) -> bool:
+        ours = _PlainToolStart.__name__, _AsyncToolStart.__name__
+        return not any(argument in ours for argument in record.args or ())
 
-logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_news)
+    (logger := logging.getLogger("langchain_core.callbacks.manager")).addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)

@@ -137,7 +137,7 @@ class AgentRun(FrameworkRun):
         recent = past.messages[: self._start - past.first]
         saved_count = max(0, self._history_position - past.first)
         # The saved reply is put in order with the rest, since its results must follow it.
-        ordered = in_order(recent)
+        ordered = in_order(recent, sends_own_files=lambda _: True)
         known = {message.id for message in recent[:saved_count]}
         new = past.as_the_framework_names_them([m for m in ordered if m.id not in known])
         prompt = None
@@ -165,7 +165,7 @@ class AgentRun(FrameworkRun):
             return None
         still_here = {message.id for message in self.past.messages}
         body = codec.encode([*(id for id in self._refused if id in still_here), *new])
-        return self.shelf.row(
+        return self.row_maker.row(
             self._refusals, self._attempt, framework_history.Kind.LASTING_HEAD, body
         )
 
@@ -176,7 +176,7 @@ class AgentRun(FrameworkRun):
         except pydantic_core.PydanticSerializationError as error:
             advice = "Keep only what Pydantic can turn into JSON in its messages."
             raise unstorable("The agent's history", error, advice) from error
-        row, self._version = self.shelf.value(self._space, self._attempt, data, self._version)
+        row, self._version = self.row_maker.value(self._space, self._attempt, data, self._version)
         return row
 
     def _output_of(self, result: ai.AgentRunResult[Any]) -> Any:

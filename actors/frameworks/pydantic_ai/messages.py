@@ -66,7 +66,7 @@ def history_from(messages: Sequence[Message], past: Past) -> list[ai.ModelMessag
         if message.role == "assistant":
             text = [ai.TextPart(message.text)] if message.text else []
             calls = [ai.ToolCallPart(c.name, c.arguments, c.id) for c in message.tool_calls]
-            history.append(ai.ModelResponse([*text, *calls]))
+            history.append(ai.ModelResponse([*text, *calls] or [ai.TextPart("(A file.)")]))
         elif history and isinstance(last := history[-1], ai.ModelRequest):
             last.parts = [*last.parts, _request_part(message, past)]
         else:

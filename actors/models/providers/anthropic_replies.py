@@ -1,5 +1,6 @@
 """Reading a reply in Anthropic's Messages protocol."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -114,8 +115,9 @@ class Reader:
             await self._reply.reasoning("", signature=block.get("signature") or None)
         elif block["type"] == "redacted_thinking":
             await self._reply.reasoning("", signature=block["data"], redacted=True)
-        elif block["type"] != "tool_use" and written.rstrip().endswith("}"):
-            block["input"] = json.loads(written)  # A tool that the provider runs itself.
+        elif block["type"] != "tool_use" and written:  # A tool that the provider runs itself.
+            with contextlib.suppress(ValueError):  # The token limit may have cut it off.
+                block["input"] = json.loads(written)
 
     async def finish(self) -> None:
         ending, self._ending = self._ending, {}

@@ -123,7 +123,7 @@ def _reply(request: ModelRequest, target: Target, message: Message) -> list[Bloc
     for part in message.parts:
         if part.type == "text":
             blocks.append({"type": "text", "text": part.text})
-        # A signature with no source is this provider's: nothing else used to write them.
+        # A signature with no source is this provider's.
         elif part.type == "reasoning" and (own or (part.signature and not message.source_data)):
             blocks.append(_thinking(part))
     return [*blocks, *calls]

@@ -157,9 +157,9 @@ class OpenAIModel:
         import httpx2
 
         client = await request._kernel.services.get("http", _open_client)
-        headers = {"content-type": "application/json", **self._headers}
-        if self._key:
-            headers["authorization"] = f"Bearer {self._key}"
+        headers = httpx2.Headers({"authorization": f"Bearer {self._key}"} if self._key else {})
+        headers.update({"content-type": "application/json"})
+        headers.update(self._headers)
         base = urllib.parse.urlsplit(self._url)
         url = base._replace(path=f"{base.path.rstrip('/')}/{path}").geturl()
         keys = [self._key, *refusals.keys_in(self._headers)]

@@ -6,7 +6,8 @@ from typing import Any
 from cellkeep.actors.models.model import Reply
 from cellkeep.actors.models.providers import streams
 from cellkeep.actors.models.providers.responses_requests import Item
-from cellkeep.store_sqlite.values.records import NO_USAGE, FinishReason, Usage
+from cellkeep.store_sqlite.values.errors import ModelError
+from cellkeep.store_sqlite.values.records import FinishReason, Usage
 
 # Calls that the provider expects its client to carry out, and that are not an agent's tools.
 _FOR_THE_CLIENT = (
@@ -81,7 +82,9 @@ class Reader:
         # The last event repeats the items, though some servers leave it empty.
         streamed, repeated = list(self._items.values()), ending.get("output") or []
         items = repeated if len(repeated) >= len(streamed) else streamed
-        await streams.count(self._reply, usage := _counted(ending.get("usage") or {}, items))
+        await streams.count(self._reply, usage := _counted(ending.get("usage") or {}))
+        for drawing in filter(None, (item.get("svg_usage") for item in items)):  # Another model's.
+            await streams.count(self._reply, _counted(drawing))
         await self._show_what_came_whole(items)
         if (reason := self._reason(ending, usage)) == "stop":
             for item in filter(lambda item: _is_for_the_client(item, items), items):
@@ -91,6 +94,11 @@ class Reader:
                 picture, item["result"] = base64.b64decode(item["result"]), True
                 is_svg = item.get("output_format") == "svg"
                 await self._reply.file(picture, "image/svg+xml" if is_svg else None)
+            elif item["type"] == "image_generation_call" and all(
+                i["type"] != "message" for i in items
+            ):
+                why = (item.get("error") or {}).get("message") or "It gave no reason."
+                raise ModelError(f"The model could not make its picture. {why}", cause="no_picture")
         made = [item for item in items if item["type"] == "function_call"]
         calls = [(call["name"], call["arguments"], call["call_id"]) for call in made]
         await streams.conclude(self._reply, calls, reason)
@@ -131,12 +139,8 @@ class Reader:
         return "length" if ending["status"] == "incomplete" or is_at_limit else "stop"
 
 
-def _counted(counts: Item, items: list[Item]) -> Usage:
-    """Another model draws a vector picture, and its tokens are reported with the picture."""
-    drawings = [item["svg_usage"] for item in items if item.get("svg_usage")]
-    return sum(
-        (Usage(each["input_tokens"], each["output_tokens"]) for each in drawings), NO_USAGE
-    ) + Usage(
+def _counted(counts: Item) -> Usage:
+    return Usage(
         counts.get("input_tokens") or 0,
         counts.get("output_tokens") or 0,
         (counts.get("input_tokens_details") or {}).get("cached_tokens") or 0,

@@ -15,7 +15,7 @@ from cellkeep.store_sqlite.disk.session_file import SessionFile
 
 
 @attrs.frozen(kw_only=True)
-class Surroundings:
+class Dependencies:
     kernel: Kernel
     drivers: Mapping[str, Driver]
     tasks: Tasks

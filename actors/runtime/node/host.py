@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from cellkeep.actors.runtime.node.dependencies import Surroundings
+from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.node.hook_calls import HookCalls
 from cellkeep.actors.runtime.node.pool import Pool
 from cellkeep.actors.runtime.node.pruning import delete_old_sessions
@@ -19,7 +19,7 @@ from cellkeep.actors.runtime.node.services import Services
 from cellkeep.actors.runtime.node.tasks import Tasks
 from cellkeep.actors.runtime.node.wake_index import WakeIndex
 from cellkeep.actors.runtime.observer import Observer, all_of
-from cellkeep.actors.runtime.platform import Platform, frequent_thread_switches
+from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.fenced_stream import FencedStream
 from cellkeep.actors.runtime.session.mailbox import Lane, closed_error
 from cellkeep.actors.runtime.session.port import Driver
@@ -89,7 +89,7 @@ class Host:
             next((each.tracing for each in observers if each.tracing != "off"), "off"),
             frozenset(name for name, each in drivers.items() if each.is_a_loop),
         )
-        self._around = Surroundings(
+        self._shared = Dependencies(
             kernel=self,
             drivers=drivers,
             tasks=tasks,
@@ -100,14 +100,14 @@ class Host:
             file_of=lambda id: SessionFile(folder.session_path(id), id, env, sync=sync),
             is_passive=is_passive,
         )
-        self.pool = Pool(self._around)
+        self.pool = Pool(self._shared)
         self._stop = trio.Event()
         self._pause: Pause | None = None
         self._own_accord = trio.CancelScope()
 
     @property
     def is_draining(self) -> bool:
-        return self._around.tasks.is_draining
+        return self._shared.tasks.is_draining
 
     async def ask(
         self,
@@ -154,13 +154,12 @@ class Host:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Hold the folder until `stop`. Cancelling this is as abrupt as a crash."""
-        tasks = self._around.tasks
+        tasks = self._shared.tasks
         with contextlib.ExitStack() as cleanup:
             check_sqlite()
             cleanup.enter_context(self.folder.locked())
             self._pause = cleanup.enter_context(contextlib.closing(Pause(self.folder)))
             cleanup.callback(setattr, self, "_pause", None)
-            cleanup.enter_context(frequent_thread_switches())
             self.pool.shard = Shard.load(self.folder.root)
             cleanup.callback(self.index.close)
             cleanup.callback(self._close_streams)
@@ -168,7 +167,7 @@ class Host:
             await self._read_index()
             async with tasks.running():
                 task_status.started()
-                if not self._around.is_passive:
+                if not self._shared.is_passive:
                     tasks.start(self._act_of_own_accord)
                 await self._stop.wait()
                 self._begin_draining()
@@ -181,7 +180,7 @@ class Host:
         if not self.is_draining:
             self._begin_draining()
             with trio.move_on_after(self.limits.shutdown_grace_seconds):
-                await self._around.tasks.wait_for_work()
+                await self._shared.tasks.wait_for_work()
 
     def stop(self) -> None:
         """Have `run` close every session in good order, and return."""
@@ -190,34 +189,34 @@ class Host:
     def halt(self) -> None:
         """Stop as a crash would, with no further write. This is for the test kit."""
         self.pool.close()
-        self._around.tasks.cancel()
+        self._shared.tasks.cancel()
         for stream in list(self.streams.values()):
             stream.disown()
 
     async def _read_index(self) -> None:
-        around, in_thread = self._around, self.platform.in_storage_thread
-        for session_id, due in await in_thread(around.wake_index.open):
-            around.scheduler.set(session_id, due)
-        if not around.is_passive:
-            waiting = await in_thread(self.index.waiting_for_others, list(around.drivers))
+        shared, in_thread = self._shared, self.platform.in_storage_thread
+        for session_id, due in await in_thread(shared.wake_index.open):
+            shared.scheduler.set(session_id, due)
+        if not shared.is_passive:
+            waiting = await in_thread(self.index.waiting_for_others, list(shared.drivers))
             for name, session_ids in waiting.items():
-                around.observer.sessions_lack_driver(name, session_ids)
+                shared.observer.sessions_lack_driver(name, session_ids)
 
     async def _act_of_own_accord(self) -> None:
         """Wake sessions when they fall due, and delete old ones, until a shutdown begins."""
         with self._own_accord:
             async with trio.open_nursery() as nursery:
                 if (days := self.limits.keep_days) is not None:
-                    observer = self._around.observer
+                    observer = self._shared.observer
                     nursery.start_soon(delete_old_sessions, self, self.index, observer, days)
-                await self._around.scheduler.run(at_once=max(1, min(8, self.pool.size // 2)))
+                await self._shared.scheduler.run(at_once=max(1, min(8, self.pool.size // 2)))
 
     async def _wake(self, session_id: str) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         await self.pool.actor_for(session_id, False).mailbox.put(timers.fire_due).outcome()
 
     def _begin_draining(self) -> None:
-        self._around.tasks.is_draining = True
+        self._shared.tasks.is_draining = True
         self._own_accord.cancel()
 
     def _close_streams(self) -> None:

@@ -4,7 +4,7 @@ import resource
 
 import trio
 
-from cellkeep.actors.runtime.node.dependencies import Surroundings
+from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.session.actor import Actor
 from cellkeep.actors.runtime.session.mailbox import closed_error
 from cellkeep.store_sqlite.disk.shard import Shard
@@ -14,7 +14,7 @@ from cellkeep.store_sqlite.values.session_ids import family_of, is_child
 # The file, its log, the log's index, two that hold locks, and a connection for its run.
 _DESCRIPTORS_PER_SESSION = 6
 # Beyond the limit, for urgent requests.
-_SPARE_PLACES = 2
+_SPARE_SLOTS = 2
 _MANY = 16
 
 
@@ -25,9 +25,9 @@ def spare_descriptors() -> int:
 
 
 class Pool:
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self.size = around.kernel.limits.awake_sessions or min(
+    def __init__(self, shared: Dependencies) -> None:
+        self._shared = shared
+        self.size = shared.kernel.limits.awake_sessions or min(
             2048, spare_descriptors() // _DESCRIPTORS_PER_SESSION
         )
         # In a cluster, the sessions that this node may wake.
@@ -36,7 +36,7 @@ class Pool:
         self.awake: dict[str, Actor] = {}
         # Each session's newest actor, even if it is on its way to sleep.
         self.newest: dict[str, Actor] = {}
-        self._places = trio.Semaphore(self.size + _SPARE_PLACES)
+        self._slots = trio.Semaphore(self.size + _SPARE_SLOTS)
         self._is_closed = False
 
     def actor_for(self, session_id: str, is_urgent: bool) -> Actor:
@@ -47,8 +47,8 @@ class Pool:
             if self.shard is not None:
                 self.shard.check(session_id)
             self._make_room(is_urgent)
-            actor = Actor(self._around, self, session_id)
-            self._around.tasks.start(self._keep, actor, self.newest.get(session_id))
+            actor = Actor(self._shared, self, session_id)
+            self._shared.tasks.start(self._keep, actor, self.newest.get(session_id))
             self.newest[session_id] = actor
         self.awake[session_id] = actor
         return actor
@@ -62,7 +62,7 @@ class Pool:
         return len(self.awake) > _MANY
 
     def room_for_children(self, session_id: str) -> int:
-        """A family may have a quarter of the places, and all families together may have half.
+        """A family may have a quarter of the slots, and all families together may have half.
 
         Each may always have one, so that no family waits on the others.
         """
@@ -103,7 +103,7 @@ class Pool:
             if predecessor is not None:
                 await predecessor.ended.wait()
                 predecessor = None
-            async with self._places:
+            async with self._slots:
                 await actor.live()
         finally:
             actor.end()

@@ -40,7 +40,7 @@ class Scheduler:
         self._changed.set()
 
     async def run(self, at_once: int) -> None:
-        places = trio.Semaphore(at_once)
+        slots = trio.Semaphore(at_once)
         retry_at = None
         async with trio.open_nursery() as nursery:
             while True:
@@ -52,19 +52,19 @@ class Scheduler:
                     due, session_id = heapq.heappop(self._heap)
                     if self._due.get(session_id) == due:
                         del self._due[session_id]
-                        await places.acquire()
-                        nursery.start_soon(self._wake_one, session_id, places)
+                        await slots.acquire()
+                        nursery.start_soon(self._wake_one, session_id, slots)
                 if self._retries and retry_at is None:
                     retry_at = trio.current_time() + _RETRY_SECONDS
                 await self._sleep(retry_at)
 
-    async def _wake_one(self, session_id: str, places: trio.Semaphore) -> None:
+    async def _wake_one(self, session_id: str, slots: trio.Semaphore) -> None:
         # A session that is held up by a slow method must not keep its place from others.
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._try_to_wake, session_id, done := trio.Event())
             with trio.move_on_after(_SECONDS_IN_A_PLACE):
                 await done.wait()
-            places.release()
+            slots.release()
 
     async def _try_to_wake(self, session_id: str, done: trio.Event) -> None:
         try:

@@ -22,7 +22,7 @@ _STILL_SECONDS, _STILL_SECONDS_EACH = 0.002, 0.0003
 
 class StorageThreads:
     def __init__(self) -> None:
-        self._places = trio.Semaphore(_MOST)
+        self._slots = trio.Semaphore(_MOST)
         self._unstarted: list[Callable[[], None]] = []
         self._finished: collections.deque[tuple[Any, Any]] = collections.deque()
         self._is_loop_woken = False
@@ -30,14 +30,14 @@ class StorageThreads:
 
     @property
     def are_idle(self) -> bool:
-        return self._places.value == _MOST
+        return self._slots.value == _MOST
 
     async def run(self, job: Callable[[], T], *, together: bool = False) -> T:
         """Not cancellable once begun. `trio.to_thread` does the same at twice the cost."""
         try:
-            self._places.acquire_nowait()
+            self._slots.acquire_nowait()
         except trio.WouldBlock:
-            await self._places.acquire()
+            await self._slots.acquire()
         task, token = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
         try:
             # Unnamed, since trio would rename the thread before and after every commit.
@@ -54,7 +54,7 @@ class StorageThreads:
             )
             return result
         finally:
-            self._places.release()
+            self._slots.release()
 
     def _start_or_fail(self, start: Callable[[], None], task: trio.lowlevel.Task) -> None:
         """The system may refuse a thread. That is the task's error, and not the loop's."""

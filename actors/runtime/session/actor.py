@@ -12,7 +12,7 @@ from typing import Any
 import trio
 
 from cellkeep.actors.runtime.interfaces import Neighbours
-from cellkeep.actors.runtime.node.dependencies import Surroundings
+from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.session import storage_failures
 from cellkeep.actors.runtime.session.actor_states import (
     OPEN,
@@ -25,7 +25,7 @@ from cellkeep.actors.runtime.session.courier import Courier
 from cellkeep.actors.runtime.session.mailbox import Mailbox, Request, closed_error
 from cellkeep.actors.runtime.session.message_cache import History
 from cellkeep.actors.runtime.session.method_thread import AbandonedError, MethodThread
-from cellkeep.actors.runtime.session.notifier import Bell
+from cellkeep.actors.runtime.session.notifier import Notifier
 from cellkeep.actors.runtime.session.run_task import RunTask
 from cellkeep.store_sqlite.disk.session_file import Batch, Rule
 from cellkeep.store_sqlite.rules.deletion import Deleted
@@ -44,15 +44,15 @@ _LARGEST_BATCH_ON_THE_LOOP = 8
 
 
 class Actor:
-    def __init__(self, around: Surroundings, neighbours: Neighbours, session_id: str) -> None:
-        self._around = around
+    def __init__(self, shared: Dependencies, neighbours: Neighbours, session_id: str) -> None:
+        self._shared = shared
         self._neighbours = neighbours
-        self._platform = around.kernel.platform
+        self._platform = shared.kernel.platform
         self._state = State.UNOPENED
-        self._file = around.file_of(session_id)
+        self._file = shared.file_of(session_id)
         self.session_id = session_id
-        self.mailbox = Mailbox(around.kernel.limits.mailbox)
-        self.stream = around.kernel.stream(session_id)
+        self.mailbox = Mailbox(shared.kernel.limits.mailbox)
+        self.stream = shared.kernel.stream(session_id)
         self.history = History()
         self.memory: dict[str, Any] = {}
         self.view = self._file.view
@@ -62,10 +62,10 @@ class Actor:
         # The requests that have left the mailbox and have no answer yet.
         self._in_flight: list[Request] = []
         self._deleters: list[Request] = []
-        self._at_the_fence = Bell()
+        self._at_the_fence = Notifier()
         self._task: RunTask | None = None
-        self._courier = Courier(around, neighbours)
-        self._method_thread = MethodThread(around, session_id)
+        self._courier = Courier(shared, neighbours)
+        self._method_thread = MethodThread(shared, session_id)
         self._run_without_driver: str | None = None
 
     # What others may ask of it.
@@ -103,7 +103,7 @@ class Actor:
     def shut_down(self) -> None:
         self._stop_work()
         self._method_thread.hurry()
-        if not self._around.is_passive:
+        if not self._shared.is_passive:
             self.mailbox.put(recovery.note_clean_shutdown)
         self.sleep()
 
@@ -136,10 +136,10 @@ class Actor:
             if self.mailbox.is_closed:
                 return False
             if (patience := self._seconds_before_sleep()) == math.inf:
-                await self.mailbox.wait_for_ring()
+                await self.mailbox.wait()
                 continue
             with trio.move_on_after(patience) as waited:
-                await self.mailbox.wait_for_ring()
+                await self.mailbox.wait()
             is_unused = self._state is State.UNOPENED and not self.mailbox
             if waited.cancelled_caught and (self.is_idle or is_unused):
                 self.sleep()
@@ -152,7 +152,7 @@ class Actor:
             return math.inf
         if self._neighbours.is_crowded:
             return 0
-        usual = self._around.kernel.limits.idle_seconds
+        usual = self._shared.kernel.limits.idle_seconds
         is_paused = self.view.head.status == "paused"
         # Thousands of runs may pause, or wake and end, within seconds. Each would hold its memory.
         if self._neighbours.has_many_awake and (is_paused or not self.was_asked):
@@ -172,17 +172,17 @@ class Actor:
         await self._transact(self.mailbox.take_batch())
         if self.view.can_be_removed:
             await self._remove()
-        elif self._deleters and not self.view.owes_letters:
+        elif self._deleters and not self.view.has_outgoing:
             self.release_deleters()
 
     async def _open(self) -> None:
         await self._platform.in_storage_thread(self._open_file)
         self.view = self._file.view
         self.history = History(empty=self.view.head.message_count == 0)
-        run, around = self.view.run, self._around
-        if run is not None and run.status == "running" and not around.is_passive:
+        run, shared = self.view.run, self._shared
+        if run is not None and run.status == "running" and not shared.is_passive:
             self.stream.move_to(self.view.head.epoch, self.view.head.seq)
-            if not around.tasks.is_draining:
+            if not shared.tasks.is_draining:
                 await self._transact([recovering := Request(recovery.recover)])
                 await recovering.outcome()
         self._note(Happening.FILE_OPENED)
@@ -190,13 +190,13 @@ class Actor:
     def _open_file(self) -> None:
         self._file.open()
         if not self._file.exists:
-            self._around.wake_index.check_is_not_lost(self.session_id)
+            self._shared.wake_index.check_is_not_lost(self.session_id)
 
     # One batch.
 
     async def _transact(self, requests: list[Request]) -> None:
         now, rules = self._platform.now(), [request.rule for request in requests]
-        keeps_time = self._state is State.READY and not self._around.is_passive
+        keeps_time = self._state is State.READY and not self._shared.is_passive
         # A deadline that has passed comes before an answer that is late.
         is_overdue = keeps_time and self.view.due is not None and self.view.due <= now
         if is_overdue:
@@ -204,7 +204,7 @@ class Actor:
         self._note(Happening.BATCH_BEGAN)
         self._in_flight = requests
         self.stream.hold()
-        may_call_methods = is_overdue and bool(self._around.kernel.cells)
+        may_call_methods = is_overdue and bool(self._shared.kernel.cells)
         are_small = not may_call_methods and all(request.is_small for request in requests)
         batch = await self._apply_and_commit(rules, now, are_small)
         # No await from here to the answers, so no cancellation can part a commit from its events.
@@ -219,7 +219,7 @@ class Actor:
             else:
                 request.give(answer)
         if self._at_the_fence.waiting:
-            self._at_the_fence.ring()
+            self._at_the_fence.notify()
             # trio runs each round of tasks in any order; after two rounds the effects have started.
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
@@ -228,7 +228,7 @@ class Actor:
         file, stream, in_thread = self._file, self.stream, self._platform.in_storage_thread
         draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
         apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
-        if self._around.kernel.cells and not are_small:
+        if self._shared.kernel.cells and not are_small:
             return await self._method_thread.run(file, apply, self._commit)
         are_few = len(rules) + len(self.view.children) <= _LARGEST_BATCH_ON_THE_LOOP
         if not (are_small and are_few and file.is_warm and not file.has_much_to_drop):
@@ -237,38 +237,38 @@ class Actor:
         batch = apply()
         if not batch.wrote:
             return batch
-        is_alone = self._around.tasks.working <= (self._task is not None)
-        is_alone = is_alone and self._around.wake_index.is_marked(self.session_id)
+        is_alone = self._shared.tasks.working <= (self._task is not None)
+        is_alone = is_alone and self._shared.wake_index.is_marked(self.session_id)
         return await self._platform.commit_soon(self._commit, batch, is_alone)
 
     def _commit(self, batch: Batch) -> Batch:
         if batch.wrote:
-            self._around.wake_index.mark(batch.view, is_new=not self._file.exists)
+            self._shared.wake_index.mark(batch.view, is_new=not self._file.exists)
             self._platform.commit(self._file, batch)
             if self._file.exists:
-                self._around.wake_index.note_committed(self.session_id)
+                self._shared.wake_index.note_committed(self.session_id)
         return batch
 
     def _publish(self, batch: Batch) -> None:
-        self.view, around = batch.view, self._around
+        self.view, shared = batch.view, self._shared
         self.history.absorb(batch.events, self.view.head.message_count)
         self.stream.settle(self.view, batch.events, batch.broadcasts)
         if batch.wrote:
-            around.observer.committed(self.session_id, batch.events)
+            shared.observer.committed(self.session_id, batch.events)
         if batch.activities:
-            around.observer.ended(self.session_id, batch.activities)
-        around.scheduler.set(self.session_id, self.view.due)
+            shared.observer.ended(self.session_id, batch.activities)
+        shared.scheduler.set(self.session_id, self.view.due)
         self._match_task_to_run()
         if batch.wrote and self._task is not None:
             self._task.note_change()
         for name, result in batch.closed:
-            around.hooks.start(name, result)
-        if self.view.owes_letters and (self.view.head.deleting or not around.is_passive):
+            shared.hooks.start(name, result)
+        if self.view.has_outgoing and (self.view.head.deleting or not shared.is_passive):
             self._courier.start(self)
 
     def _match_task_to_run(self) -> None:
         """Cancel the task of a run that has lost the session, and start one for the winner."""
-        run, around = self.view.run, self._around
+        run, shared = self.view.run, self._shared
         if run is not None and run.status != "running":
             run = None
         if self._task is not None and (run is None or run.id != self._task.run.id):
@@ -276,13 +276,13 @@ class Actor:
             self._task = None
         if run is None or self._task is not None:
             return
-        if (driver := around.drivers.get(run.agent)) is None:
-            if not around.is_passive and run.id != self._run_without_driver:
+        if (driver := shared.drivers.get(run.agent)) is None:
+            if not shared.is_passive and run.id != self._run_without_driver:
                 self._run_without_driver = run.id
-                around.observer.run_lacks_driver(self.session_id, run.public())
-        elif not around.tasks.is_draining:
-            self._task = RunTask(around, self, run)
-            around.tasks.start_work(self._task.drive, driver)
+                shared.observer.run_lacks_driver(self.session_id, run.public())
+        elif not shared.tasks.is_draining:
+            self._task = RunTask(shared, self, run)
+            shared.tasks.start_work(self._task.drive, driver)
 
     # Deletion, failure and sleep.
 
@@ -290,27 +290,27 @@ class Actor:
         await self._platform.in_storage_thread(self._remove_files)
         self._stop_work()
         self._note(Happening.FILE_REMOVED)
-        self.view, around = self._file.view, self._around
+        self.view, shared = self._file.view, self._shared
         self.stream.settle(self.view)
         for socket in self.stream.sockets:
             socket.cell = None  # Or its `on_disconnect` might make the session anew.
-        around.scheduler.set(self.session_id, None)
+        shared.scheduler.set(self.session_id, None)
         deleters, self._deleters = self._deleters, []
         if orphans:
-            around.tasks.start_work(
-                storage_failures.delete_orphans, around.kernel, orphans, deleters
+            shared.tasks.start_work(
+                storage_failures.delete_orphans, shared.kernel, orphans, deleters
             )
             return
         for request in deleters:
             request.give(Deleted(True))
 
     def _remove_files(self) -> None:
-        with self._around.wake_index.removing(self.session_id):
+        with self._shared.wake_index.removing(self.session_id):
             self._file.remove()
 
     async def _reset(self, error: Exception) -> None:
         """Forget what is in memory, as a crash would. The next request opens the file again."""
-        self._around.observer.batch_failed(self.session_id, error)
+        self._shared.observer.batch_failed(self.session_id, error)
         if not isinstance(error, CellkeepError):
             error = StorageError(f"The session {self.session_id!r} failed: {error!r}.")
         was_open = self._state in OPEN
@@ -320,15 +320,15 @@ class Actor:
         failed = [*self._in_flight, *self._deleters, *([] if was_open else self.mailbox.take_all())]
         self._in_flight, self._deleters = failed, []
         await self._platform.in_storage_thread(self._file.close)
-        self._file = self._around.file_of(self.session_id)
+        self._file = self._shared.file_of(self.session_id)
         left = storage_failures.Unanswered(failed)
         if error.cause == "disk_full":
-            spare = self._around.file_of(self.session_id)
-            left = await storage_failures.on_full_disk(self._around.kernel, spare, failed)
+            spare = self._shared.file_of(self.session_id)
+            left = await storage_failures.on_full_disk(self._shared.kernel, spare, failed)
         elif error.cause == "damaged" and not was_open:
             left = storage_failures.of_damaged_file(failed)
         self._note(Happening.RESET)
-        self._at_the_fence.ring()
+        self._at_the_fence.notify()
         await self._answer_after_failure(left, error)
 
     async def _answer_after_failure(
@@ -343,7 +343,7 @@ class Actor:
             except StorageError as failure:
                 self._refuse_all(failure)
         elif error.retryable:
-            self._around.scheduler.retry(self.session_id)
+            self._shared.scheduler.retry(self.session_id)
 
     def _stop_work(self) -> None:
         self.stream.disown()
@@ -359,7 +359,7 @@ class Actor:
             request.give(error)
 
     def _close_file(self) -> None:
-        wake_index = self._around.wake_index
+        wake_index = self._shared.wake_index
         if self._state is not State.READY or not wake_index.is_marked(self.session_id):
             self._file.close()
             return
@@ -369,4 +369,4 @@ class Actor:
             wake_index.note_asleep(self._file.view)
         except StorageError as error:
             # The mark stays, which costs one needless wake.
-            self._around.observer.close_failed(self.session_id, error)
+            self._shared.observer.close_failed(self.session_id, error)

@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from cellkeep.actors.runtime.session.notifier import Bell
+from cellkeep.actors.runtime.session.notifier import Notifier
 from cellkeep.store_sqlite.disk.session_file import Rule
 from cellkeep.store_sqlite.values.errors import OverloadedError, TransportError
 
@@ -86,7 +86,7 @@ class Mailbox:
         self._bound = bound
         self._waiting: list[Request] = []
         self._counts: collections.Counter[Lane] = collections.Counter()
-        self._doorbell = Bell()
+        self._arrivals = Notifier()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -102,7 +102,7 @@ class Mailbox:
                 )
             self._counts[lane] += 1
         self._waiting.append(request := Request(rule, lane, is_small=is_small))
-        self._doorbell.ring()
+        self._arrivals.notify()
         return request
 
     def take_batch(self) -> list[Request]:
@@ -118,13 +118,13 @@ class Mailbox:
         self._counts.clear()
         return waiting
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         """Have the actor look again at its mailbox, and at whether it is idle."""
-        self._doorbell.ring()
+        self._arrivals.notify()
 
-    async def wait_for_ring(self) -> None:
-        await self._doorbell.wait()
+    async def wait(self) -> None:
+        await self._arrivals.wait()
 
     def close(self) -> None:
         self.is_closed = True
-        self.ring()
+        self.notify()

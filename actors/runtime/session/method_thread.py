@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import trio
 
-from cellkeep.actors.runtime.node.dependencies import Surroundings
+from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 _SECONDS_AT_SHUTDOWN = 2.0
@@ -21,8 +21,8 @@ class AbandonedError(Exception):
 
 
 class MethodThread:
-    def __init__(self, around: Surroundings, session_id: str) -> None:
-        self._around = around
+    def __init__(self, shared: Dependencies, session_id: str) -> None:
+        self._shared = shared
         self._session_id = session_id
         self._patience = math.inf
         self._waiting = trio.CancelScope()
@@ -35,7 +35,7 @@ class MethodThread:
     async def run(
         self, file: SessionFile, apply: Callable[[], Batch], commit: Callable[[Batch], Batch]
     ) -> Batch:
-        kernel, decided = self._around.kernel, threading.Lock()
+        kernel, decided = self._shared.kernel, threading.Lock()
 
         def work() -> Batch:
             try:
@@ -54,7 +54,7 @@ class MethodThread:
                 with trio.move_on_after(kernel.limits.method_seconds + 1):
                     await answer.wait()
                 if not answer.is_given:
-                    self._around.observer.method_overran(self._session_id)
+                    self._shared.observer.method_overran(self._session_id)
                     await answer.wait()
         finally:
             self.was_abandoned = decided.acquire(blocking=False)

@@ -3,8 +3,8 @@
 import trio
 
 
-class Bell:
-    """A `ParkingLot` that only wakes everyone, at a third of the cost. A turn rings it often."""
+class Notifier:
+    """A `ParkingLot` that only wakes everyone, at a third of the cost. A turn uses it often."""
 
     __slots__ = ("waiting",)
 
@@ -12,7 +12,7 @@ class Bell:
         # In order, so that a seeded simulation repeats itself.
         self.waiting: dict[trio.lowlevel.Task, None] = {}
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         waiting, self.waiting = self.waiting, {}
         for task in waiting:
             trio.lowlevel.reschedule(task)

@@ -6,7 +6,7 @@ import trio
 from msgspec.structs import replace
 
 from cellkeep.actors.runtime.interfaces import OwnActor
-from cellkeep.actors.runtime.node.dependencies import Surroundings
+from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.session.port import Driver, Port
 from cellkeep.store_sqlite.rules.delivery import sub_agents
 from cellkeep.store_sqlite.rules.runs import recovery, run_writes, stops
@@ -18,18 +18,18 @@ _LAST_ATTEMPT_SECONDS = 60
 
 
 class RunTask:
-    def __init__(self, around: Surroundings, actor: OwnActor, run: StoredRun) -> None:
+    def __init__(self, shared: Dependencies, actor: OwnActor, run: StoredRun) -> None:
         self.run = run
         # Set if the driver has stopped, and the run's failure could not be stored.
         self.is_stuck = False
-        self._around = around
+        self._shared = shared
         self._actor = actor
         self._scope = trio.CancelScope()
         # Set once the run has completed a step, or ended, without crashing the process.
         self._survived = trio.Event()
         # Not a method: a cycle would keep a sleeping session's memory until a full collection.
         on_commit = functools.partial(_note_commit, actor, self._survived)
-        self._port = Port(around.kernel, actor, run, on_commit)
+        self._port = Port(shared.kernel, actor, run, on_commit)
 
     def cancel(self) -> None:
         self._port.is_cancelled = True
@@ -65,7 +65,7 @@ class RunTask:
 
     async def _is_wanted(self, parent: Parent | None) -> bool:
         """Ask each ancestor whether it still waits, and link the streams on the way up."""
-        kernel, stream = self._around.kernel, self._actor.stream
+        kernel, stream = self._shared.kernel, self._actor.stream
         while parent is not None:
             above = kernel.stream(parent.session_id)
             stream.parent = None if parent.is_wrapped else above
@@ -77,13 +77,13 @@ class RunTask:
         return True
 
     async def _count_attempt(self) -> None:
-        kernel = self._around.kernel
+        kernel = self._shared.kernel
         if recovery.attempts_with_this(self.run) >= kernel.limits.recoveries:
             # Last attempts go one at a time, so that a turn which crashes the process does not
             # use up other sessions' recovery attempts.
             one_at_a_time = kernel.services.limiter("last recovery attempt", 1)
             await one_at_a_time.acquire_on_behalf_of(self)
-            self._around.tasks.start_work(self._release_when_safe, one_at_a_time)
+            self._shared.tasks.start_work(self._release_when_safe, one_at_a_time)
         await self._port.commit(recovery.count_attempt)
 
     async def _release_when_safe(self, one_at_a_time: trio.CapacityLimiter) -> None:
@@ -95,7 +95,7 @@ class RunTask:
     async def _fail(self, error: BaseException) -> None:
         if self._scope.cancel_called:
             return  # It lost the session, or its file; neither is a failure of the run.
-        self._around.observer.run_raised(self._actor.session_id, self.run.id, error)
+        self._shared.observer.run_raised(self._actor.session_id, self.run.id, error)
         self._port.work_log.failed("run", self.run.id, error)
         try:
             await self._port.commit(run_writes.fail, failure_of(error))

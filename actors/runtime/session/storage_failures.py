@@ -57,7 +57,7 @@ async def on_full_disk(kernel: Kernel, file: SessionFile, requests: list[Request
 
 
 async def delete_orphans(kernel: Kernel, orphans: Sequence[str], deleters: list[Request]) -> None:
-    """Their parent had no room to write them letters, so they are deleted after it."""
+    """Their parent had no room to write them envelopes, so they are deleted after it."""
     answer: Any = deletion.Deleted(True)
     for child in orphans:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from cellkeep.actors.runtime.session.notifier import Bell
+from cellkeep.actors.runtime.session.notifier import Notifier
 from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
@@ -70,7 +70,7 @@ class Stream:
         self.head: tuple[str | None, int] | None = None
         self.error: Exception | None = None
         self._readers: list[weakref.ref[Subscription]] = []
-        self._moved = Bell()
+        self._moved = Notifier()
         self._preview: _MessageSoFar | None = None
 
     def move_to(self, epoch: str | None, seq: int) -> None:
@@ -81,7 +81,7 @@ class Stream:
                 reader.fall_behind()
         if self.head != (epoch, seq):
             self.head = (epoch, seq)
-            self._moved.ring()
+            self._moved.notify()
 
     @property
     def readers(self) -> list["Subscription"]:
@@ -109,11 +109,11 @@ class Stream:
             if (reader := reference()) is not None:
                 reader.offer(items, size)
         if self._moved.waiting:
-            self._moved.ring()
+            self._moved.notify()
 
     def close(self, error: Exception) -> None:
         self.error = error
-        self._moved.ring()
+        self._moved.notify()
 
     async def wait(self) -> None:
         if self.error is not None:

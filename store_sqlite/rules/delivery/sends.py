@@ -1,7 +1,7 @@
 """One session's method calling another's, exactly once and in order.
 
-A send is a letter. The recipient remembers the number of the last one that it applied from each
-sender, in the commit that applies it, so a letter that arrives again is passed over.
+A send is an envelope. The recipient remembers the number of the last one that it applied from each
+sender, in the commit that applies it, so an envelope that arrives again is passed over.
 """
 
 import logging
@@ -18,7 +18,7 @@ from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import MethodError, NotFoundError
 from cellkeep.store_sqlite.values.events import SendRefused
 from cellkeep.store_sqlite.values.records import Failure, failure_of
-from cellkeep.store_sqlite.values.stored import Letter, Send
+from cellkeep.store_sqlite.values.stored import Envelope, Send
 
 
 @attrs.frozen
@@ -48,11 +48,11 @@ def post(
         claims=tx.caller.claims,
         masked=masked,
     )
-    outbox.post(tx, Letter(to=to, kind="send", body=attrs.asdict(send, recurse=False)))
+    outbox.post(tx, Envelope(to=to, kind="send", body=attrs.asdict(send, recurse=False)))
 
 
-def sends_in(bundle: outbox.Bundle) -> list[Send]:
-    return [msgspec.convert(letter.body, Send) for letter in bundle.values()]
+def sends_in(batch: outbox.OutboxBatch) -> list[Send]:
+    return [msgspec.convert(envelope.body, Send) for envelope in batch.values()]
 
 
 def receive(tx: Transaction, sends: list[Send]) -> Received:
@@ -69,13 +69,13 @@ def receive(tx: Transaction, sends: list[Send]) -> Received:
     return Received(len(sends))
 
 
-def settle(tx: Transaction, bundle: outbox.Bundle, received: Received) -> None:
-    numbers = list(bundle)
+def settle(tx: Transaction, batch: outbox.OutboxBatch, received: Received) -> None:
+    numbers = list(batch)
     done, failure = numbers[: received.count], received.failure
     if received.refusal is not None:
         try:
             with tx.savepoint():
-                _note_refusal(tx, bundle[done[-1]], received.refusal)
+                _note_refusal(tx, batch[done[-1]], received.refusal)
         except methods.REFUSALS as error:
             if error.retryable or failures.awaits_a_deploy(error):
                 raise
@@ -86,12 +86,12 @@ def settle(tx: Transaction, bundle: outbox.Bundle, received: Received) -> None:
     if done:
         undelivered.remove(tx, f"send-{done[0]}")
     if failure is not None:
-        letter, id = bundle[number := numbers[len(done)]], f"send-{number}"
+        envelope, id = batch[number := numbers[len(done)]], f"send-{number}"
         known = undelivered.find(tx, id) or Delivery(
-            id=id, kind="send", name=letter.body["method"], to=letter.to
+            id=id, kind="send", name=envelope.body["method"], to=envelope.to
         )
         undelivered.put_off(tx, attrs.evolve(known, error=failure))
-        _log(tx).warning("A send to %r will be tried again. %s", letter.to, failure.message)
+        _log(tx).warning("A send to %r will be tried again. %s", envelope.to, failure.message)
 
 
 def hold_again(tx: Transaction, number: int) -> None:
@@ -101,12 +101,12 @@ def hold_again(tx: Transaction, number: int) -> None:
 
 
 def drop(tx: Transaction, delivery: Delivery) -> None:
-    letter = outbox.find(tx, number := int(delivery.id.removeprefix("send-")))
-    assert letter is not None
+    envelope = outbox.find(tx, number := int(delivery.id.removeprefix("send-")))
+    assert envelope is not None
     outbox.acknowledge(tx, number)
     try:
         _note_refusal(
-            tx, letter, failure_of(MethodError("An operator dropped it.", cause="dropped"))
+            tx, envelope, failure_of(MethodError("An operator dropped it.", cause="dropped"))
         )
     except methods.REFUSALS as error:
         if error.retryable:
@@ -114,10 +114,10 @@ def drop(tx: Transaction, delivery: Delivery) -> None:
         _log(tx).error("%s", error)
 
 
-def _note_refusal(tx: Transaction, letter: Letter, refusal: Failure) -> None:
-    send = msgspec.convert(letter.body, Send)
+def _note_refusal(tx: Transaction, envelope: Envelope, refusal: Failure) -> None:
+    send = msgspec.convert(envelope.body, Send)
     shown = send.masked or send.arguments
-    tx.emit(SendRefused(to=letter.to, method=send.method, arguments=shown, error=refusal))
+    tx.emit(SendRefused(to=envelope.to, method=send.method, arguments=shown, error=refusal))
     cell = tx.env.cells.get(tx.head.cell or "")
     if cell is not None and cell.on_send_refused is not None and not tx.head.deleting:
         event: Any = tx.events[-1]

@@ -1,4 +1,4 @@
-"""What a session does with a letter from its parent or child. Each may arrive twice."""
+"""What a session does with an envelope from its parent or child. Each may arrive twice."""
 
 from collections.abc import Callable, Container
 from typing import Any
@@ -14,18 +14,25 @@ from cellkeep.store_sqlite.rules.runs.run_start import start_run
 from cellkeep.store_sqlite.rules.transcript import answers, message_log, pending_calls, tool_calls
 from cellkeep.store_sqlite.transaction import Caller, Transaction
 from cellkeep.store_sqlite.values.records import NO_USAGE, Failure, Message, PendingCall, TurnResult
-from cellkeep.store_sqlite.values.stored import Entry, Letter, OpenCall, Parent, Question, Screened
+from cellkeep.store_sqlite.values.stored import (
+    Entry,
+    Envelope,
+    OpenCall,
+    Parent,
+    Question,
+    Screened,
+)
 
 
-def receive(tx: Transaction, letter: Letter) -> None:
-    _HANDLERS[letter.kind](tx, **letter.body)
+def receive(tx: Transaction, envelope: Envelope) -> None:
+    _HANDLERS[envelope.kind](tx, **envelope.body)
 
 
-def bounce(tx: Transaction, letter: Letter, refusal: Failure) -> None:
-    """A letter was refused for good. A spawn leaves a call that would wait for ever."""
+def bounce(tx: Transaction, envelope: Envelope, refusal: Failure) -> None:
+    """An envelope was refused for good. A spawn leaves a call that would wait for ever."""
     if (
-        letter.kind == "spawn"
-        and (call := tool_calls.find(tx, letter.body["parent"]["call_id"]))
+        envelope.kind == "spawn"
+        and (call := tool_calls.find(tx, envelope.body["parent"]["call_id"]))
         and call.child
     ):
         tool_calls.announce_child_finished(tx, call, "failed")
@@ -99,7 +106,6 @@ def _report(
     call = tool_calls.find(tx, call_id)
     ended = msgspec.convert(result, TurnResult) if result is not None else None
     if ended is not None:
-        # A report in format 1 has no total.
         total = ended.usage if ended.total_usage == NO_USAGE else ended.total_usage
         spending.count_child(tx, run_id or (tx.head.run_id if call else None), child, total)
     if call is None or call.child != child:

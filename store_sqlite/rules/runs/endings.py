@@ -17,7 +17,7 @@ from cellkeep.store_sqlite.rules.waits import journal
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.events import RunFinished, RunTerminated, StatusChanged
 from cellkeep.store_sqlite.values.records import Failure, Message
-from cellkeep.store_sqlite.values.stored import Entry, Letter, StoredRun
+from cellkeep.store_sqlite.values.stored import Entry, Envelope, StoredRun
 
 Ending = Literal["completed", "failed", "interrupted"]
 
@@ -125,4 +125,4 @@ def report_to_parent(tx: Transaction) -> None:
         "guarded": [question.pending.call_id for question in asked if question.is_guarded],
         "result": None if run.live else run_table.result_of(tx, run),
     }
-    outbox.post(tx, Letter(to=run.parent.session_id, kind="report", body=body))
+    outbox.post(tx, Envelope(to=run.parent.session_id, kind="report", body=body))

@@ -263,7 +263,7 @@ def _create(tx: Transaction, entry: Entry, agent: str, previous: StoredRun | Non
         run_table.save(tx, run_table.without_what_was_lent(replace(previous, continued_by=run.id)))
         run = _carry_on(previous, run, entry)
         if entry.checkpoint_id is None:
-            run = replace(run, began_in=previous.journal_format)
+            run = replace(run, began_in=previous.began_in)
         if entry.kind in ("retry", "resume"):
             journal.prepare_another_try(tx, previous, has_new_input=bool(entry.messages))
     run_table.create(tx, run)

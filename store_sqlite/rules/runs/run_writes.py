@@ -141,7 +141,7 @@ def call_method(tx: Transaction, run_id: str, call: OpenCall, method: str) -> Ca
         run_id=run_id,
         call_id=call.id,
         traceparent=span.id if span else None,
-        is_typed=call.plan.path is not None and run.journal_format > 2,
+        is_typed=call.plan.path is not None and run.keeps_types,
     )
     try:
         result, _ = methods.call(tx, methods.find(tx, method), call.arguments, origin)

@@ -12,7 +12,7 @@ from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import NO_USAGE, Usage, estimated, tokens_in
-from cellkeep.store_sqlite.values.stored import Letter, Parent, StoredRun
+from cellkeep.store_sqlite.values.stored import Envelope, Parent, StoredRun
 
 _LAST_CALL = """SELECT seq, coalesce(json_extract(body, '$[4][0]'), 0) FROM _ck_model_calls
     WHERE json_extract(body, '$[0]') NOT NULL ORDER BY number DESC LIMIT 1"""
@@ -57,7 +57,7 @@ def count_child(tx: Transaction, run_id: str | None, child: str, total: Any) -> 
     if run.parent is not None and not is_live:  # A live turn has yet to report.
         total = run_table.result_of(tx, run).total_usage
         body = {"run_id": run.parent.run_id, "child": tx.head.id, "total": total}
-        outbox.post(tx, Letter(to=run.parent.session_id, kind="usage", body=body))
+        outbox.post(tx, Envelope(to=run.parent.session_id, kind="usage", body=body))
 
 
 def turn_total(

@@ -21,7 +21,7 @@ from cellkeep.store_sqlite.values.errors import (
     RunSupersededError,
 )
 from cellkeep.store_sqlite.values.records import AnswerKind
-from cellkeep.store_sqlite.values.stored import Letter, OpenCall, Question
+from cellkeep.store_sqlite.values.stored import Envelope, OpenCall, Question
 
 
 @attrs.frozen
@@ -72,7 +72,7 @@ def take(tx: Transaction, call_id: str, answer: dict[str, Any]) -> Submitted:
     pending_calls.close(tx, question, kind, digest)
     if (child := question.pending.child) is not None:
         body = {"call_id": question.child_call_id, "answer": answer, "caller": tx.caller.subject}
-        outbox.post(tx, Letter(to=child, kind="answer", body=body))
+        outbox.post(tx, Envelope(to=child, kind="answer", body=body))
     else:
         _take_answer(tx, call_id, kind, answer)
     continue_if_ready(tx)

@@ -51,8 +51,8 @@ class SessionCopy:
     labels: str
     saved: tuple[framework_history.Row, ...]
     # How many messages came before each artifact, and each key that no rewind undoes.
-    artifact_places: dict[str, int]
-    key_places: dict[str, int]
+    artifact_positions: dict[str, int]
+    key_positions: dict[str, int]
 
 
 def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
@@ -71,19 +71,19 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
     added, then = artifacts.when_added(tx), message_log.state_at(tx, state_seq)
     # Whoever gets a fork at a checkpoint must not read later uploads.
     until = max([state_seq, *seqs[-1:]]) if is_earlier else tx.head.seq
-    places = {id: bisect.bisect(seqs, seq) for id, seq in added.items() if seq <= until}
+    positions = {id: bisect.bisect(seqs, seq) for id, seq in added.items() if seq <= until}
     if doubtful := [
-        id for id, seq in added.items() if seq == tx.head.trimmed_seq and id not in places
+        id for id, seq in added.items() if seq == tx.head.trimmed_seq and id not in positions
     ]:
         named = "".join([*messages, codec.to_text(then)])
-        places |= {id: 0 for id in doubtful if id in named}
+        positions |= {id: 0 for id in doubtful if id in named}
     keys = state.kept_keys(tx, 0).items()
     return SessionCopy(
         tuple(messages),
         _checkpoints_before(tx, count, dropped),
         then,
         tx.head.agent,
-        tuple(each for each in artifacts.list_artifacts(tx).artifacts if each.id in places),
+        tuple(each for each in artifacts.list_artifacts(tx).artifacts if each.id in positions),
         tables.read_copy(tx),
         tuple(
             (key, max(0, at - dropped), body)
@@ -91,7 +91,7 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         ),
         tx.head.labels,
         framework_history.up_to(tx, count, dropped),
-        {id: 0 if added[id] == tx.head.trimmed_seq else at for id, at in places.items()},
+        {id: 0 if added[id] == tx.head.trimmed_seq else at for id, at in positions.items()},
         {key: bisect.bisect(seqs, seq) for key, seq in keys if seq <= state_seq},
     )
 
@@ -129,11 +129,11 @@ def write_copy(tx: Transaction, copy: SessionCopy, source_blobs: Path) -> Forked
     for count, then in (*copy.checkpoints, (len(messages), copy.state)):
         start, end = tx.head.message_count, count if count < len(messages) else math.inf
         for artifact in copy.artifacts:
-            if start <= copy.artifact_places[artifact.id] < end:
+            if start <= copy.artifact_positions[artifact.id] < end:
                 artifacts.attach(tx, artifact, source_blobs / artifact.hash)
         if then is not held:
             state.store(tx, held := then, None)
-        state.keep(tx, [key for key, at in copy.key_places.items() if start <= at < end])
+        state.keep(tx, [key for key, at in copy.key_positions.items() if start <= at < end])
         _append(tx, messages[tx.head.message_count : count])
         if messages:
             message_log.checkpoint(tx, "step" if count < len(messages) else "input")

@@ -173,7 +173,7 @@ def keep_beginning(tx: Transaction) -> None:
 
 
 def _first_state(tx: Transaction) -> int | None:
-    """The event with the state before the first message, unless the first release dropped it."""
+    """The event with the state before the first message, if the session still has it."""
     first = tx.db.execute(
         "SELECT id, message_count, state_seq FROM _ck_checkpoints ORDER BY id LIMIT 1"
     )

@@ -23,7 +23,7 @@ from cellkeep.store_sqlite.values.records import (
 from cellkeep.store_sqlite.values.session_ids import child_id
 from cellkeep.store_sqlite.values.stored import (
     CallEnding,
-    Letter,
+    Envelope,
     OpenCall,
     Parent,
     Plan,
@@ -138,7 +138,7 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
         body["screened"] = screened
     if span := telemetry_spans.span_of(tx, call):
         body["traceparent"] = span.id
-    outbox.post(tx, Letter(to=child, kind="spawn", body=body))
+    outbox.post(tx, Envelope(to=child, kind="spawn", body=body))
 
 
 def close(tx: Transaction, call: OpenCall, outcome: Outcome, result: Any) -> None:
@@ -185,7 +185,7 @@ def give_up(tx: Transaction, why: str, only: list[OpenCall] | None = None) -> No
         outbox.recall_spawns(tx, children)
     for call in unanswered:
         if call.child is not None:
-            outbox.post(tx, Letter(to=call.child, kind="stop", body={"turn_id": call.key}))
+            outbox.post(tx, Envelope(to=call.child, kind="stop", body={"turn_id": call.key}))
             announce_child_finished(tx, call, "interrupted")
         if call.plan.is_method and call.ending is not None:
             withheld = f"The call ended, but middleware had not passed its result on when {why}."

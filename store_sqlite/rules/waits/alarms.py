@@ -215,6 +215,6 @@ def _after_failure(tx: Transaction, alarm: Alarm, method: str, error: CellkeepEr
 
 def _run_id(tx: Transaction, alarm: Alarm) -> str:
     run_id = f"alarm-{codec.digest(alarm.name, alarm.due, alarm.input)[:20]}"
-    # The first release let a caller take it.
+    # A stored run of a caller's may have this id.
     taken = run_table.find(tx, run_id) or queue.find(tx, run_id)
     return f"{run_id}-{tx.env.new_id()}" if taken and taken.digest else run_id

@@ -74,7 +74,7 @@ class Journal:
 
     records: dict[str, Record] = attrs.Factory(dict)
     marks: list[str] = attrs.Factory(list)
-    readings: dict[str, State] = attrs.Factory(dict)
+    reads: dict[str, State] = attrs.Factory(dict)
     waits: dict[str, OpenWait] = attrs.Factory(dict)
     format: int = FORMAT
 
@@ -113,10 +113,10 @@ def add(tx: Transaction, path: str, record: Record) -> None:
 
 
 def add_marks(tx: Transaction, marks: Iterable[str]) -> None:
-    add_readings(tx, [(mark, "") for mark in marks])
+    add_reads(tx, [(mark, "") for mark in marks])
 
 
-def add_readings(tx: Transaction, rows: Iterable[tuple[str, str]]) -> None:
+def add_reads(tx: Transaction, rows: Iterable[tuple[str, str]]) -> None:
     if rows:
         tx.db.executemany(f"INSERT INTO _ck_steps VALUES (?, {_MARK}, ?)", rows)
 
@@ -147,16 +147,14 @@ def may_be_replayed(tx: Transaction) -> bool:
 
 
 def read(tx: Transaction, run: StoredRun) -> Journal:
-    journal = Journal(format=run.journal_format)
+    journal = Journal(format=run.began_in)
     for name, code, result in tx.db.execute(
         "SELECT name, raised, result FROM _ck_steps ORDER BY rowid"
     ):
         if code == _MARK and result:
             name, _, earlier = name.removesuffix(" is").partition(" follows ")
             text = result.encode()
-            journal.readings[name] = (
-                journal.readings[earlier].patched(text) if earlier else State(text)
-            )
+            journal.reads[name] = journal.reads[earlier].patched(text) if earlier else State(text)
         elif code == _MARK:
             journal.marks.append(name)
         else:
@@ -203,7 +201,7 @@ def _forget_failures(tx: Transaction, ended: StoredRun) -> None:
     """
     last_success = tx.value("SELECT max(rowid) FROM _ck_steps WHERE raised = 0") or 0
     # Format 1 blamed no step, so there the run's error must point it out.
-    error = "" if ended.error is None or ended.journal_format > 1 else ended.error.message
+    error = "" if ended.error is None or ended.began_in > 1 else ended.error.message
     failures = _failures(tx)
     fatal = {path: text for _, path, note, text in failures if note.get("fatal")}
     forgotten = {

@@ -36,7 +36,7 @@ class Unstored:
     """What the function has read and written since its last commit."""
 
     effects: Effects = attrs.Factory(Effects)
-    readings: dict[str, str] = attrs.Factory(dict)
+    reads: dict[str, str] = attrs.Factory(dict)
     written: Written | None = None
 
 
@@ -155,7 +155,7 @@ def record(
         if own is not None:
             tx.emit(StepRecorded(run_id=run_id, name=name))
         telemetry_spans.step_ended(tx, name, record)
-    journal.add_readings(tx, unstored.readings.items())
+    journal.add_reads(tx, unstored.reads.items())
     journal.add(tx, path, record)
     if refusal is not None:
         run_writes.end(tx, run, "failed", refusal)
@@ -196,7 +196,7 @@ def complete(
 def before_failing(tx: Transaction, run_id: str, unstored: Unstored, blamed: set[str]) -> None:
     """If the writes are refused, the run's own error is still the one to report."""
     _land(tx, fence(tx.run, run_id), unstored.effects)
-    journal.add_readings(tx, unstored.readings.items())
+    journal.add_reads(tx, unstored.reads.items())
     journal.blame(tx, blamed)
 
 
@@ -209,7 +209,7 @@ def _store(tx: Transaction, run: StoredRun, unstored: Unstored) -> bool:
     if (refusal := _land(tx, run, unstored.effects)) is not None:
         run_writes.end(tx, run, "failed", refusal)
         return False
-    journal.add_readings(tx, unstored.readings.items())
+    journal.add_reads(tx, unstored.reads.items())
     if unstored.written is not None:
         run_writes.record_text(tx, run.id, unstored.written)
     return True

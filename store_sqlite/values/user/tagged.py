@@ -47,7 +47,7 @@ class Writer:
 
     def __init__(self, classes: Classes) -> None:
         self._classes = classes
-        self._around: list[int] = []
+        self._shared: list[int] = []
         # An error is raised whatever it holds, so a part that cannot be stored is only left out.
         self._is_in_an_error = False
         self._room = _MOST_PARTS_OF_AN_ERROR
@@ -60,9 +60,9 @@ class Writer:
             return value if math.isfinite(value) else {"$": "float", "is": repr(value)}
         if kind is str and value.isascii() and not self._is_in_an_error:
             return value
-        if id(value) in self._around or len(self._around) > _DEEPEST:
+        if id(value) in self._shared or len(self._shared) > _DEEPEST:
             return self._refuse(value, where, "that holds itself, or is nested too deeply")
-        self._around.append(id(value))
+        self._shared.append(id(value))
         try:
             return self._write(value, where)
         except UnstorableError:
@@ -70,7 +70,7 @@ class Writer:
         except Exception:
             return self._refuse(value, where)
         finally:
-            self._around.pop()
+            self._shared.pop()
 
     def _write(self, value: Any, where: str) -> Any:
         kind: Any = type(value)

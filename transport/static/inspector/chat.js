@@ -9,7 +9,7 @@ import { fold, kept, scroller } from "./place.js";
 import { questionCards } from "./questions.js";
 import { counted } from "./words.js";
 
-const NO_MARGINS = { children: {}, failures: {}, stages: {}, dropped_messages: 0 };
+const NO_ANNOTATIONS = { children: {}, failures: {}, stages: {}, dropped_messages: 0 };
 const STAGES = { started: "running", delegated: "running", asking: "waiting", approved: "approved", planned: "planned" };
 const ENDINGS = { length: "cut off at the token limit", filtered: "filtered by the provider", refusal: "refused by the model" };
 
@@ -17,7 +17,7 @@ export function chatTab(context) {
   const { app, session, facts, name } = context;
   const cards = questionCards(app);
   const remember = remembering();
-  const margins = () => facts.data?.margins ?? NO_MARGINS;
+  const annotations = () => facts.data?.annotations ?? NO_ANNOTATIONS;
   const traceLink = (text, ...place) => app.can("admin") && place[0] && sessionLink(session.id, text, "trace", ...place);
 
   function written(id, reasoning, text) {
@@ -40,8 +40,8 @@ export function chatTab(context) {
   }
 
   function drawCall(call, result, runId) {
-    const child = margins().children[call.id];
-    const status = result ? result.outcome : (STAGES[margins().stages[call.id]] ?? "running");
+    const child = annotations().children[call.id];
+    const status = result ? result.outcome : (STAGES[annotations().stages[call.id]] ?? "running");
     return h(".call", { key: call.id },
       h(".row", h("strong", call.name), badge(status), h(".grow"), child && sessionLink(child, "Open the sub-agent"), traceLink("Details", runId, `call-${call.id}`)),
       "arguments" in call && code(call.arguments),
@@ -66,8 +66,8 @@ export function chatTab(context) {
 
   function drawMessage(message, results) {
     const { id, role, tool_calls: calls } = message;
-    const ofCalls = calls.flatMap((call) => [results.get(call.id), margins().children[call.id], margins().stages[call.id]]);
-    const inputs = [markdownOf(id), kept.get(`${id} raw`), kept.get(`fold ${id} reasoning`), margins().children[message.call_id], ...ofCalls];
+    const ofCalls = calls.flatMap((call) => [results.get(call.id), annotations().children[call.id], annotations().stages[call.id]]);
+    const inputs = [markdownOf(id), kept.get(`${id} raw`), kept.get(`fold ${id} reasoning`), annotations().children[message.call_id], ...ofCalls];
     // A delta changes only the preview, so a long transcript costs it little.
     return remember(message, inputs, () => {
       const orphan = role === "tool" && drawCall({ id: message.call_id, name: message.name }, message, message.run_id);
@@ -76,14 +76,14 @@ export function chatTab(context) {
   }
 
   function drawFailure({ id }) {
-    const failure = margins().failures[id];
+    const failure = annotations().failures[id];
     return failure && h(".message.failure", { key: `${id} failure` }, h("span.error", `This turn failed: ${failure.error.message}`), " ", traceLink("See why", failure.turn_id));
   }
 
   function drawTranscript({ messages, message_count, preview }) {
     const results = new Map(messages.filter((message) => message.role === "tool").map((message) => [message.call_id, message]));
     const made = new Set(messages.flatMap((message) => message.tool_calls.map((call) => call.id)));
-    const dropped = margins().dropped_messages;
+    const dropped = annotations().dropped_messages;
     const earlier = message_count - dropped - messages.length;
     return [
       earlier > 0 && h("p.message", button("Load earlier messages", context.showEarlier), " ", quiet(`${counted(earlier, "more message")}`)),

@@ -33,7 +33,7 @@ export function drawComposer({ app, session, facts, view, name }) {
 }
 
 export function drawWaitingMessages({ app, session, facts, view, name }) {
-  const queued = (facts.data?.margins.queued ?? []).filter(({ id }) => view?.queued.includes(id));
+  const queued = (facts.data?.annotations.queued ?? []).filter(({ id }) => view?.queued.includes(id));
   const hasArrived = ({ id }) => queued.some((each) => each.id === id) || view?.messages.slice(-50).some((message) => message.run_id === id);
   const card = (id, text, ...notes) => h(".message.user.waiting", { key: id }, h(".plain", text), h(".row", notes));
 

@@ -64,13 +64,13 @@ function work({ facts, doing }) {
   ];
 }
 
-function waits({ app, session, tab, facts: { data: { pending, waits, margins } } }) {
+function waits({ app, session, tab, facts: { data: { pending, waits, annotations } } }) {
   const need = (call) => (call.kind === "approval" ? "approval of" : "the client to run");
   const send = (name) => app.can("state") && button("Send it", () => sendSignal(session, name), { about: name, small: true });
   const says = {
     time: (wait) => (wait.name ? `Tries the step ${wait.name} again at ${clock(wait.until)}.` : `Sleeps until ${clock(wait.until)}.`),
     signal: (wait) => [`Waits for the signal “${wait.name}”${until(wait.until)}. `, send(wait.name)],
-    child: (wait) => ["Waits for the sub-agent ", margins.children[wait.call_id] ? sessionLink(margins.children[wait.call_id], wait.name) : wait.name, "."],
+    child: (wait) => ["Waits for the sub-agent ", annotations.children[wait.call_id] ? sessionLink(annotations.children[wait.call_id], wait.name) : wait.name, "."],
   };
   return [
     // The chat has a card for each.
@@ -79,8 +79,8 @@ function waits({ app, session, tab, facts: { data: { pending, waits, margins } }
   ];
 }
 
-function later({ session, facts: { data: { queued, alarms, margins } } }) {
-  const unread = Object.entries(margins.unread_signals).map(([name, count]) => `“${name}”${count > 1 ? ` (${count})` : ""}`);
+function later({ session, facts: { data: { queued, alarms, annotations } } }) {
+  const unread = Object.entries(annotations.unread_signals).map(([name, count]) => `“${name}”${count > 1 ? ` (${count})` : ""}`);
   return [
     unread.length > 0 && line(`Signals that no run has read: ${unread.join(", ")}.`),
     ...outbox.of(session.id, "signal").map(({ label }) => line(`The signal “${label}” is not sent yet.`)),

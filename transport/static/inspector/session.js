@@ -36,8 +36,8 @@ export function sessionView(app, id) {
 
   const facts = loader(async () => {
     const messages = current === "chat" ? Math.max(limit(), context.view?.messages.length ?? 0) : 0;
-    const [snapshot, margins] = await Promise.all([session.call("snapshot", { limit: 0 }), session.call("_margins", { messages })]);
-    return { ...snapshot, margins };
+    const [snapshot, annotations] = await Promise.all([session.call("snapshot", { limit: 0 }), session.call("_annotations", { messages })]);
+    return { ...snapshot, annotations };
   });
   const doing = loader(() => session.call("_doing"));
   const methods = loader(async () => (app.can("invoke") ? (await session.call("_methods")).methods : []));
