@@ -2,6 +2,7 @@
 
 from cellkeep.actors.api.board import Updated
 from cellkeep.actors.api.procedures import ArtifactBytes
+from cellkeep.actors.cells.method import Method
 from cellkeep.actors.tools.context import OptionalAwait
 from cellkeep.actors.tools.results import File
 from cellkeep.store_sqlite.board.artifacts import ArtifactRemoved, Artifacts
@@ -72,6 +73,7 @@ __all__ = [
     "Labelled",
     "LeftOut",
     "Messages",
+    "Method",
     "ModelCallPage",
     "OptionalAwait",
     "Row",

@@ -160,7 +160,8 @@ class Transaction(msgspec.Struct):
         event = attrs.evolve(event, seq=self.head.seq, time=round(self.now, 3))
         body = codec.pack(event, in_the_file)
         self.db.execute("INSERT INTO _ck_events VALUES (?, ?)", (event.seq, body))
-        self.events.append(event)
+        # Subscribers must get what a later read would, with any lone surrogate replaced.
+        self.events.append(load_event(body) if "\ufffd" in body and not in_the_file else event)
         return event.seq
 
     def for_another_session(self, rule: Callable[["Transaction"], T]) -> T:
@@ -185,7 +186,10 @@ class Transaction(msgspec.Struct):
         return answer
 
     def value(self, sql: str, *parameters: Any) -> Any:
-        row = self.db.execute(sql, parameters).fetchone()
+        try:
+            row = self.db.execute(sql, parameters).fetchone()
+        except UnicodeEncodeError:
+            return self.value(sql, *codec.repair(parameters))
         return None if row is None else row[0]
 
     def values(self, sql: str, *parameters: Any) -> list[Any]:
@@ -200,7 +204,10 @@ class Transaction(msgspec.Struct):
 
     def write(self, sql: str, *parameters: Any) -> int:
         """Run a statement, and say how many rows it changed."""
-        return self.db.execute(sql, parameters).rowcount
+        try:
+            return self.db.execute(sql, parameters).rowcount
+        except UnicodeEncodeError:
+            return self.write(sql, *codec.repair(parameters))
 
 
 class _Savepoint:

@@ -113,9 +113,9 @@ class Mirror:
         platform = self._port.kernel.platform
         draft.message_id, self.has_asked_a_model = platform.new_id(), True
         notes = CallNotes(platform.now, draft.message_id if is_shown else None, None)
-        notes.instructions, notes.tools = codec.repair(request.instructions), request.tools
+        notes.instructions, notes.tools = request.instructions, request.tools
         notes.sent, notes.input_size = Sent((), 0, added=request.message_count), request.size
-        notes.trying(codec.repair(request.model), request.provider, {})
+        notes.trying(request.model, request.provider, {})
         self._port.model_calls.append(notes)
         draft.notes = notes
         self.record(_ASKING + draft.message_id, tokens_in(request.size()))
@@ -150,7 +150,7 @@ class Mirror:
         self.record(_ASKING + draft.message_id, None)
         self.was_refused = isinstance(how, BaseException) and _is_about_the_history(how)
         if isinstance(how, BaseException):
-            draft.notes.failed(ModelError(codec.repair(describe(how)), cause="exception"))
+            draft.notes.failed(ModelError(describe(how), cause="exception"))
             draft.notes.end(None)
             self.take_back(draft)
         else:
@@ -169,7 +169,7 @@ class Mirror:
         for artifact, data in said.files:
             self._link.stage(artifacts.attach, artifact, data, size=len(data))
         if draft is not self._floor and self._floor is None and not self._is_storing:
-            self._show(draft, codec.repair(said.reasoning), ReasoningDelta)
+            self._show(draft, said.reasoning, ReasoningDelta)
             self._show(draft, message.text, TextDelta)
         self._leave(draft)
         self._store_or_hold(message, must_wait=self._floor is not None)
@@ -236,7 +236,7 @@ class Mirror:
             for call in map(_repaired, said.calls)
         ]
         ids = () if said.is_question else tuple(call.id for call in calls)
-        reasoning, text = codec.repair([said.reasoning, said.text])
+        reasoning, text = said.reasoning, said.text
         if said.draft is not None and not reasoning:
             reasoning = "".join(said.draft.reasoning)
         parts = [Part(type="reasoning", text=reasoning), Part(type="text", text=text)]
@@ -305,4 +305,4 @@ def _call_keys(message: Message) -> Iterable[str]:
 
 
 def _repaired(call: ToolCall) -> ToolCall:
-    return attrs.evolve(call, id=codec.repair(call.id), name=codec.repair(call.name))
+    return attrs.evolve(call, id=codec.repair(call.id), name=call.name)

@@ -91,7 +91,7 @@ class _Chain:
             )
             raise hook.failure(f"must return the assistant's Message, but gave a {kind}.")
         try:
-            codec.checked(codec.repair(message), "Its message", port.kernel.limits.json_depth)
+            codec.checked(message, "Its message", port.kernel.limits.json_depth, codec.encode)
         except InvalidRequestError as error:
             raise hook.failure(f"returned what cannot be stored. {error}") from None
         if message.tool_calls and not has_passed_on:
@@ -162,7 +162,7 @@ class _Chain:
         anew = attrs.evolve(
             reply._message(),
             usage=written.message.usage,
-            metadata=codec.copy(codec.repair(message.metadata)),
+            metadata=codec.copy(message.metadata),
         )
         return Answer(
             replace(written, message=anew, files=tuple(reply._files)), why_unfinished(reply)

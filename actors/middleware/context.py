@@ -47,10 +47,8 @@ class _Context:
         """Ask a model something aside. The reply is neither streamed nor stored."""
         check_model(model)
         if isinstance(input, str):
-            input = [Message(id="", role="user", text=codec.repair(input))]
-        request = self._request.replace(
-            instructions=codec.repair(instructions), messages=input, model=model
-        )
+            input = [Message(id="", role="user", text=input)]
+        request = self._request.replace(instructions=instructions, messages=input, model=model)
         return await self._ask(resolve_model(model), request, Reply("", "", lambda event: None))
 
     async def _ask(self, model: Model, request: ModelRequest, reply: Reply) -> Message:
@@ -117,9 +115,7 @@ class MiddlewareContext(_Context):
 
     async def recall(self, key: str) -> Any:
         """What `remember` last stored under `key` in this session, or `None`."""
-        return await self._port.read(
-            lambda tx: middleware_memory.recall(tx, codec.repair(str(key)))
-        )
+        return await self._port.read(lambda tx: middleware_memory.recall(tx, str(key)))
 
     async def messages(
         self, *, after: str | None = None, before: str | None = None, limit: int = 100

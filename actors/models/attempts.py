@@ -14,7 +14,6 @@ from cellkeep.actors.models.repairs import is_about_history, may_be_about_histor
 from cellkeep.actors.models.window import text_size
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
 from cellkeep.actors.runtime.session.port import Port
-from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, RunSupersededError, describe
 
 _LONGEST_BACKOFF = 8.0
@@ -82,7 +81,7 @@ async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelErr
 
 def name_of(model: Model) -> str:
     name = getattr(model, "name", None)
-    return str(codec.repair(name)) if isinstance(name, str) else type(model).__name__
+    return name if isinstance(name, str) else type(model).__name__
 
 
 def _settings_of(model: Model) -> dict[str, Any]:
@@ -98,7 +97,7 @@ def _without_secrets(value: Any) -> Any:
         }
     if isinstance(value, list | tuple):
         return [_without_secrets(inner) for inner in value]
-    return codec.repair(value if isinstance(value, str | int | float | None) else repr(value))
+    return value if isinstance(value, str | int | float | None) else repr(value)
 
 
 def _as_model_error(error: Exception) -> ModelError:

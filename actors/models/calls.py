@@ -190,5 +190,4 @@ def _asking_for_output(request: ModelRequest) -> ModelRequest:
     text = request.instructions
     if request.output_schema is not None:
         text = f"{text}\n\n{output.instructions_for(request.output_schema)}".lstrip()
-    text = codec.repair(text)
     return request if text == request.instructions else attrs.evolve(request, instructions=text)

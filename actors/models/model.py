@@ -140,13 +140,13 @@ class Reply:
         await self._append(text, ReasoningDelta)
         if signature is not None:
             part = self._open_part(is_reasoning=True)
-            part.signature, part.redacted = codec.repair(signature), redacted
+            part.signature, part.redacted = signature, redacted
 
     async def file(
         self, data: bytes, media_type: str | None = None, *, name: str | None = None
     ) -> None:
         """Add a file, such as a picture. It is stored as an artifact, with the message."""
-        self._files.append(artifacts.file_of(data, media_type, codec.repair(name)))
+        self._files.append(artifacts.file_of(data, media_type, name))
         self._note_output(0)
 
     async def tool_call(self, name: str, arguments: Any = None, *, id: str | None = None) -> None:
@@ -155,7 +155,7 @@ class Reply:
         self._calls.append(
             ToolCall(
                 id=codec.repair(id or ""),
-                name=codec.repair(name) or "unnamed",
+                name=name or "unnamed",
                 arguments=read_arguments(arguments),
             )
         )
@@ -218,7 +218,7 @@ class Reply:
         kept = {name: value for name, value in data.items() if value}
         text = "".join([c for part in self._parts if not part.is_reasoning for c in part.chunks])
         marks = {"source": source, "of": seal(text, self._calls)}
-        self._source_data = codec.copy(codec.repair(marks | kept)) if kept else None
+        self._source_data = codec.copy(marks | kept) if kept else None
 
     def _message(self) -> Message:
         parts = tuple(

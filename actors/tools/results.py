@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import attrs
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.values import codec, file_types
+from cellkeep.store_sqlite.values import file_types
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 
@@ -39,9 +39,7 @@ def _as_file(given: object) -> File:
     data = bytes(data)
     by_name = mimetypes.guess_type(name or "")[0]
     media_type = media_type or file_types.by_signature(data) or by_name or artifacts.BYTES
-    return File(
-        data=data, media_type=artifacts.checked_media_type(media_type), name=codec.repair(name)
-    )
+    return File(data=data, media_type=artifacts.checked_media_type(media_type), name=name)
 
 
 @attrs.frozen

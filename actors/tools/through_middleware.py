@@ -56,7 +56,7 @@ class WrappedCall:
         return None
 
     def _ending_for(self, error: CellkeepError) -> CallEnding:
-        said = codec.repair(error.message)
+        said = error.message
         if isinstance(error, ToolCallError):
             outcome: Any = error.outcome if error.outcome in get_args(Outcome) else "error"
             return CallEnding(outcome, said)

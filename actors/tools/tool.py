@@ -149,7 +149,7 @@ async def plan_call(tool: Tool, given: Any) -> Plan:
     try:
         arguments = check_arguments(tool, given)
     except (ValueError, TypeError, CellkeepError) as error:  # How a validator refuses.
-        return Plan(refusal=codec.repair(str(error)))
+        return Plan(refusal=str(error))
     except Exception as error:
         return Plan(
             refusal=logs.for_everyone(

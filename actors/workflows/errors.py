@@ -4,7 +4,6 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from cellkeep.store_sqlite.disk import older_journals
-from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, describe
 from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.user import user_values
@@ -19,7 +18,7 @@ def dump(raised: BaseException, name: str, limits: Limits) -> tuple[list[Any], E
         stored, error = user_values.dump(type(refusal)(refusal.message), what, limits)
     for original, copy in zip(chain_of(raised).values(), chain_of(error).values(), strict=False):
         copy.__traceback__ = original.__traceback__
-    kind, _, text = codec.repair(describe(raised)[:10_000]).partition(": ")
+    kind, _, text = describe(raised)[:10_000].partition(": ")
     return [kind, text, stored], error
 
 

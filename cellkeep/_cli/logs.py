@@ -22,9 +22,7 @@ class _Formatter(logging.Formatter):
                 "level": record.levelname.lower(),
                 "message": record.getMessage(),
             }
-            return codec.to_text(
-                codec.repair(fields | ids | ({"exception": trace} if trace else {}))
-            )
+            return codec.to_text(fields | ids | ({"exception": trace} if trace else {}))
         where = "".join(f" {key}={value!r}" for key, value in ids.items())
         line = f"{time:%H:%M:%S} {record.levelname} {record.getMessage()}{where}".replace(
             "\n", "\\n"

@@ -56,7 +56,7 @@ class Target:
 
 
 def report(value: Any, text: str, as_json: bool) -> None:
-    click.echo(codec.to_text(codec.repair(value)) if as_json else printable(codec.repair(text)))
+    click.echo(codec.to_text(value) if as_json else printable(codec.repair(text)))
 
 
 async def existing(sessions: Sessions, session_id: str) -> Session:

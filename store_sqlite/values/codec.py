@@ -44,6 +44,10 @@ def _encode_foreign(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} is not JSON")
 
 
+def _as_builtin(value: Any) -> Any:
+    return decode(value.json()) if isinstance(value, Encoded) else _encode_foreign(value)
+
+
 def _encode_with_secrets(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         dumps = (value.model_dump(mode=mode, round_trip=True) for mode in ("json", "python"))
@@ -95,9 +99,17 @@ def by_name_too(validate: Callable[..., Any]) -> dict[str, bool]:
     return {"by_name": True} if "by_name" in inspect.signature(validate).parameters else {}
 
 
-encode = msgspec.json.Encoder(enc_hook=_encode_foreign).encode
+encode_strictly = msgspec.json.Encoder(enc_hook=_encode_foreign).encode
 encode_with_secrets = msgspec.json.Encoder(enc_hook=_encode_with_secrets).encode
 decode = msgspec.json.decode
+
+
+def encode(value: Any) -> bytes:
+    """Lone surrogates are replaced. `checked` refuses them, for what a caller can correct."""
+    try:
+        return encode_strictly(value)
+    except UnicodeEncodeError:
+        return encode_strictly(repair(msgspec.to_builtins(value, enc_hook=_as_builtin)))
 
 
 def to_text(value: Any) -> str:
@@ -138,7 +150,10 @@ def convert(value: Any, kind: type[T]) -> T:
 
 def digest(*values: Any) -> str:
     """A hash of the values' canonical JSON."""
-    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]
+    try:
+        return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]
+    except UnicodeEncodeError:
+        return digest(*repair(values))
 
 
 def same(one: Any, other: Any) -> bool:
@@ -160,7 +175,9 @@ def parse(data: bytes | str, what: str) -> Any:
         raise InvalidRequestError(f"{what} is not valid JSON ({error}).") from None
 
 
-def checked(value: Any, what: str, max_depth: int, encode: Callable[[Any], bytes] = encode) -> Any:
+def checked(
+    value: Any, what: str, max_depth: int, encode: Callable[[Any], bytes] = encode_strictly
+) -> Any:
     """Copy a caller's value as plain JSON, refusing what has none."""
     try:
         _check_shape(value, max_depth)

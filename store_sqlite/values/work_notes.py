@@ -82,7 +82,7 @@ def raised_by(error: BaseException) -> Raised:
             break
         each = first_in(cause)
     text = "\n\nwhich came from:\n".join(blocks)
-    return Raised(*codec.repair([_cut(describe(error)), where, text]))
+    return Raised(_cut(describe(error)), where, text)
 
 
 def _frames_of(error: BaseException) -> list[traceback.FrameSummary]:

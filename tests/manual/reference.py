@@ -157,7 +157,7 @@ BUILT_BY_USERS = {
 
 def python_page():
     yield "# Python API"
-    yield "These are all the public names; anything else is private, and may change. You are handed a `Method`, a `Row` or an `OptionalAwait`, and cannot import it. Other types that appear in results, such as `Failure`, are under [operations](operations.md#arguments-and-results)."
+    yield "Beside these names, `cellkeep.events` has every kind of event, and `cellkeep.results` has the other types that you are handed, such as `Failure`. They are described under [operations](operations.md#arguments-and-results). Anything else is private, and may change."
     sections = {title: [] for title in [*SECTIONS, *MODULES[1:]]}
     for module, name, thing in public():
         matching = (

@@ -30,7 +30,7 @@ def error_body(error: Exception) -> dict[str, Any]:
     if not isinstance(error, CellkeepError):
         log.error("A request failed.", exc_info=error)
         error = CellkeepError("The server failed. Its log says why.")
-    return {"error": codec.repair(error_to_wire(error))}
+    return {"error": error_to_wire(error)}
 
 
 def error_response(error: Exception) -> Response:

@@ -30,7 +30,6 @@ from cellkeep.actors.frameworks.langgraph.answer_order import (
 )
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result
 from cellkeep.actors.frameworks.langgraph.tool_records import ToolRecords, path_of
-from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import Outcome
 
 
@@ -184,7 +183,7 @@ class ToolGuard(ForToolsOnly):
             if isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
                 call_id = failed.call_id if (failed := self._running.get(run_id)) else None
                 if call_id:
-                    port.work_log.failed("tool", codec.repair(call_id), error)
+                    port.work_log.failed("tool", call_id, error)
                 result = Result("error", logs.for_everyone(error, f"The call {call_id}", port.log))
             self._end(run_id, result)
 

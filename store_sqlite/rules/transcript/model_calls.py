@@ -116,7 +116,7 @@ def trim(tx: Transaction) -> None:
 
 @functools.lru_cache(maxsize=32)
 def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8], signed=True)
 
 
 def _runs_of(tx: Transaction, turn_id: str) -> list[str]:
