@@ -73,7 +73,7 @@ class Rig:
             subprocess.run(command, check=True, stdout=sys.stderr)
         self._bundle_the_agents_sdk()
         (self.home / "released").mkdir(exist_ok=True)
-        archive = subprocess.check_output(["git", "archive", RELEASES[0]], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", RELEASES[-1]], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", self.home / "released"], input=archive, check=True)
 
     def _bundle_the_agents_sdk(self):

@@ -175,7 +175,7 @@ def test_p5_the_sync_precedes_the_acknowledgement(server_process, option, synced
         for version in range(60):  # Enough for the short cuts that a quick disk earns.
             assert post(server, "s/save_state", state=version, version=version).status_code == 200
         strace.terminate()
-    unsynced, verdicts, begun = set(), [], {}
+    unsynced, verdicts, begun, has_file = set(), [], {}, False
     for line in trace.read_text().splitlines():
         thread, call = line.split(None, 1)
         if "<unfinished" in call and "sendto" not in call:
@@ -187,6 +187,9 @@ def test_p5_the_sync_precedes_the_acknowledgement(server_process, option, synced
             if (found := re.search(rf"({re.escape(str(server.data))}[^>\"]*)", call))
             else None
         )
+        has_file |= call.startswith("rename")
+        if has_file and path and "index.sqlite" in path:
+            continue  # The index's note that the file exists may be lost, and no data with it.
         if "HTTP/1.1 200" in call:
             verdicts.append(not unsynced)
         elif path and "sync(" in call:

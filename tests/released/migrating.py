@@ -2,16 +2,16 @@
 
 import itertools
 import os
-import sqlite3
 import sys
 from pathlib import Path
 
 from cellkeep import Limits
+from cellkeep.store_sqlite.disk import connections
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from cellkeep.store_sqlite.transaction import Environment
 
 path, session_id, last, sync = sys.argv[1:]
-steps, connect = itertools.count(), sqlite3.connect
+steps, connect = itertools.count(), connections.GuardedConnection
 
 
 def step():
@@ -25,7 +25,7 @@ def connect_and_count(*arguments, **named):
     return db
 
 
-sqlite3.connect = connect_and_count
+connections.GuardedConnection = connect_and_count
 file = SessionFile(
     Path(path), session_id, Environment(Limits(), (), frozenset(), str), sync=sync == "True"
 )

@@ -91,7 +91,9 @@ class TestPydanticAI(conformance.DurableEngineSuite):
     """The suite's own half runs on trio, like every other test here."""
 
     @pytest.fixture
-    def engine(self, tmp_path):
+    def engine(self, tmp_path, monkeypatch):
+        # The suite compares the records of a finished turn, which would be gone by then.
+        monkeypatch.setattr("cellkeep.store_sqlite.rules.waits.journal.clear", lambda tx: None)
         return Engine(tmp_path / "engine")
 
 

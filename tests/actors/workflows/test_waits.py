@@ -101,10 +101,10 @@ async def test_signals_are_read_once_and_in_order_through_any_crash(on, autojump
 
 async def test_the_virtual_clock_waits_out_a_long_garbage_collection(autojump_clock):
     class SlowGarbage:
-        __del__ = functools.partial(sum, range(30_000_000))  # No other thread runs meanwhile.
+        __del__ = staticmethod(functools.partial(sum, range(30_000_000)))  # It keeps the GIL.
 
     class LetsOthersRun:
-        __del__ = functools.partial(time.sleep, 0.01)
+        __del__ = staticmethod(functools.partial(time.sleep, 0.01))
 
     async def flow(ctx, input):
         await asyncio.sleep(0.01)  # So that trio is idle.

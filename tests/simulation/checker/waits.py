@@ -35,7 +35,7 @@ class SessionWaits:
 
     def on_wait_started(self, event):
         self.log.features.add("waits")
-        self.open[event["name"]].append(event)
+        self.open[event["name"]].append({**event, "earliest": event["until"] or math.inf})
         if event["name"] is None:
             self.checker.waits.sleep_began(self.log.id, event["run_id"])
 
@@ -51,15 +51,18 @@ class SessionWaits:
         arrival = unread.popleft() if event["by"] == "signal" else None
         self.reads += event["by"] == "signal"
         if event["by"] == "cancellation":
+            # Of two waits for one signal, either deadline may be left.
+            for other in begun:
+                other["earliest"] = min(other["earliest"], first["earliest"])
             return
         if self.checker.waits.has_clock_gone_back:
             return
-        until = first["until"] or math.inf
+        earliest, until = first["earliest"], first["until"] or math.inf
         if arrival is not None:
             self.require(arrival <= until + SLACK, "a signal that was late beat its timeout")
         else:
-            self.require(event["time"] >= until - SLACK, "a wait ended early")
-            self.require(not unread or unread[0] >= until - SLACK, "a timeout beat its signal")
+            self.require(event["time"] >= earliest - SLACK, "a wait ended early")
+            self.require(not unread or unread[0] >= earliest - SLACK, "a timeout beat its signal")
 
     def on_message(self, event):
         if event["run_id"] and not event["message"]["interrupted"]:

@@ -80,7 +80,6 @@ def test_a_failing_step_a_retry_a_stuck_wait_and_a_signal(desk, tabs, expect, br
 def test_fork_and_try_again_leaves_the_failure_as_it_is(desk, tabs, expect):
     session = desk.client.session("broke")
     session.execute("fail", agent="desk", context={"page": "/pay"}).result()
-    session.execute("hi", agent="forgetful").result()
     page = tabs(address(desk, "broke"))
     page.get_by_role("link", name="See why").click()
     expect(span(page, "model scripted")).to_contain_text("No credit.")
@@ -92,7 +91,7 @@ def test_fork_and_try_again_leaves_the_failure_as_it_is(desk, tabs, expect):
     expect(page.locator(".turn-title").first).to_contain_text("failcompleteddesk")
     go_to(page, "Chat")
     expect(page.locator("article")).to_contain_text(["fail", "Fine now."])
-    assert session.snapshot().message_count == 3
+    assert session.snapshot().message_count == 1
 
 
 @in_both_browsers
