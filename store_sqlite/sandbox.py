@@ -28,6 +28,7 @@ _USERS_MARK = "/* cell */ "
 _STEPS_BETWEEN_LOOKS = 1000
 _BYTES_FOR_EACH_VALUE = 16
 _SECONDS_TO_COUNT = 0.2
+_PLENTY_OF_ROOM = 256 * 2**20
 _NO_PAGE_LIMIT = 2**30 - 1
 
 _MODULES = {"fts3", "fts4", "fts4aux", "fts5", "fts5vocab", "geopoly", "rtree", "rtree_i32"}
@@ -113,7 +114,8 @@ class Sandbox:
         self._dropped: str | None = None
         self._refusal: str | None = None
         self._own_tables: set[tuple[str]] = set()
-        self._allowed_bytes = math.inf
+        # The limit that SQLite has, and the one that the code under way must keep to.
+        self._allowed_bytes = self._bound = math.inf
         # The file's size when `_other_bytes` were last counted, and their number.
         self._measured = (0, 0)
         # Whether any table has ever had a deferred foreign key on this connection.
@@ -127,25 +129,33 @@ class Sandbox:
         """
         if not self._page_size:
             self._install()
-        usual = self._allowed_bytes
-        self._allow(self._limits.cell_bytes * (2 if with_headroom else 1) + self._other_bytes())
+        size = self._db.execute("PRAGMA page_count").fetchone()[0] * self._page_size
+        allowed = self._limits.cell_bytes * (2 if with_headroom else 1) + self._other_bytes(size)
+        usual, self._bound = self._bound, allowed
+        self._allow(allowed)
         try:
             yield
         finally:
-            self._allow(usual)
+            self._bound = usual
+            # Where it is in nobody's way, the limit is left for the next method.
+            if usual < math.inf or allowed - size < _PLENTY_OF_ROOM:
+                self._allow(usual)
 
-    def _other_bytes(self) -> int:
+    def lift_size_limit(self) -> None:
+        self._allow(math.inf)
+
+    def _other_bytes(self, size: int) -> int:
         """What the file holds beside the cell's rows. It takes a scan, so only near the limit."""
-        size = self._db.execute("PRAGMA page_count").fetchone()[0] * self._page_size
         slack = self._limits.cell_bytes // 16
         if size > self._limits.cell_bytes - slack and size > self._measured[0] + slack:
             self._measured = size, max(0, size - _bytes_in_users_tables(self._db))
         return self._measured[1]
 
     def _allow(self, size: float) -> None:
-        self._allowed_bytes = size
-        pages = max(1, int(min(size / self._page_size, _NO_PAGE_LIMIT)))
-        self._db.execute(f"PRAGMA max_page_count = {pages}").fetchall()
+        if size != self._allowed_bytes:
+            self._allowed_bytes = size
+            pages = max(1, int(min(size / self._page_size, _NO_PAGE_LIMIT)))
+            self._db.execute(f"PRAGMA max_page_count = {pages}").fetchall()
 
     def hit_size_limit(self, error: BaseException) -> bool:
         """SQLite reports the limit exactly as it reports a full disk."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,11 @@ from cellkeep.store_sqlite.values.stored import Draft, Head, NewInput, Screened,
 T = TypeVar("T")
 Screen = Callable[[NewInput], Screened]
 
+# A session's *outlook* is what it waits for and owes. Most commits leave these tables alone, and
+# need not read it again. So every write to them goes through `write` or `write_many`.
+_OUTLOOK_TABLES = re.compile(
+    r"_ck_(alarms|deliveries|questions|waits|work|outbox|queue)\b|DELETE FROM _ck_messages"
+)
 HEAD_COLUMNS = Head.__struct_fields__
 head_row = msgspec.structs.astuple
 
@@ -137,6 +143,11 @@ class Transaction(msgspec.Struct):
     # For traces. A method that failed is undone, and is reported even so.
     activities: list[Activity] = msgspec.field(default_factory=list)
     failed_methods: list[Activity] = msgspec.field(default_factory=list)
+    # About how many bytes subscribers are sent for `events`.
+    event_bytes: int = 0
+    # Whether the queue is known to have been empty, and whether `_OUTLOOK_TABLES` have changed.
+    had_no_queue: bool = False
+    has_changed_outlook: bool = False
     _changes_undone: int = 0
     _depth: int = 0
 
@@ -157,8 +168,12 @@ class Transaction(msgspec.Struct):
     def emit(self, event: NumberedEvent, **in_the_file: Any) -> int:
         """Number a new event and store it. `in_the_file` adds or replaces fields there."""
         self.head.seq += 1
-        event = attrs.evolve(event, seq=self.head.seq, time=round(self.now, 3))
+        # Nobody else has the event yet, and a copy would cost more than the row.
+        object.__setattr__(event, "seq", self.head.seq)
+        object.__setattr__(event, "time", round(self.now, 3))
         body = codec.pack(event, in_the_file)
+        state = getattr(event, "state", None)
+        self.event_bytes += state.most_bytes if isinstance(state, states.State) else len(body)
         self.db.execute("INSERT INTO _ck_events VALUES (?, ?)", (event.seq, body))
         # Subscribers must get what a later read would, with any lone surrogate replaced.
         self.events.append(load_event(body) if "\ufffd" in body and not in_the_file else event)
@@ -205,9 +220,21 @@ class Transaction(msgspec.Struct):
     def write(self, sql: str, *parameters: Any) -> int:
         """Run a statement, and say how many rows it changed."""
         try:
-            return self.db.execute(sql, parameters).rowcount
+            count = self.db.execute(sql, parameters).rowcount
         except UnicodeEncodeError:
             return self.write(sql, *codec.repair(parameters))
+        if count and _bears_on_the_outlook(sql):
+            self.has_changed_outlook = True
+        return count
+
+    def write_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self.db.executemany(sql, rows)
+        self.has_changed_outlook |= _bears_on_the_outlook(sql)
+
+
+@functools.lru_cache(maxsize=512)
+def _bears_on_the_outlook(sql: str) -> bool:
+    return bool(_OUTLOOK_TABLES.search(sql))
 
 
 class _Savepoint:

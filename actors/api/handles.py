@@ -17,7 +17,6 @@ from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.events import (
     AnyEvent,
     CallPending,
-    Event,
     InputWithdrawn,
     NumberedEvent,
     Reset,
@@ -208,17 +207,15 @@ class Turn:
                     ):
                         own_runs.add(event.run_id or "")
                     # Ask before yielding: the caller may answer the very event that ends the wait.
-                    is_last = await self._ends_with(event)
+                    is_last = isinstance(event, _SETTLING) and await self._ends_with(event)
                     if event.run_id in own_runs or isinstance(event, Reset):
-                        yield cast("AnyEvent", with_its_state(event))
+                        yield with_its_state(event)
                     if is_last:
                         return
         finally:
             feed.close()
 
-    async def _ends_with(self, event: Event) -> bool:
-        if not isinstance(event, _SETTLING):
-            return False
+    async def _ends_with(self, event: NumberedEvent | Reset) -> bool:
         if isinstance(event, RunStarted) and event.turn_id == self.id:
             return False
         if isinstance(event, RunFinished) and event.status == "completed":

@@ -120,7 +120,7 @@ class SeenFeed:
     async def receive(self) -> list[Item]:
         while True:
             seen = [(item, self._sight.of_event(item.event)) for item in await self._feed.receive()]
-            if items := [item if new is item.event else Item.of(new) for item, new in seen if new]:
+            if items := [item if new is item.event else Item(new) for item, new in seen if new]:
                 return items
 
     def close(self) -> None:

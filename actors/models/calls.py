@@ -11,7 +11,7 @@ import msgspec
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.models import omissions, output
 from cellkeep.actors.models.attempts import ask_patiently, recorded
-from cellkeep.actors.models.model import Model, ModelRequest, Reply, ToolSpec
+from cellkeep.actors.models.model import Model, ModelRequest, Reply, Show, ToolSpec
 from cellkeep.actors.models.names import resolve_model
 from cellkeep.actors.models.repairs import Repairs
 from cellkeep.actors.models.sent_messages import Shown
@@ -20,7 +20,7 @@ from cellkeep.actors.runtime.session.message_cache import Bounds, Window
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError
-from cellkeep.store_sqlite.values.events import Preview, RequestRepaired
+from cellkeep.store_sqlite.values.events import RequestRepaired
 from cellkeep.store_sqlite.values.records import Message, failure_of
 from cellkeep.store_sqlite.values.stored import Omissions, Written
 
@@ -99,7 +99,7 @@ class ModelStep:
         """For a message that came from no model."""
         return Written(message, self._worth_storing(self._carried), has_record=True)
 
-    async def ask(self, request: ModelRequest, show: Callable[[Preview], None]) -> Answer:
+    async def ask(self, request: ModelRequest, show: Show) -> Answer:
         port, call = self._port, self._call
         model = call.model if request.model is call.model else resolve_model(request.model or "")
         shown = Shown(self._window, self._carried, self.request.messages, request.messages)

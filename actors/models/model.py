@@ -13,6 +13,7 @@ from cellkeep.actors.api.call import Call
 from cellkeep.actors.api.procedures import read_artifact
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
+from cellkeep.actors.runtime.session.stream import Burst
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.transaction import ANYONE
 from cellkeep.store_sqlite.values import codec
@@ -33,6 +34,7 @@ from cellkeep.store_sqlite.values.stored import Written
 _DELTAS_PER_YIELD = 32
 _ARGUMENT_DEPTH = 32
 T = TypeVar("T")
+Show = Callable[[Preview], Burst | None]
 
 
 @attrs.frozen
@@ -113,7 +115,7 @@ class _OpenPart(msgspec.Struct):
 class Reply:
     """The message that a model is writing. Each method raises once the run has lost its session."""
 
-    def __init__(self, run_id: str, message_id: str, show: Callable[[Preview], None]) -> None:
+    def __init__(self, run_id: str, message_id: str, show: Show) -> None:
         self._run_id = run_id
         self._message_id = message_id
         self._show = show
@@ -126,21 +128,36 @@ class Reply:
         self._explanation = ""
         self._source_data: dict[str, Any] | None = None
         self._deltas = 0
+        # The text that is being shown, if more can simply be added to it.
+        self._burst: Burst | None = None
         self._notes: CallNotes | None = None
         self._pass_fence: Callable[[], Awaitable[None]] | None = None
 
     async def text(self, text: str) -> None:
         """Append text, and show it to subscribers."""
-        await self._append(text, TextDelta)
+        burst = self._burst
+        if burst is not None and burst.is_open and type(text) is str and text.isascii():
+            burst.texts.append(text)
+            self._parts[-1].chunks.append(text)
+            if self._notes is not None:
+                self._notes.output_size += len(text)
+        else:
+            self._append(text, TextDelta)
+        self._deltas += 1
+        if self._deltas % _DELTAS_PER_YIELD == 0:
+            await _let_others_run()
 
     async def reasoning(
         self, text: str, *, signature: str | None = None, redacted: bool = False
     ) -> None:
         """Append reasoning. A `signature` closes the part, and goes back with it to the model."""
-        await self._append(text, ReasoningDelta)
+        self._append(text, ReasoningDelta)
         if signature is not None:
             part = self._open_part(is_reasoning=True)
             part.signature, part.redacted = signature, redacted
+        self._deltas += 1
+        if self._deltas % _DELTAS_PER_YIELD == 0:
+            await _let_others_run()
 
     async def file(
         self, data: bytes, media_type: str | None = None, *, name: str | None = None
@@ -183,17 +200,16 @@ class Reply:
             )
         self._finish_reason = reason
 
-    async def _append(self, text: str, kind: type[TextDelta | ReasoningDelta]) -> None:
+    def _append(self, text: str, kind: type[TextDelta | ReasoningDelta]) -> None:
         if not isinstance(text, str):
             raise TypeError(f"a reply takes text, not {type(text).__name__}")
+        self._burst = None
         if text:
             text = text if text.isascii() else codec.repair(text)
-            self._show(kind(run_id=self._run_id, message_id=self._message_id, text=text))
+            burst = self._show(kind(run_id=self._run_id, message_id=self._message_id, text=text))
             self._open_part(kind is ReasoningDelta).chunks.append(text)
             self._note_output(len(text))
-        self._deltas += 1
-        if self._deltas % _DELTAS_PER_YIELD == 0 and trio.lowlevel.in_trio_task():
-            await trio.lowlevel.checkpoint()
+            self._burst = burst if kind is TextDelta else None
 
     def _open_part(self, is_reasoning: bool) -> _OpenPart:
         last = self._parts[-1] if self._parts else None
@@ -210,7 +226,7 @@ class Reply:
             self._show(
                 Partial(run_id=self._run_id, message_id=self._message_id, text="", reasoning="")
             )
-        self._parts, self._calls, self._files = [], [], []
+        self._parts, self._calls, self._files, self._burst = [], [], [], None
         self._finish_reason, self._explanation, self._source_data = "stop", "", None
 
     def _keep(self, source: str, explanation: str, data: dict[str, Any]) -> None:
@@ -243,6 +259,11 @@ class Reply:
             usage=None if self._usage == NO_USAGE else self._usage,
             source_data=self._source_data,
         )
+
+
+async def _let_others_run() -> None:
+    if trio.lowlevel.in_trio_task():
+        await trio.lowlevel.checkpoint()
 
 
 def as_written(reply: Reply) -> Written | None:

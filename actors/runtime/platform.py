@@ -3,16 +3,15 @@
 import collections
 import contextlib
 import functools
+import os
 import random
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import trio
 
-from cellkeep.actors.runtime.node.load import Load
-from cellkeep.actors.runtime.node.storage_threads import StorageThreads
+from cellkeep.actors.runtime.node.storage_threads import Grouping, StorageThreads
 from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
@@ -37,7 +36,6 @@ class Platform:
 
     def __init__(self) -> None:
         self._storage_threads = StorageThreads()
-        self._load = Load()
         self._trust = 0
         self._last_writers: collections.deque[str] = collections.deque(maxlen=_OWN_COMMITS_IN_A_ROW)
 
@@ -45,13 +43,10 @@ class Platform:
         return time.time()
 
     def new_id(self) -> str:
-        return secrets.token_hex(8)
+        return os.urandom(8).hex()
 
     def jitter(self) -> float:
         return random.random()
-
-    def pause_between_reads(self) -> float:
-        return self._load.pause()
 
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await self._storage_threads.run(functools.partial(function, *arguments))
@@ -70,17 +65,14 @@ class Platform:
         is_sure = self._trust == _FULL_TRUST and self._storage_threads.are_idle
         if is_alone and is_only_writer and is_sure:
             return commit(batch)
-        return await self._storage_threads.run(functools.partial(commit, batch), together=True)
+        return await self._storage_threads.run(functools.partial(commit, batch), Grouping.WAITING)
 
-    def start_own_thread(self, function: Callable[[], Any]) -> Answer:
-        """For work that may never end, and so must take no place from other sessions."""
-        answer, token = Answer(), trio.lowlevel.current_trio_token()
-
-        def deliver(outcome: Any) -> None:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(answer.give, outcome.unwrap())
-
-        trio.lowlevel.start_thread_soon(lambda: result_or_error(function), deliver)
+    def start_method(self, function: Callable[[], Any], is_likely_quick: bool) -> Answer:
+        """For work that may never end, and so must take no slot from other sessions."""
+        answer, grouping = Answer(), Grouping.COMPUTING if is_likely_quick else Grouping.NONE
+        self._storage_threads.start(
+            function, lambda result: answer.give(result_or_error(result.unwrap)), grouping
+        )
         return answer
 
     async def in_user_thread(self, function: Callable[[], T], limiter: Any) -> T:

@@ -67,9 +67,6 @@ class VirtualPlatform(Platform):
     def jitter(self) -> float:
         return self._random.random()
 
-    def pause_between_reads(self) -> float:
-        return 0
-
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         await trio.lowlevel.checkpoint()
         try:
@@ -77,7 +74,7 @@ class VirtualPlatform(Platform):
         finally:
             await trio.lowlevel.checkpoint()
 
-    def start_own_thread(self, function: Callable[[], Any]) -> Answer:
+    def start_method(self, function: Callable[[], Any], is_likely_quick: bool) -> Answer:
         answer = Answer()
         answer.give(result_or_error(function))
         return answer

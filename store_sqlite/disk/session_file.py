@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, connections, deleted_ids, durable, schema
@@ -65,6 +66,7 @@ class View(msgspec.Struct, frozen=True):
     children: frozenset[str] = frozenset()
     # Retention has dropped the messages before it.
     first_position: int = 0
+    has_messages: bool = False
     has_queued_input: bool = False
     inbox: tuple[Question, ...] = ()
 
@@ -94,6 +96,7 @@ class Batch(msgspec.Struct, frozen=True):
     blobs: Sequence[tuple[str, bytes | Path]] = ()
     broadcasts: Sequence[Broadcast] = ()
     activities: Sequence[Activity] = ()
+    event_bytes: int = 0
 
 
 def read_inbox(db: sqlite3.Connection, head: Head) -> tuple[Question, ...]:
@@ -109,7 +112,7 @@ class SessionFile:
     """
 
     def __init__(self, path: Path, session_id: str, env: Environment, *, sync: bool = True) -> None:
-        self._path = path
+        self._path, self._path_as_text = path, str(path)
         self._env = env
         self._sync = sync
         self._name = f"the file of session {session_id!r} ({path.name})"
@@ -179,7 +182,7 @@ class SessionFile:
         return db
 
     def _check_is_there(self) -> None:
-        if not os.path.exists(self._path):  # It was removed while its session was awake.
+        if not os.access(self._path_as_text, os.F_OK):  # It was removed while it was awake.
             raise StorageError(f"{self._name} is gone. Restore it, or delete it.", cause="damaged")
 
     def _use(self, db: sqlite3.Connection) -> sqlite3.Connection:
@@ -212,7 +215,7 @@ class SessionFile:
                     db, self._env, now, Head(*head_row(self.view.head)), self.view.run, draft
                 )
                 tx.sandbox, tx.sockets, tx.known_failures = self._sandbox, sockets, known_failures
-                tx.state = self.view.stored_state
+                tx.state, tx.had_no_queue = self.view.stored_state, not self.view.has_queued_input
                 self._begin(db)
                 try:
                     answers = [self._attempt(tx, rule, len(rules) == 1) for rule in rules]
@@ -222,6 +225,8 @@ class SessionFile:
 
     def _finish(self, tx: Transaction, answers: list[Any]) -> Batch:
         activities = tx.activities + tx.failed_methods
+        if self._sandbox is not None and not tx.methods_called:
+            self._sandbox.lift_size_limit()
         if not tx.wrote:
             tx.db.execute("ROLLBACK")
             return Batch(answers, [], [], self.view, False, (), tx.broadcasts, activities)
@@ -230,7 +235,17 @@ class SessionFile:
         tx.head.updated_at = tx.now
         tx.db.execute(_SAVE_HEAD, head_row(tx.head))
         view = self._view_of(tx)
-        return Batch(answers, tx.events, tx.closed, view, True, tx.blobs, tx.broadcasts, activities)
+        return Batch(
+            answers,
+            tx.events,
+            tx.closed,
+            view,
+            True,
+            tx.blobs,
+            tx.broadcasts,
+            activities,
+            tx.event_bytes,
+        )
 
     def try_out(self, rules: Sequence[Rule], now: float, sockets: Sequence[Socket]) -> list[Batch]:
         """Open the file, see what each rule would do by itself, keep none of it, and close."""
@@ -270,6 +285,10 @@ class SessionFile:
         return error
 
     def _view_of(self, tx: Transaction, *, is_first: bool = False) -> View:
+        last = self.view
+        has_no_first = tx.head.message_count and not last.has_messages
+        if not (is_first or tx.has_changed_outlook or last.children or has_no_first):
+            return replace(last, head=tx.head, run=tx.run, stored_state=state.stored(tx))
         due, owes, holds, children, first_position, has_queued = tx.db.execute(OUTLOOK).fetchone()
         inbox = self.view.inbox
         if is_first or not _ABOUT_QUESTIONS.isdisjoint(map(type, tx.events)):
@@ -284,6 +303,7 @@ class SessionFile:
             bool(holds),
             children,
             first_position or 0,
+            first_position is not None,
             bool(has_queued),
             inbox,
         )

@@ -15,7 +15,7 @@ def store(tx: Transaction, run_id: str, notes: Iterable[WorkNote]) -> None:
     stopped = functools.partial(replace, ended_at=tx.now, outcome="stopped")
     ended = [stopped(note) if note.ended_at is None else note for note in notes]
     rows = [(run_id, tx.head.seq, codec.to_text(note)) for note in ended]
-    tx.db.executemany("INSERT INTO _ck_work_notes VALUES (?, ?, ?)", rows)
+    tx.write_many("INSERT INTO _ck_work_notes VALUES (?, ?, ?)", rows)
 
 
 def of_runs(tx: Transaction, run_ids: list[str]) -> list[tuple[str, WorkNote]]:

@@ -15,6 +15,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--home", default=ROOT / "build/bench", help="for the peers and the data")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--beside", metavar="COMMIT", help="measure this commit too")
     parser.add_argument("--tiny", action="store_true", help="only check that it all runs")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="functions of measures.py")
     parser.add_argument(
@@ -24,7 +25,7 @@ def main():
 
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    rig = Rig(options.home)
+    rig = Rig(options.home, options.beside)
     rig.install()
     results = collections.defaultdict(lambda: collections.defaultdict(list))
     for take in measures.EVERY_ROUND * (1 if options.tiny else options.rounds) + measures.ONCE:

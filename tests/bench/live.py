@@ -7,7 +7,7 @@ def live_streams(rig, scale):
     deltas = scale(250, 3)
     with rig.provider() as url:
         for streams in scale((10, 100, 200), (2,)):
-            for contender in ("cellkeep", "released", "workerd"):
+            for contender in (*rig.ours, "workerd"):
                 with rig.server(contender, provider=url) as server:
                     rig.drive(server, "streams", scale(10, 1), scale(50, 1))  # Warm up.
                     cpu = cpu_seconds(server.pid)

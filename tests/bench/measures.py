@@ -36,13 +36,20 @@ LANGGRAPH = {
 }
 
 
+def counts(rig, scale):
+    for contender in rig.ours:
+        measured = rig.in_process("counts", scale(100, 2), env=rig.environment_of(contender))
+        del measured["bytes"]
+        for measure, value in measured.items():
+            yield measure, contender, value
+
+
 def in_process(rig, scale):
     for label, at_once in (("1 session", 1), ("30 sessions", scale(30, 2))):
         measure, turns = f"Turns a second in process, {label}", scale(10, 1)
         quick, slow = (scale(50, 1), scale(10, 1)) if at_once == 1 else (scale(3, 1), 1)
         runs = {
-            "cellkeep": ("cellkeep", quick, turns),
-            "released": ("cellkeep", quick, turns),
+            **dict.fromkeys(rig.ours, ("cellkeep", quick, turns)),
             **{name: ("langgraph", slow, turns, *flags) for name, flags in LANGGRAPH.items()},
             "floor": ("floor", quick, turns),
             "DBOS": ("dbos", min(slow, 2), turns if at_once == 1 else 1),
@@ -59,7 +66,7 @@ def over_websockets(rig, scale):
         "30 sessions": (scale(30, 2), 1, scale(10, 1)),
         "100 sessions": (scale(100, 2), 1, scale(10, 1)),
     }
-    for contender in ("cellkeep", "released", "workerd", "Agents SDK"):
+    for contender in (*rig.ours, "workerd", "Agents SDK"):
         is_sdk = contender == "Agents SDK"
         turns = "agent_turns" if is_sdk else "turns"
         with rig.server(contender) as server:
@@ -89,7 +96,7 @@ def small_requests(rig, scale):
 
 def methods(rig, scale):
     many = scale(100, 2)
-    for contender in ("cellkeep", "workerd"):
+    for contender in (*rig.ours, "workerd"):
         with rig.server(contender) as server:
             rig.drive(server, "methods", 1, 1, scale(300, 1))  # Warm up.
             for label, arguments in {
@@ -103,7 +110,7 @@ def methods(rig, scale):
 
 def memory(rig, scale):
     sessions = scale(500, 5)
-    for contender in ("cellkeep", "released", "workerd"):
+    for contender in (*rig.ours, "workerd"):
         with rig.server(contender) as server:
             if contender != "workerd":
                 yield "Idle server, MB", contender, megabytes(server.pid)
@@ -139,8 +146,7 @@ def slow_disk(rig, scale):
 def disk_use(rig, scale):
     measure, turns = "Disk after 200 turns, MB", scale(200, 2)
     runs = {
-        "cellkeep": ["cellkeep"],
-        "released": ["cellkeep"],
+        **dict.fromkeys(rig.ours, ("cellkeep",)),
         "LangGraph, MessagesState": ["langgraph"],
         "LangGraph, DeltaChannel": ["langgraph", "delta"],
         "LangGraph, DeltaChannel with no snapshot": ["langgraph", "delta", "rare-snapshots"],
@@ -181,12 +187,14 @@ def inbox(rig, scale):
 def start_up(rig, scale):
     with rig.folder() as few, rig.folder() as many, rig.folder() as old:
         fill_with_sessions(few, 10)
-        seconds_to_start(old, rig.environment_of("released"))  # It makes its index.
+        for contender in rig.ours[1:]:
+            seconds_to_start(old, rig.environment_of(contender))  # It makes its index.
         fill_with_sessions(many, scale(100_000, 20))
         for _ in range(scale(31, 1)):
             small, large = seconds_to_start(few), seconds_to_start(many)
             yield "Start-up, s", "cellkeep", small
-            yield "Start-up, s", "released", seconds_to_start(old, rig.environment_of("released"))
+            for contender in rig.ours[1:]:
+                yield "Start-up, s", contender, seconds_to_start(old, rig.environment_of(contender))
             yield "Start-up with 100,000 sessions against 10", "cellkeep", large / small
 
 
@@ -279,6 +287,7 @@ EVERY_ROUND = [
     growth,
 ]
 ONCE = [
+    counts,
     disk_use,
     graph_disk,
     sleepers,

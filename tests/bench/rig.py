@@ -14,7 +14,6 @@ from pathlib import Path
 
 from cellkeep import open_runtime_blocking
 from cellkeep.store_sqlite.disk.folder import Folder
-from tests.released import RELEASES
 from tests.support.helpers import ROOT
 from tests.support.processes import CELLKEEP, free_port, service
 
@@ -44,8 +43,10 @@ const config :Workerd.Config = (
 
 
 class Rig:
-    def __init__(self, home):
-        self.home = Path(home).absolute()
+    def __init__(self, home, beside=None):
+        """`beside` is a commit to measure too, as the contender "earlier"."""
+        self.home, self.beside = Path(home).absolute(), beside
+        self.ours = ["cellkeep", "earlier"] if beside else ["cellkeep"]
 
     def install(self):
         self.home.mkdir(parents=True, exist_ok=True)
@@ -72,9 +73,11 @@ class Rig:
         ):
             subprocess.run(command, check=True, stdout=sys.stderr)
         self._bundle_the_agents_sdk()
-        (self.home / "released").mkdir(exist_ok=True)
-        archive = subprocess.check_output(["git", "archive", RELEASES[-1]], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", self.home / "released"], input=archive, check=True)
+        if self.beside:
+            shutil.rmtree(earlier := self.home / "earlier", ignore_errors=True)
+            earlier.mkdir()
+            archive = subprocess.check_output(["git", "archive", self.beside], cwd=ROOT)
+            subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
 
     def _bundle_the_agents_sdk(self):
         shutil.copy(CONTENDERS / "agents_sdk.js", self.home)
@@ -83,9 +86,8 @@ class Rig:
         subprocess.run([*bundle, *BUNDLING.split()], cwd=self.home, check=True)
 
     def environment_of(self, contender):
-        """The released commit runs on the same interpreter and libraries."""
-        released = {"PYTHONPATH": str(self.home / "released")} if contender == "released" else {}
-        return {**os.environ, **released}
+        earlier = {"PYTHONPATH": str(self.home / "earlier")} if contender == "earlier" else {}
+        return {**os.environ, **earlier}
 
     @contextlib.contextmanager
     def provider(self):

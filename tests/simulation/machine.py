@@ -8,6 +8,7 @@ from cellkeep import StorageError
 from cellkeep.actors.runtime.platform import result_or_error
 from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.actors.testing.platform import VirtualPlatform
+from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 
 FAULTS = ["crash before", "crash after", "commit fails", "commit lands and fails"]
@@ -35,7 +36,7 @@ class Machine(VirtualPlatform):
         finally:
             await trio.sleep(self.dice.random() * self.slowness)
 
-    def start_own_thread(self, function):
+    def start_method(self, function, is_likely_quick):
         async def give_later():
             await trio.sleep(self.dice.random() * self.slowness)
             answer.give(outcome)
@@ -49,6 +50,16 @@ class Machine(VirtualPlatform):
             return db.execute("SELECT body, max(position) FROM _ck_notes").fetchone()[0]
         return None
 
+    def check_the_view(self, file, batch):
+        """Most commits carry the last view over, in place of reading it."""
+        view = batch.view
+        tx = Transaction(file._db, file._env, 0, view.head, view.run, state=view.stored_state)
+        fresh = file._view_of(tx, is_first=True)
+        stale = [
+            name for name in view.__struct_fields__ if getattr(fresh, name) != getattr(view, name)
+        ]
+        self.checker.require(not stale, "P5", f"the view's {stale} are stale")
+
     def commit(self, file, batch):
         head = batch.view.head
         if trio.current_time() < self.full_until:
@@ -58,6 +69,7 @@ class Machine(VirtualPlatform):
         fault = self.dice.choice(FAULTS) if self.dice.random() < self.fault_rate else None
         self.faults[fault or "commits without a fault"] += 1
         if fault not in ("crash before", "commit fails"):
+            self.check_the_view(file, batch)
             (first,) = file._db.execute("SELECT min(position) FROM _ck_messages").fetchone()
             notes = self.newest_note(file._db)
             file.commit(batch)

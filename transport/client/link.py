@@ -118,7 +118,7 @@ class Link:
                     greeted = True
                     nursery.start_soon(self._check_pulse, websocket)
                     while True:
-                        self._take(codec.decode(await websocket.get_message()))
+                        self._take(await websocket.get_message())
                 finally:
                     self._disconnected()
                     await trio.aclose_forcefully(websocket)
@@ -164,7 +164,8 @@ class Link:
             with trio.fail_after(3 * _PULSE_SECONDS):
                 await websocket.ping()
 
-    def _take(self, frame: dict[str, Any]) -> None:
+    def _take(self, text: str | bytes) -> None:
+        frame, size = codec.decode(text), len(text)
         if "events" in frame:
             events = [event_from_wire(fields) for fields in frame["events"]]
             epoch, seq = parse_cursor(frame["cursor"])
@@ -172,7 +173,7 @@ class Link:
                 self.stream.move_to(epoch, seq)
             else:
                 self.stream.move_to(epoch, self.stream.head[1] if self.stream.head else 0)
-                self.stream.publish(events)
+                self.stream.publish(events, size)
         elif answer := self._unanswered.pop(frame.get("id", 0), None):
             answer.give(error_from_wire(frame["error"]) if "error" in frame else frame["result"])
         elif "error" in frame and frame.get("id") is None:

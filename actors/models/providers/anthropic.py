@@ -125,7 +125,7 @@ class AnthropicModel:
                 stream=True,
                 extra_body=body,
             ) as response:
-                await streams.read(response.http_response, reader, keys, request._kernel)
+                await streams.read(response.http_response, reader, keys)
         except sdk.APIStatusError as error:
             headers = error.response.headers
             raise refusals.from_response(

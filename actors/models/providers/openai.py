@@ -168,7 +168,7 @@ class OpenAIModel:
             async with client.stream(
                 "POST", url, content=codec.encode(body), headers=headers, timeout=timeout
             ) as response:
-                await streams.read(response, reader, keys, request._kernel)
+                await streams.read(response, reader, keys)
         except httpx2.HTTPError as error:
             raise streams.broken(error, url, self._silence_timeout, keys) from None
 

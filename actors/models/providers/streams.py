@@ -11,10 +11,8 @@ import trio
 
 from cellkeep.actors.models.model import Reply
 from cellkeep.actors.models.providers import refusals
-from cellkeep.actors.models.providers.pacing import pace
 from cellkeep.actors.models.providers.refusals import Keys
 from cellkeep.actors.models.providers.sse import EventData
-from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import ModelError, describe
@@ -44,7 +42,7 @@ def timeout(silence: float) -> httpx2.Timeout:
     return httpx2.Timeout(silence, connect=min(silence, _CONNECT_SECONDS), pool=None)
 
 
-async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Kernel) -> None:
+async def read(response: httpx2.Response, reader: Reader, keys: Keys) -> None:
     import httpx2
 
     if (connection := response.extensions.get("network_stream")) is not None:
@@ -58,7 +56,6 @@ async def read(response: httpx2.Response, reader: Reader, keys: Keys, kernel: Ke
             f"The model's server sent {kind}, not a stream. Does its base URL lack a /v1?",
             cause="not_a_stream",
         )
-    pace(connection, kernel.platform.pause_between_reads)
     try:
         await _take_all(response, reader, keys)
         await take(None, reader, keys)

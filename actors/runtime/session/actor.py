@@ -228,13 +228,16 @@ class Actor:
         file, stream, in_thread = self._file, self.stream, self._platform.in_storage_thread
         draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
         apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
-        if self._shared.kernel.cells and not are_small:
-            return await self._method_thread.run(file, apply, self._commit)
         are_few = len(rules) + len(self.view.children) <= _LARGEST_BATCH_ON_THE_LOOP
-        if not (are_small and are_few and file.is_warm and not file.has_much_to_drop):
+        if self._shared.kernel.cells and not are_small:
+            batch = await self._method_thread.run(file, apply)
+            if batch.wrote and not (file.exists and self._method_thread.is_quick):
+                return await in_thread(self._commit, batch)
+        elif are_small and are_few and file.is_warm and not file.has_much_to_drop:
+            # Each statement in a thread would fight the loop for the GIL; only COMMIT waits.
+            batch = apply()
+        else:
             return await in_thread(lambda: self._commit(apply()))
-        # Each statement in a thread would fight the loop for the GIL; only COMMIT waits.
-        batch = apply()
         if not batch.wrote:
             return batch
         is_alone = self._shared.tasks.working <= (self._task is not None)
@@ -252,7 +255,7 @@ class Actor:
     def _publish(self, batch: Batch) -> None:
         self.view, shared = batch.view, self._shared
         self.history.absorb(batch.events, self.view.head.message_count)
-        self.stream.settle(self.view, batch.events, batch.broadcasts)
+        self.stream.settle(self.view, batch.events, batch.broadcasts, batch.event_bytes)
         if batch.wrote:
             shared.observer.committed(self.session_id, batch.events)
         if batch.activities:

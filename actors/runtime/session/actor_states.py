@@ -14,7 +14,7 @@ before it is CLOSED. Any later request goes to a new actor.
 import enum
 
 
-class State(enum.Enum):
+class State(enum.IntEnum):
     UNOPENED = enum.auto()
     RECOVERING = enum.auto()
     READY = enum.auto()
@@ -23,7 +23,7 @@ class State(enum.Enum):
     CLOSED = enum.auto()
 
 
-class Happening(enum.Enum):
+class Happening(enum.IntEnum):
     FILE_OPENED = enum.auto()
     BATCH_BEGAN = enum.auto()
     BATCH_ENDED = enum.auto()

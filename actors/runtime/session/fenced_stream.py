@@ -4,12 +4,20 @@ from collections.abc import Sequence
 
 import attrs
 
-from cellkeep.actors.runtime.session.stream import Stream
+from cellkeep.actors.runtime.session.stream import Burst, Stream
 from cellkeep.store_sqlite.disk.session_file import View
 from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.values.cell_code import Socket
 from cellkeep.store_sqlite.values.errors import RunSupersededError
-from cellkeep.store_sqlite.values.events import Broadcast, ChildEvent, Event, NumberedEvent, Preview
+from cellkeep.store_sqlite.values.events import (
+    Broadcast,
+    ChildEvent,
+    Event,
+    NumberedEvent,
+    Preview,
+    ReasoningDelta,
+    TextDelta,
+)
 from cellkeep.store_sqlite.values.stored import StoredRun
 
 
@@ -27,10 +35,15 @@ class FencedStream(Stream):
 
     def hold(self) -> None:
         """A commit has begun. It may end the run, so previews wait until `settle`."""
+        self.flush()
         self._held = []
 
     def settle(
-        self, view: View, events: Sequence[NumberedEvent] = (), broadcasts: Sequence[Broadcast] = ()
+        self,
+        view: View,
+        events: Sequence[NumberedEvent] = (),
+        broadcasts: Sequence[Broadcast] = (),
+        size: int | None = None,
     ) -> None:
         """Publish what is now durable, then the held previews that the fence still allows."""
         self.run, self._children = view.run, view.children
@@ -38,24 +51,26 @@ class FencedStream(Stream):
         self.move_to(view.head.epoch, view.head.seq - len(events))
         held, self._held = self._held or (), None
         if events or broadcasts:
-            self._send([*events, *broadcasts])
+            self._send([*events, *broadcasts], None if broadcasts else size)
         for preview in held:
             self.preview(preview)
 
     def disown(self) -> None:
         """The outcome of a commit is unknown, so nobody passes until the file is read again."""
+        self.flush()
         self.run, self._children, self._held = None, frozenset(), None
         self._preview = None  # That commit may have stored it, and a stop would store it again.
 
-    def show(self, run_id: str, event: Preview) -> None:
+    def show(self, run_id: str, event: Preview) -> Burst | None:
         """`preview`, for the run itself, which must hear if it has lost its session."""
         fence(self.run, run_id)
         if self._held is not None:
             self._held.append(event)
-        elif self.parent is None:
-            self.publish((event,))
+        elif self.parent is None and isinstance(event, TextDelta | ReasoningDelta):
+            return self.begin_burst(event)
         else:
             self._send((event,))
+        return None
 
     def preview(self, event: Preview) -> None:
         if self._held is not None:
@@ -71,8 +86,8 @@ class FencedStream(Stream):
                 return
             self._send([event])
 
-    def _send(self, events: Sequence[Event]) -> None:
-        self.publish(events)
+    def _send(self, events: Sequence[Event], size: int | None = None) -> None:
+        self.publish(events, size)
         if self.parent is not None:
             for event in events:
                 self.parent.preview(ChildEvent(child=self.session_id, event=event))

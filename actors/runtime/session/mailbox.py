@@ -17,7 +17,7 @@ def closed_error() -> TransportError:
     return TransportError("The runtime has closed.", cause="closed", retryable=True)
 
 
-class Lane(enum.Enum):
+class Lane(enum.IntEnum):
     """The kind of a request. All kinds share one queue, and keep their order in it.
 
     Each has its own bound, so that a flood of one kind cannot keep another out.
@@ -45,21 +45,18 @@ class Answer:
     """A value, or an exception to raise, that one task gives and another waits for."""
 
     def __init__(self) -> None:
-        self._done = trio.Event()
+        self.is_given = False
+        self._given = Notifier()
 
     def give(self, answer: Any) -> None:
-        self._answer = answer
-        self._done.set()
-
-    @property
-    def is_given(self) -> bool:
-        return self._done.is_set()
+        self._answer, self.is_given = answer, True
+        self._given.notify()
 
     async def wait(self) -> None:
-        await self._done.wait()
+        await (trio.lowlevel.checkpoint() if self.is_given else self._given.wait())
 
     async def outcome(self) -> Any:
-        await self._done.wait()
+        await (trio.lowlevel.checkpoint() if self.is_given else self._given.wait())
         return self.unwrap()
 
     def unwrap(self) -> Any:

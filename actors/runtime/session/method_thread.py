@@ -1,11 +1,12 @@
 """Applying a batch that may call users' methods, which may take any time, or never return.
 
-Python cannot stop a thread. So a shutdown waits a little, and then leaves the thread behind. A
-lock decides between the two outcomes: either the thread commits, or it never will.
+Python cannot stop a thread. So a shutdown waits a little, and then leaves the thread behind. That
+is safe, because the thread only applies the batch, and the actor commits it.
 """
 
 import math
 import threading
+import time
 from collections.abc import Callable
 
 import trio
@@ -14,6 +15,8 @@ from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 _SECONDS_AT_SHUTDOWN = 2.0
+# After a batch that took longer, the session's batches get threads of their own for a while.
+_QUICK_SECONDS, _SECONDS_APART = 0.01, 1.0
 
 
 class AbandonedError(Exception):
@@ -25,43 +28,47 @@ class MethodThread:
         self._shared = shared
         self._session_id = session_id
         self._patience = math.inf
-        self._waiting = trio.CancelScope()
+        self._waiting: trio.CancelScope | None = None
+        self._apart_until = 0.0
         self.was_abandoned = False
+
+    @property
+    def is_quick(self) -> bool:
+        return time.perf_counter() >= self._apart_until
 
     def hurry(self) -> None:
         self._patience = _SECONDS_AT_SHUTDOWN
-        self._waiting.deadline = trio.current_time() + self._patience
+        if self._waiting is not None:
+            self._waiting.deadline = trio.current_time() + self._patience
 
-    async def run(
-        self, file: SessionFile, apply: Callable[[], Batch], commit: Callable[[Batch], Batch]
-    ) -> Batch:
+    async def run(self, file: SessionFile, apply: Callable[[], Batch]) -> Batch:
+        # Whoever takes this lock first decides who closes the file.
         kernel, decided = self._shared.kernel, threading.Lock()
+        is_likely_quick = self.is_quick
 
         def work() -> Batch:
+            began = time.perf_counter()
             try:
-                batch = apply()
+                return apply()
             finally:
+                if is_likely_quick and (now := time.perf_counter()) - began > _QUICK_SECONDS:
+                    self._apart_until = now + _SECONDS_APART
                 if not decided.acquire(blocking=False):
                     file.close()
-                    raise AbandonedError
-            return commit(batch)
 
-        await trio.lowlevel.checkpoint_if_cancelled()
-        answer = kernel.platform.start_own_thread(work)
+        answer = kernel.platform.start_method(work, is_likely_quick)
         try:
-            with trio.move_on_after(self._patience) as self._waiting:
-                # A little more than the limit, at which a query is stopped without any fuss.
-                with trio.move_on_after(kernel.limits.method_seconds + 1):
-                    await answer.wait()
-                if not answer.is_given:
-                    self._shared.observer.method_overran(self._session_id)
+            # A little more than the limit, at which a query is stopped without any fuss.
+            patience = min(self._patience, kernel.limits.method_seconds + 1)
+            with trio.move_on_after(patience) as self._waiting:
+                await answer.wait()
+            if not answer.is_given and self._patience == math.inf:
+                self._shared.observer.method_overran(self._session_id)
+                with trio.CancelScope() as self._waiting:
                     await answer.wait()
         finally:
             self.was_abandoned = decided.acquire(blocking=False)
-            if not (self.was_abandoned or answer.is_given):
-                with trio.CancelScope(shield=True):
-                    await answer.wait()
         if self.was_abandoned:
             raise AbandonedError
-        batch: Batch = answer.unwrap()
+        batch: Batch = answer.unwrap() if answer.is_given else await answer.outcome()
         return batch

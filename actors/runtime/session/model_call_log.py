@@ -43,7 +43,7 @@ class CallNotes:
         self._finish_reason: FinishReason | None = None
         # Gives the request's size in characters. It is called only for an estimate.
         self.input_size: Callable[[], int] = int
-        self._output_size = 0
+        self.output_size = 0
         self._usage_before = self._estimate = NO_USAGE
 
     @property
@@ -53,7 +53,7 @@ class CallNotes:
     def trying(self, model: str, provider: str, settings: dict[str, Any]) -> None:
         self._model, self._provider, self._settings = model, provider, settings
         self._attempt_began, self._first_token = self._now(), None
-        self._output_size, self._usage_before, self.has_reported = 0, self.usage, False
+        self.output_size, self._usage_before, self.has_reported = 0, self.usage, False
 
     @property
     def spent(self) -> Usage:
@@ -65,18 +65,18 @@ class CallNotes:
     def _unreported(self) -> Usage:
         usage, before = self.usage, self._usage_before
         input = 0 if usage.input_tokens > before.input_tokens else tokens_in(self.input_size())
-        output = tokens_in(self._output_size) - (usage.output_tokens - before.output_tokens)
+        output = tokens_in(self.output_size) - (usage.output_tokens - before.output_tokens)
         return estimated(input, max(0, output))
 
     def note_output(self, size: int) -> None:
-        self._output_size += size
+        self.output_size += size
         if self._first_token is None and self._attempt_began is not None:
             self._first_token = round(self._now() - self._attempt_began, 3)
 
     def failed(self, error: CellkeepError) -> None:
         """It does nothing if the failure is noted already, as a `Fallback`'s are."""
         if (attempt := self._open_attempt(self._now())) is not None:
-            if self._output_size:  # A refusal costs nothing, but a stream that breaks does.
+            if self.output_size:  # A refusal costs nothing, but a stream that breaks does.
                 self._estimate += self._unreported()
             failure = failure_of(error)
             failure = attrs.evolve(failure, message=failure.message[:_ERROR_CHARS])

@@ -21,6 +21,7 @@ from cellkeep.actors.runtime.interfaces import Kernel, OwnActor
 from cellkeep.actors.runtime.session.mailbox import Answer, Lane
 from cellkeep.actors.runtime.session.message_cache import Bounds, SizeOf, Window
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
+from cellkeep.actors.runtime.session.stream import Burst
 from cellkeep.actors.runtime.session.work_log import WorkLog
 from cellkeep.store_sqlite.disk.session_file import View
 from cellkeep.store_sqlite.rules import work_notes
@@ -153,9 +154,9 @@ class Port:
             raise OverloadedError("The run writes faster than the disk. Await between writes.")
         self._actor.mailbox.put(self._fenced(lambda tx: rule(tx, self.run.id)), is_small=True)
 
-    def preview(self, event: Preview) -> None:
+    def preview(self, event: Preview) -> Burst | None:
         """Show subscribers something that is not stored, such as a piece of text."""
-        self._actor.stream.show(self.run.id, event)
+        return self._actor.stream.show(self.run.id, event)
 
     async def window(self, bounds: Bounds, size_of: SizeOf) -> Window:
         """The newest messages. They come from memory where it has them, and else from the file."""

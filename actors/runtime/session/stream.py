@@ -3,7 +3,6 @@
 import collections
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
 import msgspec
 
@@ -33,24 +32,33 @@ _BUFFER_BYTES = 1024 * 1024
 
 
 class Item(msgspec.Struct, gc=False):
-    """An event, encoded once for all its readers."""
+    """An event, encoded at most once for all its readers."""
 
     event: Event
-    # Empty until it is needed, for an event whose state is built only then.
-    encoded: bytes
-
-    @classmethod
-    def of(cls, event: Event) -> "Item":
-        return cls(event, b"" if type(event) is StateChanged else codec.encode(event))
+    _encoded: bytes = b""
 
     @property
     def json(self) -> bytes:
-        self.encoded = self.encoded or codec.encode(self.event)
-        return self.encoded
+        self._encoded = self._encoded or codec.encode(self.event)
+        return self._encoded
 
 
-def _state_size(event: Any) -> int:
-    return event.state.most_bytes if isinstance(event.state, State) else len(codec.encode(event))
+class Burst(msgspec.Struct):
+    """Deltas that no reader has yet had a chance to take, and that will go out as one.
+
+    While it `is_open`, its writer may add to `texts`. That needs no fence: a commit closes it.
+    """
+
+    first: TextDelta | ReasoningDelta
+    texts: list[str]
+    is_open: bool = True
+
+
+def _size_of(item: Item) -> int:
+    if type(event := item.event) is TextDelta:
+        return len(event.text)
+    is_lazy = type(event) is StateChanged and isinstance(event.state, State)
+    return event.state.most_bytes if is_lazy else len(item.json)  # type: ignore[attr-defined]
 
 
 class _MessageSoFar:
@@ -72,9 +80,12 @@ class Stream:
         self._readers: list[weakref.ref[Subscription]] = []
         self._moved = Notifier()
         self._preview: _MessageSoFar | None = None
+        self._burst: Burst | None = None
 
     def move_to(self, epoch: str | None, seq: int) -> None:
         """Say where the stored log ends. If that is news, readers have missed something."""
+        if self._burst is not None:
+            self.flush()
         if self.head is not None and self.head != (epoch, seq) and self.head != (None, seq):
             self._preview = None
             for reader in self.readers:
@@ -94,20 +105,34 @@ class Stream:
     def remove(self, reader: "Subscription") -> None:
         self._readers = [weakref.ref(other) for other in self.readers if other is not reader]
 
-    def publish(self, events: Sequence[Event]) -> None:
-        items, size = [], 0
+    def begin_burst(self, first: TextDelta | ReasoningDelta) -> Burst:
+        if self._burst is not None:
+            self.flush()
+        self._burst = burst = Burst(first, [first.text])
+        if self._moved.waiting:
+            self._moved.notify()
+        return burst
+
+    def flush(self) -> None:
+        if (burst := self._burst) is not None:
+            self._burst, burst.is_open, event = None, False, burst.first
+            if len(burst.texts) > 1:
+                text = "".join(burst.texts)
+                event = type(event)(run_id=event.run_id, message_id=event.message_id, text=text)
+            self.publish((event,))
+
+    def publish(self, events: Sequence[Event], size: int | None = None) -> None:
+        """`size` is about how many bytes they take, if that is known without encoding them."""
+        if self._burst is not None:
+            self.flush()
         for event in events:
-            preview = self._preview
-            if type(event) is TextDelta and preview and preview.message_id == event.message_id:
-                preview.text.append(event.text)
-            else:
-                self._note(event)
-            if self._readers:
-                items.append(item := Item.of(event))
-                size += len(item.encoded) or _state_size(event)
-        for reference in self._readers:
-            if (reader := reference()) is not None:
-                reader.offer(items, size)
+            self._note(event)
+        if self._readers:
+            items = list(map(Item, events))
+            size = sum(map(_size_of, items)) if size is None else size
+            for reference in self._readers:
+                if (reader := reference()) is not None:
+                    reader.offer(items, size)
         if self._moved.waiting:
             self._moved.notify()
 
@@ -122,6 +147,7 @@ class Stream:
 
     def partial(self) -> Partial | None:
         """The message so far, as an event for a subscriber that joins in the middle."""
+        self.flush()
         if (preview := self._preview) is None:
             return None
         return Partial(
@@ -133,6 +159,8 @@ class Stream:
 
     def draft(self) -> Draft | None:
         """The message so far, for a rule that stops the run and keeps its text."""
+        if self._burst is not None:
+            self.flush()
         if (preview := self._preview) is None or preview.run_id is None:
             return None
         return Draft(preview.run_id, preview.message_id, "".join(preview.text))
@@ -177,6 +205,7 @@ class Subscription:
 
     def listen(self) -> None:
         """Start to buffer before an entry, so that `start_at` finds its first previews."""
+        self._stream.flush()
         self._buffer = []
 
     def start_at(self, seq: int) -> None:
@@ -216,7 +245,7 @@ class Subscription:
 
     def _go_live(self, epoch: str | None) -> None:
         partial = self._stream.partial()
-        self._buffer = [*self._broadcasts, *([Item.of(partial)] if partial else [])]
+        self._buffer = [*self._broadcasts, *([Item(partial)] if partial else [])]
         self.epoch, self._buffered_bytes, self._broadcast_bytes = epoch, 0, 0
         self._broadcasts.clear()
 
@@ -228,6 +257,7 @@ class Subscription:
         """Wait for at least one event, and return all that are ready."""
         stream = self._stream
         while True:
+            stream.flush()
             if self._buffer:
                 return self._take(self._buffer)
             if self._buffer is not None:
@@ -253,7 +283,7 @@ class Subscription:
         # A mirror can lag behind the file that it reads; then there is nothing to do but wait.
         if not page.events and self._stream.head == before != (self.epoch, self.seq):
             await self._stream.wait()
-        return [Item.of(event) for event in page.events]
+        return [Item(event) for event in page.events]
 
 
 def position_after(event: Event, epoch: str | None, seq: int) -> tuple[str | None, int]:

@@ -111,8 +111,8 @@ def bring_back(tx: Transaction, run: StoredRun) -> tuple[tuple[Message, ...], in
     kept = _kept(tx, run)
     end: int = tx.value("SELECT input_before FROM _ck_failed_turns WHERE run_id = ?", run.id)
     _remove(tx, run)
-    tx.db.executemany("INSERT INTO _ck_steps VALUES (?, ?, ?)", kept.steps)
-    tx.db.executemany("INSERT INTO _ck_waits VALUES (?, ?, ?, ?, ?, ?)", kept.waits)
+    tx.write_many("INSERT INTO _ck_steps VALUES (?, ?, ?)", kept.steps)
+    tx.write_many("INSERT INTO _ck_waits VALUES (?, ?, ?, ?, ?, ?)", kept.waits)
     wait_table.offer_signals_anew(tx)
     window = next((result for name, _, result in kept.steps if name == f"{MESSAGES} is"), None)
     if window and codec.decode(window)[0] >= message_log.first_position(tx):

@@ -13,6 +13,8 @@ def find(tx: Transaction, run_id: str) -> Entry | None:
 
 
 def waiting(tx: Transaction, limit: int = -1) -> list[Entry]:
+    if tx.had_no_queue and not tx.has_changed_outlook:
+        return []
     return tx.all(Entry, "SELECT body FROM _ck_queue ORDER BY rowid LIMIT ?", limit)
 
 

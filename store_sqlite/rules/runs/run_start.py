@@ -26,6 +26,8 @@ from cellkeep.store_sqlite.values.records import Run
 from cellkeep.store_sqlite.values.session_ids import digest_of_used_id
 from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 
+_HAS_RECORDS = """SELECT 1 FROM _ck_steps UNION ALL SELECT 1 FROM _ck_waits
+    UNION ALL SELECT 1 FROM _ck_earlier_reads LIMIT 1"""
 _IS_KNOWN = """SELECT 1 FROM _ck_runs WHERE id = ?1 UNION ALL SELECT 1 FROM _ck_queue
     WHERE run_id = ?1 UNION ALL SELECT 1 FROM _ck_tombstones WHERE run_id = ?1
     UNION ALL SELECT 1 FROM _ck_deleted_runs WHERE digest = ?2"""
@@ -222,7 +224,7 @@ def _leave_the_last_turn(tx: Transaction, entry: Entry) -> tuple[Entry, StoredRu
             failed_turns.put_aside(tx, last)
         else:
             run_table.save(tx, run_table.without_what_was_lent(last))
-    if not goes_on or entry.checkpoint_id is not None:
+    if (not goes_on or entry.checkpoint_id is not None) and tx.value(_HAS_RECORDS):
         journal.clear(tx)
         wait_table.remove_all(tx)
         if last is not None and not tx.head.failed_turns:

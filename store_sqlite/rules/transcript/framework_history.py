@@ -52,7 +52,7 @@ _DROP_UNREACHABLE = f"""WITH RECURSIVE kept(number) AS (
 
 
 def add(tx: Transaction, rows: Iterable[Row], position: int | None = None) -> None:
-    tx.db.executemany(
+    tx.write_many(
         f"INSERT INTO _ck_saved ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         [
             (

@@ -47,6 +47,7 @@ def save(tx: Transaction, call: OpenCall) -> OpenCall:
         call.child,
         codec.pack(call),
     )
+    tx.has_changed_outlook |= call.child is not None
     return call
 
 

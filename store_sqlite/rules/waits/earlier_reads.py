@@ -13,12 +13,12 @@ def of(tx: Transaction, call: str) -> dict[str, Any]:
 
 def keep(tx: Transaction, run_id: str, call: str, answers: dict[str, Any]) -> None:
     rows = [(call, request, codec.to_text(answer)) for request, answer in answers.items()]
-    tx.db.executemany("REPLACE INTO _ck_earlier_reads VALUES (?, ?, ?)", rows)
+    tx.write_many("REPLACE INTO _ck_earlier_reads VALUES (?, ?, ?)", rows)
 
 
 def forget(tx: Transaction, run_id: str, call: str, requests: list[str]) -> None:
     query = "DELETE FROM _ck_earlier_reads WHERE call = ? AND request = ?"
-    tx.db.executemany(query, [(call, request) for request in requests])
+    tx.write_many(query, [(call, request) for request in requests])
 
 
 def forget_all(tx: Transaction) -> None:

@@ -118,7 +118,7 @@ def add_marks(tx: Transaction, marks: Iterable[str]) -> None:
 
 def add_reads(tx: Transaction, rows: Iterable[tuple[str, str]]) -> None:
     if rows:
-        tx.db.executemany(f"INSERT INTO _ck_steps VALUES (?, {_MARK}, ?)", rows)
+        tx.write_many(f"INSERT INTO _ck_steps VALUES (?, {_MARK}, ?)", rows)
 
 
 def clear(tx: Transaction) -> None:
@@ -215,10 +215,10 @@ def _forget_failures(tx: Transaction, ended: StoredRun) -> None:
     }
     if not forgotten:
         return
-    tx.db.executemany("DELETE FROM _ck_steps WHERE rowid = ?", [(rowid,) for rowid in forgotten])
+    tx.write_many("DELETE FROM _ck_steps WHERE rowid = ?", [(rowid,) for rowid in forgotten])
     # Such a step has its say again.
     its_marks = "DELETE FROM _ck_steps WHERE raised = ? AND instr(name, ?) = 1"
-    tx.db.executemany(its_marks, [(_MARK, f"in {path} ") for path in forgotten.values()])
+    tx.write_many(its_marks, [(_MARK, f"in {path} ") for path in forgotten.values()])
     later = "SELECT rowid, name FROM _ck_steps WHERE rowid > ? AND raised != ?"
     for rowid, name in tx.db.execute(later, (min(forgotten), _MARK)).fetchall():
         path, note = _split(name)

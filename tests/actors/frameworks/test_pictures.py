@@ -1,6 +1,7 @@
 """A picture that a framework's model makes is a file of its reply, and the chat goes on."""
 
 import base64
+import contextlib
 
 import pytest
 
@@ -20,11 +21,19 @@ class RefusedError(Exception):
 def with_pydantic_ai():
     from pydantic_ai.models.function import FunctionModel
 
-    def answer(messages, info):
-        picture = ai.FilePart(ai.BinaryContent(png(), media_type="image/png"))
-        return ai.ModelResponse([ai.TextPart("ok"), *[picture] * (len(messages) == 1)])
+    class Draws(FunctionModel):
+        @contextlib.asynccontextmanager
+        async def request_stream(self, messages, *arguments, **named):
+            async with super().request_stream(messages, *arguments, **named) as stream:
+                if len(messages) == 1:
+                    picture = ai.FilePart(ai.BinaryContent(png(), media_type="image/png"))
+                    stream._parts_manager.handle_part(vendor_part_id="picture", part=picture)
+                yield stream
 
-    return from_pydantic_ai(ai.Agent(FunctionModel(answer)), name="bot", stream=False)
+    async def answer(messages, info):
+        yield "ok"
+
+    return from_pydantic_ai(ai.Agent(Draws(stream_function=answer)), name="bot")
 
 
 def with_langgraph():

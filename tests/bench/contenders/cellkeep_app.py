@@ -26,15 +26,14 @@ async def burst(ctx, count):
         await ctx.text(DELTA)
 
 
-# The released commit has no cells.
-if hasattr(cellkeep, "Cell"):
-    TABLE = "CREATE TABLE readings (id INTEGER PRIMARY KEY, time REAL, value REAL)"
-    sensor = cellkeep.Cell("sensor", [TABLE])
+TABLE = "CREATE TABLE readings (id INTEGER PRIMARY KEY, time REAL, value REAL)"
+sensor = cellkeep.Cell("sensor", [TABLE])
 
-    @sensor.method
-    def record(ctx, value: float) -> int:
-        insert = "INSERT INTO readings VALUES (NULL, ?, ?) RETURNING id"
-        return ctx.sql(insert, ctx.now, value)[0][0]
+
+@sensor.method
+def record(ctx, value: float) -> int:
+    insert = "INSERT INTO readings VALUES (NULL, ?, ?) RETURNING id"
+    return ctx.sql(insert, ctx.now, value)[0][0]
 
 
 bench = Agent("bench", Model(), tools=[lookup], history_messages=1000)

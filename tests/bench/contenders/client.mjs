@@ -38,7 +38,7 @@ function open(id, onDelta = () => {}) {
       if (frame.hello) ready(session);
       if (frame.id === 2) session.done(frame.result.result);
       for (const event of frame.events ?? []) {
-        if (event.type === "text_delta") session.deltas++, onDelta(event.text);
+        if (event.type === "text_delta") (session.deltas += event.text.length / 10), onDelta(event.text);
         if (event.type === "run_finished") assert.equal(event.status, "completed"), session.done();
       }
     }),
@@ -135,7 +135,8 @@ const MEASURES = {
 
   async streams(count, deltas) {
     const delays = [];
-    const note = (due) => delays.push(performance.timeOrigin + performance.now() - Number(due));
+    // Each delta is the time at which it was due, and an event may hold several.
+    const note = (text) => text.trim().split(" ").forEach((due) => delays.push(performance.timeOrigin + performance.now() - Number(due)));
     const all = await times(count, (at) => open(at, note));
     // People do not all press Enter in the same instant, so they start within a second.
     await Promise.all(all.map((each, at) => sleep((1000 * at) / count).then(() => each.send({ agent: "live", input: `${deltas}` }))));

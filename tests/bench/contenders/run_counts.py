@@ -27,34 +27,35 @@ def note(frame, event, called):
         counts[kind] += not isinstance(called.__self__, str)
 
 
-async def count(what, times, work):
-    await work()  # The first makes the file.
-    counts.clear()
-    details.clear()
-    for _ in range(times):
-        await work()
-    print(json.dumps({f"{what}: {kind}": number / times for kind, number in counts.items()}))
+async def count(what, work, times, at_once=1):
+    async def lane(id, times):
+        for _ in range(times):
+            await work(id)
+
+    for repeats in (1, times):  # The first makes the files.
+        counts.clear()
+        details.clear()
+        async with trio.open_nursery() as nursery:
+            for number in range(at_once):
+                nursery.start_soon(lane, f"{what} {number}", repeats)
+    total = times * at_once
+    print(json.dumps({f"{what}: {kind}": number / total for kind, number in counts.items()}))
     for place, number in details.most_common() if "details" in sys.argv else ():
-        print(f"{number / times:7.1f}", *place, file=sys.stderr)
+        print(f"{number / total:7.1f}", *place, file=sys.stderr)
 
 
 async def main():
-    async def turn(id="s"):
+    async def turn(id):
         async for _ in (await runtime.session(id).execute(QUESTION)).events():
             pass
-
-    async def hundred_turns():
-        async with trio.open_nursery() as nursery:
-            for number in range(100):
-                nursery.start_soon(turn, str(number))
 
     threading.setprofile(note)
     sys.setprofile(note)
     async with open_runtime(sys.argv[1], [bench]) as runtime:
-        await count("A turn", 40, turn)
-        await count("100 turns in 100 sessions", int(sys.argv[2]), hundred_turns)
+        await count("A turn", turn, 10)
+        await count("A turn at 100 sessions", turn, 3, int(sys.argv[2]))
     async with open_runtime(sys.argv[1], cells=[sensor]) as runtime:
-        await count("A method call", 40, lambda: record(runtime.session("m"), 1.0))
+        await count("A method call", lambda id: record(runtime.session(id), 1.0), 40)
 
 
 trio.run(main)
