@@ -15,8 +15,6 @@ from hypothesis import strategies as st
 
 from cellkeep import Agent, OpenAIModel, connect, open_runtime
 from cellkeep.actors.models.providers.sse import EventData
-from cellkeep.actors.runtime.node import load
-from cellkeep.actors.runtime.platform import Platform
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from tests.support.helpers import finish, served
 
@@ -35,31 +33,14 @@ def test_events_are_the_same_however_they_are_cut(texts, end, mark, cuts):
     assert found == [f"{text}\n{text}".encode() for text in texts]
 
 
-def test_the_pause_comes_with_load_and_goes_with_it(monkeypatch):
-    clock = {"monotonic": 0.0, "thread_time": 0.0}
-    monkeypatch.setattr(load, "time", type("Time", (), {n: lambda n=n: clock[n] for n in clock}))
-    meter = load.Load()
-
-    def after(seconds, share):
-        for _ in range(seconds * 8):
-            clock["monotonic"] += 0.125
-            clock["thread_time"] += 0.125 * share
-            pause = meter.pause()
-        return pause
-
-    assert [after(1, 0.2), after(1, 0.9), after(1, 0.45), after(2, 0.1)] == [0, 0.1, 0.1, 0]
-
-
 @pytest.mark.parametrize("way", ["plain", "TLS", "TLS through an HTTPS proxy"])
-async def test_a_paced_stream_takes_all_that_has_arrived(tmp_path, monkeypatch, way):
-    """Each delta has a TLS record of its own. One record for each pause would fall behind."""
-    authority, tls, pauses = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), []
+async def test_a_stream_of_many_small_records_arrives_whole(tmp_path, monkeypatch, way):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.setenv(name, "" if "proxy" in way else "127.0.0.1")
-    monkeypatch.setattr(Platform, "pause_between_reads", lambda _: pauses.append(1) or 0.02)
 
     async def provide(stream):
         if way != "plain":
@@ -90,7 +71,6 @@ async def test_a_paced_stream_takes_all_that_has_arrived(tmp_path, monkeypatch, 
             result = await finish(runtime.session("s"), "go")
         nursery.cancel_scope.cancel()
     assert (result.error, result.text.split()) == (None, list(map(str, range(301))))
-    assert len(pauses) == 0 if "proxy" in way else 0 < len(pauses) < 100
 
 
 @pytest.mark.parametrize("around", [126, 2**16, 900_000])
