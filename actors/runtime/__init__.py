@@ -1,10 +1,8 @@
 """The kernel. It decides who runs when, and knows nothing of what a run does.
 
-host        holds the data folder, and starts and stops the rest
-pool        keeps one actor for each awake session, within the descriptor limit
-actor       takes requests from its `mailbox`, commits them, and publishes on its `stream`
-run_task    runs a driver, which reaches its session through a `port`
-courier     delivers a session's outbox to other sessions
-scheduler   wakes sessions at the times that the `wake_index` keeps on disk
+node/       what a process has one of. The `host` holds the data folder, the `pool` keeps an actor
+            for each awake session, and the `scheduler` wakes sessions when they are due.
+session/    what each awake session has. Its `actor` takes requests from the `mailbox`, commits
+            them, and publishes on the `stream`. A driver reaches it through a `port`.
 observer    is told what happens, for logs and metrics
 """

@@ -2,7 +2,7 @@
 
 A *driver* does a run's work. Whenever a session's current run is `running`, its actor starts a
 task for the driver of that run's name, and hands it a `Port`. The driver must end its run with a
-rule such as `steps.complete`, or suspend it. If it raises, or just returns, the run fails.
+rule such as `run_writes.complete`, or suspend it. If it raises, or just returns, the run fails.
 
 The kernel cancels the task when the run loses its session. After a crash or a wait, the turn goes
 on as a new run, whose `continues` is set, and the driver starts again from the top. It must then
