@@ -28,8 +28,8 @@ from cellkeep.actors.opening import Runtime, open_runtime
 from cellkeep.actors.runtime.node.listing import PendingPage, SessionInfo, SessionPage
 from cellkeep.actors.tools.board_tools import board_tools
 from cellkeep.actors.tools.context import ToolContext
+from cellkeep.actors.tools.file_results import ToolResult
 from cellkeep.actors.tools.mcp import MCPServer
-from cellkeep.actors.tools.results import ToolResult
 from cellkeep.actors.tools.tool import Tool, tool
 from cellkeep.actors.workflows.context import RunContext
 from cellkeep.store_sqlite.disk.index_entries import PendingInfo

@@ -1,10 +1,10 @@
 """The records that operations and contexts return, beside those in `cellkeep` itself."""
 
 from cellkeep.actors.api.board import Updated
-from cellkeep.actors.api.procedures import ArtifactBytes
+from cellkeep.actors.api.long_operations import ArtifactBytes
 from cellkeep.actors.cells.method import Method
 from cellkeep.actors.tools.context import OptionalAwait
-from cellkeep.actors.tools.results import File
+from cellkeep.actors.tools.file_results import File
 from cellkeep.store_sqlite.board.artifacts import ArtifactRemoved, Artifacts
 from cellkeep.store_sqlite.board.claims import AddedWork, Claimed, WorkList
 from cellkeep.store_sqlite.board.documents import Documents, Escalated
@@ -25,8 +25,8 @@ from cellkeep.store_sqlite.rules.reads import (
 )
 from cellkeep.store_sqlite.rules.runs.entries import Abandoned
 from cellkeep.store_sqlite.rules.runs.failed_turns import FailedTurns
+from cellkeep.store_sqlite.rules.runs.interrupts import Stopped
 from cellkeep.store_sqlite.rules.runs.run_start import Started
-from cellkeep.store_sqlite.rules.runs.stops import Stopped
 from cellkeep.store_sqlite.rules.state import Saved, StatusSet
 from cellkeep.store_sqlite.rules.transcript.answers import Submitted
 from cellkeep.store_sqlite.rules.transcript.forks import Forked

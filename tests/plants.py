@@ -54,7 +54,7 @@ PLANTS = [
     Plant("P10", "family's share", "tests/actors/agents/test_features_together share",
           "actors/runtime/node/pool.py", "return max(room, int(own == 0))", "return 1000", is_simulated=False),
     Plant("P11", "repairs", "tests/actors/models/test_repairs p11",
-          "actors/models/calls.py", "if not repairs.after(refusal):", "if True:"),
+          "actors/models/model_step.py", "if not repairs.after(refusal):", "if True:"),
     Plant("P12", "receipts", "tests/actors/cells/test_methods sent_again",
           "store_sqlite/cells/invocations.py", "if wrote and receipt:", "if False:"),
     Plant("P12", "senders' numbers", "tests/actors/cells/test_alarms_and_sends p12_sends",

@@ -65,7 +65,7 @@ def test_every_type_that_a_user_receives_can_be_imported():
     ]
     note_types_in([*results, *kinds, *filter(inspect.isclass, public)], found)
     assert len(found) > 100
-    assert [kind for kind in found if kind not in public] == []
+    assert [kind for kind in found if kind not in public] == [], "Export from cellkeep.results"
 
 
 def test_the_user_s_process_stays_as_it_was():

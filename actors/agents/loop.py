@@ -4,8 +4,8 @@ from cellkeep.actors.agents.agent import Agent
 from cellkeep.actors.agents.toolbox import gather_tools
 from cellkeep.actors.middleware.around_model import call_model
 from cellkeep.actors.models import output
-from cellkeep.actors.models.calls import ModelCall
 from cellkeep.actors.models.model import Model
+from cellkeep.actors.models.model_step import ModelCall
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.artifact_tool import read_artifact
 from cellkeep.actors.tools.parallel_calls import finish_calls, run_calls

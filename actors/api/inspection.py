@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cellkeep.actors.api.call import Call
+from cellkeep.actors.api.caller_request import Call
 
 
 async def methods(call: Call) -> dict[str, Any]:

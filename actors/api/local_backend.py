@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from cellkeep.actors.api.backends import Feed
-from cellkeep.actors.api.call import Call
+from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.node import listing

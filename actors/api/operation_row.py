@@ -7,7 +7,7 @@ import typing
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
-from cellkeep.actors.api.call import Call
+from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.api.policy import Policy
 from cellkeep.actors.api.signatures import Arguments, arguments_of, without_bounds
 from cellkeep.store_sqlite.cells import receipts

@@ -1,6 +1,6 @@
 """The table of operations. Python, HTTP and the websocket all serve exactly these."""
 
-from cellkeep.actors.api import inspection, procedures
+from cellkeep.actors.api import inspection, long_operations
 from cellkeep.actors.api.operation_row import BaseOperation, EntryOperation, Operation
 from cellkeep.actors.api.policy import (
     Policy,
@@ -14,7 +14,7 @@ from cellkeep.store_sqlite.cells import invocations
 from cellkeep.store_sqlite.inspection import annotations, cells, shared, traces, turns
 from cellkeep.store_sqlite.rules import deletion, labels, reads, state
 from cellkeep.store_sqlite.rules.delivery import redelivery
-from cellkeep.store_sqlite.rules.runs import entries, failed_turns, stops
+from cellkeep.store_sqlite.rules.runs import entries, failed_turns, interrupts
 from cellkeep.store_sqlite.rules.transcript import answers, model_calls
 from cellkeep.store_sqlite.rules.waits import alarms, signals
 from cellkeep.store_sqlite.values.errors import NotFoundError
@@ -58,7 +58,7 @@ class BoardOperations:
     add_artifact = Operation(
         artifacts.add_artifact, Policy("chat", repeatable=True, transfer="upload")
     )
-    read_artifact = Operation(procedures.read_artifact, Policy("read", transfer="download"))
+    read_artifact = Operation(long_operations.read_artifact, Policy("read", transfer="download"))
     list_artifacts = Operation(artifacts.list_artifacts, Policy("read"))
     remove_artifact = Operation(artifacts.remove_artifact, Policy("state"))
 
@@ -76,8 +76,8 @@ class Operations(BoardOperations):
     retry = EntryOperation(entries.retry, Policy("chat"))
     # It overtakes, because its purpose is to settle an entry that is stuck.
     abandon = Operation(entries.abandon, Policy("chat", Lane.STOP, repeatable=True, overtakes=True))
-    interrupt = Operation(stops.interrupt, Policy("chat", Lane.STOP))
-    abort = Operation(stops.abort, Policy("chat", Lane.STOP))
+    interrupt = Operation(interrupts.interrupt, Policy("chat", Lane.STOP))
+    abort = Operation(interrupts.abort, Policy("chat", Lane.STOP))
     submit = Operation(
         answers.submit, Policy("chat", repeatable=True, scope_for=approvals_need_their_scope)
     )
@@ -101,7 +101,7 @@ class Operations(BoardOperations):
     drop_failed_turn = Operation(failed_turns.drop_failed_turn, Policy("admin"))
     failed_turns = Operation(failed_turns.failed_turns, Policy("read"))
     set_labels = Operation(labels.set_labels, Policy("admin", repeatable=True))
-    fork = Operation(procedures.fork, Policy("admin"))
+    fork = Operation(long_operations.fork, Policy("admin"))
     delete = Operation(
         deletion.delete, Policy("admin", Lane.DELETE, lane_for=a_condition_needs_its_lane)
     )

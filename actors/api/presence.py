@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from cellkeep.actors.api.call import Call
+from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.cells import sockets
 from cellkeep.store_sqlite.transaction import Transaction

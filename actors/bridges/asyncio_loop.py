@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import trio
 
 from cellkeep.actors.bridges.portal import Portal
-from cellkeep.actors.runtime.node.services import Services
+from cellkeep.actors.runtime.node.run_resources import Services
 from cellkeep.store_sqlite.disk import forking
 
 T = TypeVar("T")

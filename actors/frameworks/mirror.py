@@ -22,7 +22,7 @@ from cellkeep.actors.models.model import ToolSpec, read_arguments
 from cellkeep.actors.models.providers.refusals import from_response
 from cellkeep.actors.models.repairs import is_about_history
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
-from cellkeep.actors.tools.outcomes import json_by_any_means
+from cellkeep.actors.tools.invoking import json_by_any_means
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules.runs import mirroring, run_writes, spending
 from cellkeep.store_sqlite.values import codec

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from cellkeep.actors.middleware import budget
 from cellkeep.actors.middleware.context import MiddlewareContext
 from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook, hooks_for
-from cellkeep.actors.models.calls import Answer, ModelCall, ModelStep, why_unfinished
 from cellkeep.actors.models.model import ModelRequest, Reply
+from cellkeep.actors.models.model_step import ModelAnswer, ModelCall, ModelStep, why_unfinished
 from cellkeep.actors.models.names import check_model
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
@@ -21,7 +21,7 @@ from cellkeep.store_sqlite.values.events import Partial, Preview
 from cellkeep.store_sqlite.values.records import Message
 
 
-async def call_model(port: Port, call: ModelCall) -> tuple[Answer, frozenset[str] | None]:
+async def call_model(port: Port, call: ModelCall) -> tuple[ModelAnswer, frozenset[str] | None]:
     """Give the answer and, if middleware had a say in them, the names of the tools on offer."""
     await budget.check_ancestors(port)
     step = await ModelStep.prepare(port, call)
@@ -33,7 +33,7 @@ async def call_model(port: Port, call: ModelCall) -> tuple[Answer, frozenset[str
 @attrs.frozen
 class _Exchange:
     request: ModelRequest
-    answer: Answer
+    answer: ModelAnswer
 
 
 class _Chain:
@@ -45,7 +45,7 @@ class _Chain:
         self._streaming: object = None
         self._dry_run: trio.CancelScope | None = None
 
-    async def run(self) -> tuple[Answer, frozenset[str]]:
+    async def run(self) -> tuple[ModelAnswer, frozenset[str]]:
         message = await self._pass_on(0, self._step.request, True)
         own = self._that_gave(message, lambda each: each)
         # A changed message most likely came from the last call that made the same tool calls.
@@ -139,7 +139,7 @@ class _Chain:
 
     async def _written_anew(
         self, message: Message, source: _Exchange | None, *, is_unchanged: bool
-    ) -> Answer:
+    ) -> ModelAnswer:
         """Subscribers have not seen this message, and middleware may have made it."""
         self._take_back()
         reply = Reply(self._port.run.id, self._step.message_id, self._port.preview)
@@ -164,6 +164,6 @@ class _Chain:
             usage=written.message.usage,
             metadata=codec.copy(message.metadata),
         )
-        return Answer(
+        return ModelAnswer(
             replace(written, message=anew, files=tuple(reply._files)), why_unfinished(reply)
         )

@@ -9,8 +9,8 @@ import attrs
 import msgspec
 import trio
 
-from cellkeep.actors.api.call import Call
-from cellkeep.actors.api.procedures import read_artifact
+from cellkeep.actors.api.caller_request import Call
+from cellkeep.actors.api.long_operations import read_artifact
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
 from cellkeep.actors.runtime.session.stream import Burst

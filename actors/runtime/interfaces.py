@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
+from cellkeep.actors.runtime.node.run_resources import Services
 from cellkeep.actors.runtime.node.screener import Screener
-from cellkeep.actors.runtime.node.services import Services
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.fenced_stream import FencedStream
 from cellkeep.actors.runtime.session.mailbox import Lane, Mailbox
-from cellkeep.actors.runtime.session.message_cache import History
+from cellkeep.actors.runtime.session.message_cache import MessageCache
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.session_file import View
 from cellkeep.store_sqlite.rules.delivery.sends import Received
@@ -86,7 +86,7 @@ class OwnActor(Protocol):
     session_id: str
     mailbox: Mailbox
     stream: FencedStream
-    history: History
+    history: MessageCache
     memory: dict[str, Any]
     view: View
 

@@ -18,7 +18,7 @@ import trio
 
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.runtime.session.port import Port
-from cellkeep.actors.tools.invocation import Invocation
+from cellkeep.actors.tools.call_state import Invocation
 
 T = TypeVar("T")
 Helper = Callable[[], Awaitable[NoReturn]]

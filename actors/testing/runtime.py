@@ -13,7 +13,7 @@ import trio
 import trio.testing
 
 from cellkeep.actors.agents.agent import Agent, register
-from cellkeep.actors.api.call import Call
+from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.api.presence import present
 from cellkeep.actors.background import open_background

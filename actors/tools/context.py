@@ -16,7 +16,7 @@ from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.bridges.way_back import WayBack, as_blocking
 from cellkeep.actors.runtime.session.port import Port
-from cellkeep.actors.tools.invocation import Invocation
+from cellkeep.actors.tools.call_state import Invocation
 from cellkeep.store_sqlite.rules.runs import run_writes
 from cellkeep.store_sqlite.rules.waits import alarms, schedules
 from cellkeep.store_sqlite.values import codec

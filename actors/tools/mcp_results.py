@@ -5,7 +5,7 @@ import contextlib
 import json
 from typing import Any
 
-from cellkeep.actors.tools.results import ToolResult
+from cellkeep.actors.tools.file_results import ToolResult
 from cellkeep.store_sqlite.values import codec, file_types
 from cellkeep.store_sqlite.values.errors import ToolError
 

@@ -2,8 +2,8 @@
 
 from cellkeep.actors.middleware.around_tool import wraps_tools
 from cellkeep.actors.runtime.session.port import Port
-from cellkeep.actors.tools.invocation import Invocation
-from cellkeep.actors.tools.outcomes import CUT_OFF_BY_A_RESTART, invoke
+from cellkeep.actors.tools.call_state import Invocation
+from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART, invoke
 from cellkeep.actors.tools.through_middleware import WrappedCall
 from cellkeep.actors.tools.tool import Tool, is_safe_to_rerun, method_of
 from cellkeep.store_sqlite.board.artifacts import EncodedResult, ResultWithFiles

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from cellkeep.actors.middleware.around_tool import around_tool
 from cellkeep.actors.runtime.session.port import Port
-from cellkeep.actors.tools.invocation import Invocation
-from cellkeep.actors.tools.outcomes import as_json, invoke
-from cellkeep.actors.tools.results import ToolResult
+from cellkeep.actors.tools.call_state import Invocation
+from cellkeep.actors.tools.file_results import ToolResult
+from cellkeep.actors.tools.invoking import as_json, invoke
 from cellkeep.actors.tools.tool import Tool, is_safe_to_rerun, method_of, plan_call
 from cellkeep.store_sqlite.board.artifacts import EncodedResult, ResultWithFiles
 from cellkeep.store_sqlite.rules.runs import run_writes

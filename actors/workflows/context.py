@@ -12,8 +12,8 @@ from cellkeep.actors.api.board import Board
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.blocking import BlockingBoard
 from cellkeep.actors.tasks.tasks import Branch
+from cellkeep.actors.tools.call_state import Invocation
 from cellkeep.actors.tools.context import OptionalAwait, ToolContext
-from cellkeep.actors.tools.invocation import Invocation
 from cellkeep.actors.workflows.boards import RecordedBoard
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from cellkeep.actors.tasks.tasks import Branch, Tasks, current_branch
-from cellkeep.actors.tools.invocation import Invocation
+from cellkeep.actors.tools.call_state import Invocation
 from cellkeep.actors.workflows import errors
 from cellkeep.actors.workflows.identity import Identities, Operation, variables_of
 from cellkeep.actors.workflows.replay import Knowledge, Replay

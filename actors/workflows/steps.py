@@ -15,7 +15,7 @@ from cellkeep.actors.bridges import user_code
 from cellkeep.actors.bridges.portal import Portal
 from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.actors.tasks.tasks import Branch, current_branch
-from cellkeep.actors.tools.invocation import Invocation
+from cellkeep.actors.tools.call_state import Invocation
 from cellkeep.actors.workflows.identity import Operation
 from cellkeep.actors.workflows.recorder import Recorder, Result
 from cellkeep.actors.workflows.waits import Waits

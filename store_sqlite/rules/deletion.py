@@ -3,7 +3,7 @@
 import attrs
 
 from cellkeep.store_sqlite.rules.delivery import outbox
-from cellkeep.store_sqlite.rules.runs import stops
+from cellkeep.store_sqlite.rules.runs import interrupts
 from cellkeep.store_sqlite.rules.waits import timers
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.arguments import Seconds
@@ -40,7 +40,7 @@ def delete(tx: Transaction, *, idle_for: Seconds | None = None) -> Deleted:
         tx.write("DELETE FROM _ck_queue")
         tx.write("DELETE FROM _ck_alarms")
         tx.write("DELETE FROM _ck_deliveries WHERE payload NOT NULL")  # What it sent is still owed.
-        stops.abort(tx, reason="The session was deleted.")
+        interrupts.abort(tx, reason="The session was deleted.")
         for child in children(tx):
             outbox.post(tx, Envelope(to=child, kind="delete", body={}))
     return Deleted(True)

@@ -1,4 +1,4 @@
-"""The operations that change nothing."""
+"""The operations that read a session's snapshot, messages, runs and events."""
 
 from typing import Any
 

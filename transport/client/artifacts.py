@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
+from cellkeep.actors.api.long_operations import ArtifactBytes
 from cellkeep.actors.api.operation_row import BaseOperation
-from cellkeep.actors.api.procedures import ArtifactBytes
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.transport import wire

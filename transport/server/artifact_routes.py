@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
-from cellkeep.actors.api import procedures
+from cellkeep.actors.api import long_operations
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
@@ -59,7 +59,7 @@ async def download(request: Request, access: Access) -> Response:
     artifact_id = request.path_params["artifact_id"]
     arguments = {"artifact_id": artifact_id}
     call = await access.permitted(request.path_params["id"], "read_artifact", arguments)
-    artifact, file = await procedures.open_artifact(call, artifact_id)
+    artifact, file = await long_operations.open_artifact(call, artifact_id)
     name = urllib.parse.quote(artifact.name or artifact.id, safe="")
     headers = {
         **_INERT,

@@ -15,7 +15,7 @@ import attrs
 import trio
 
 from cellkeep.actors.api.backends import Feed
-from cellkeep.actors.api.call import Call
+from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.api.handles import Session
 from cellkeep.actors.api.local_backend import LocalBackend
 from cellkeep.actors.api.operations import find_operation

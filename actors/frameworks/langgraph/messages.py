@@ -16,7 +16,7 @@ from langchain_core.messages import (
 from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import REFUSED_RESULT, Past, origin_of
 from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
-from cellkeep.actors.tools.outcomes import MAY_HAVE_HAPPENED
+from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.records import FinishReason, Message, ToolCall, Usage

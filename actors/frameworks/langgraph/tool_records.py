@@ -7,7 +7,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result, result_from
-from cellkeep.actors.tools.outcomes import CUT_OFF_BY_A_RESTART
+from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.stored import CallEnding
 

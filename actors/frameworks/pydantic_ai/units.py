@@ -20,7 +20,7 @@ from cellkeep.actors.frameworks.mirror import Draft, Request
 from cellkeep.actors.frameworks.past import call_key
 from cellkeep.actors.frameworks.pydantic_ai import messages
 from cellkeep.actors.models.model import ToolSpec
-from cellkeep.actors.tools.outcomes import CUT_OFF_BY_A_RESTART
+from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.actors.workflows import errors
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError

@@ -6,8 +6,8 @@ import attrs
 
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.node.hook_calls import HookCalls
+from cellkeep.actors.runtime.node.kernel_tasks import Tasks
 from cellkeep.actors.runtime.node.scheduler import Scheduler
-from cellkeep.actors.runtime.node.tasks import Tasks
 from cellkeep.actors.runtime.node.wake_index import WakeIndex
 from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.runtime.session.port import Driver

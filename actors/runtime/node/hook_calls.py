@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from cellkeep.actors import logs
 from cellkeep.actors.runtime.interfaces import Kernel
-from cellkeep.actors.runtime.node.tasks import Tasks
+from cellkeep.actors.runtime.node.kernel_tasks import Tasks
 from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.actors.runtime.session.port import Driver
 from cellkeep.store_sqlite.rules.delivery import hooks

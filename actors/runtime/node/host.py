@@ -11,12 +11,12 @@ import trio
 
 from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.node.hook_calls import HookCalls
+from cellkeep.actors.runtime.node.kernel_tasks import Tasks
 from cellkeep.actors.runtime.node.pool import Pool
 from cellkeep.actors.runtime.node.pruning import delete_old_sessions
+from cellkeep.actors.runtime.node.run_resources import Services
 from cellkeep.actors.runtime.node.scheduler import Scheduler
 from cellkeep.actors.runtime.node.screener import Screener
-from cellkeep.actors.runtime.node.services import Services
-from cellkeep.actors.runtime.node.tasks import Tasks
 from cellkeep.actors.runtime.node.wake_index import WakeIndex
 from cellkeep.actors.runtime.observer import Observer, all_of
 from cellkeep.actors.runtime.platform import Platform

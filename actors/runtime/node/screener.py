@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import trio
 
-from cellkeep.actors.runtime.node.services import Services
+from cellkeep.actors.runtime.node.run_resources import Services
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import OverloadedError

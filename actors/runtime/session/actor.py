@@ -23,7 +23,7 @@ from cellkeep.actors.runtime.session.actor_states import (
 )
 from cellkeep.actors.runtime.session.courier import Courier
 from cellkeep.actors.runtime.session.mailbox import Mailbox, Request, closed_error
-from cellkeep.actors.runtime.session.message_cache import History
+from cellkeep.actors.runtime.session.message_cache import MessageCache
 from cellkeep.actors.runtime.session.method_thread import AbandonedError, MethodThread
 from cellkeep.actors.runtime.session.notifier import Notifier
 from cellkeep.actors.runtime.session.run_task import RunTask
@@ -53,7 +53,7 @@ class Actor:
         self.session_id = session_id
         self.mailbox = Mailbox(shared.kernel.limits.mailbox)
         self.stream = shared.kernel.stream(session_id)
-        self.history = History()
+        self.history = MessageCache()
         self.memory: dict[str, Any] = {}
         self.view = self._file.view
         self.ended = trio.Event()
@@ -178,7 +178,7 @@ class Actor:
     async def _open(self) -> None:
         await self._platform.in_storage_thread(self._open_file)
         self.view = self._file.view
-        self.history = History(empty=self.view.head.message_count == 0)
+        self.history = MessageCache(empty=self.view.head.message_count == 0)
         run, shared = self.view.run, self._shared
         if run is not None and run.status == "running" and not shared.is_passive:
             self.stream.move_to(self.view.head.epoch, self.view.head.seq)

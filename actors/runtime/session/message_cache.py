@@ -47,7 +47,7 @@ class Window(msgspec.Struct, frozen=True):
         return self.start + _first_that_fits(self.messages, self.sizes, bounds)
 
 
-class History:
+class MessageCache:
     def __init__(self, *, empty: bool = False) -> None:
         self._messages: list[Message] | None = [] if empty else None
         self._sizes: list[int] = []

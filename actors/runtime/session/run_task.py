@@ -9,7 +9,7 @@ from cellkeep.actors.runtime.interfaces import OwnActor
 from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.session.port import Driver, Port
 from cellkeep.store_sqlite.rules.delivery import sub_agents
-from cellkeep.store_sqlite.rules.runs import recovery, run_writes, stops
+from cellkeep.store_sqlite.rules.runs import interrupts, recovery, run_writes
 from cellkeep.store_sqlite.values.errors import first_in
 from cellkeep.store_sqlite.values.records import failure_of
 from cellkeep.store_sqlite.values.stored import Draft, Parent, StoredRun
@@ -51,7 +51,9 @@ class RunTask:
         with self._scope:
             try:
                 if self.run.parent is not None and not await self._is_wanted(self.run.parent):
-                    await self._port.commit(lambda tx, _: stops.interrupt(tx, self.run.turn_id))
+                    await self._port.commit(
+                        lambda tx, _: interrupts.interrupt(tx, self.run.turn_id)
+                    )
                     return
                 if self.run.entry == "recover":
                     await self._count_attempt()

@@ -8,7 +8,7 @@ import msgspec
 
 from cellkeep.store_sqlite.rules import deletion
 from cellkeep.store_sqlite.rules.delivery import outbox
-from cellkeep.store_sqlite.rules.runs import endings, spending, stops
+from cellkeep.store_sqlite.rules.runs import endings, interrupts, spending
 from cellkeep.store_sqlite.rules.runs.continuing import continue_if_ready
 from cellkeep.store_sqlite.rules.runs.run_start import start_run
 from cellkeep.store_sqlite.rules.transcript import answers, message_log, pending_calls, tool_calls
@@ -86,7 +86,7 @@ def _spawn(
 
 
 def _stop(tx: Transaction, turn_id: str) -> None:
-    stops.interrupt(tx, turn_id, reason="Its parent no longer waits for it.")
+    interrupts.interrupt(tx, turn_id, reason="Its parent no longer waits for it.")
 
 
 def _answer(tx: Transaction, call_id: str, answer: dict[str, Any], caller: str | None) -> None:

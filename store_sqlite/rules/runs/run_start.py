@@ -42,7 +42,7 @@ class Started:
 
 
 def start_run(tx: Transaction, entry: Entry) -> Started:
-    """Apply the seven rules in order. If one refuses the entry, nothing is written."""
+    """Take the seven steps in order. If one refuses the entry, nothing is written."""
     # 1. Replay. A run id that is sent again with the same request is the same run.
     if known := _replay(tx, entry):
         return Started(known, replayed=True)

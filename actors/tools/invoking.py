@@ -10,9 +10,9 @@ import trio
 from cellkeep.actors import logs
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.runtime.session.port import Port
+from cellkeep.actors.tools.call_state import Invocation
 from cellkeep.actors.tools.context import ToolContext
-from cellkeep.actors.tools.invocation import Invocation
-from cellkeep.actors.tools.results import ToolResult
+from cellkeep.actors.tools.file_results import ToolResult
 from cellkeep.actors.tools.tool import CutOffError, Tool, bind_call, return_hint_of
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.board.artifacts import EncodedResult, check_size

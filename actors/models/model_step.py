@@ -50,7 +50,7 @@ class ModelCall(msgspec.Struct, frozen=True, kw_only=True):
     retries: int | None
 
 
-class Answer(msgspec.Struct, frozen=True):
+class ModelAnswer(msgspec.Struct, frozen=True):
     """A model's message. `unfinished` says why, if it was cut off, filtered or refused."""
 
     written: Written
@@ -99,7 +99,7 @@ class ModelStep:
         """For a message that came from no model."""
         return Written(message, self._worth_storing(self._carried), has_record=True)
 
-    async def ask(self, request: ModelRequest, show: Show) -> Answer:
+    async def ask(self, request: ModelRequest, show: Show) -> ModelAnswer:
         port, call = self._port, self._call
         model = call.model if request.model is call.model else resolve_model(request.model or "")
         shown = Shown(self._window, self._carried, self.request.messages, request.messages)
@@ -152,7 +152,7 @@ class ModelStep:
         if repairs and repairs.has_guessed and kept != self._carried:
             kept = attrs.evolve(kept, is_a_guess=True)
         written = Written(message, self._worth_storing(kept), repair, True, tuple(reply._files))
-        return Answer(written, unfinished)
+        return ModelAnswer(written, unfinished)
 
     def _needed(
         self, tools: tuple[ToolSpec, ...], messages: tuple[Message, ...]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from cellkeep.actors.runtime.node.tasks import Tasks
+from cellkeep.actors.runtime.node.kernel_tasks import Tasks
 from cellkeep.actors.runtime.observer import Observer
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import attrs
 import trio
 from msgspec.structs import replace
 
-from cellkeep.actors.api.call import Call
+from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs
