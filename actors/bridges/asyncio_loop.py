@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import trio
 
 from cellkeep.actors.bridges.portal import Portal
-from cellkeep.actors.runtime.node.run_resources import Services
+from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.actors.runtime.platform import Platform
 from cellkeep.store_sqlite.disk import forking
 
 T = TypeVar("T")
@@ -25,9 +26,11 @@ _SECONDS_TO_END = 3
 embedding_loop = contextvars.ContextVar[asyncio.AbstractEventLoop | None]("loop", default=None)
 
 
-async def run_on_asyncio(services: Services, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+async def run_on_asyncio(kernel: Kernel, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Run on the embedding program's loop, where its pools live, or else on one of our own."""
-    loop = embedding_loop.get() or await services.get("asyncio", _own_loop)
+    loop = embedding_loop.get() or await kernel.services.get(
+        "asyncio", lambda: _own_loop(kernel.platform)
+    )
     finished, token = trio.Event(), trio.lowlevel.current_trio_token()
 
     future = asyncio.run_coroutine_threadsafe(contained(function), loop)
@@ -58,7 +61,7 @@ async def contained(function: Callable[[], Awaitable[T]]) -> T:
 
 
 @contextlib.asynccontextmanager
-async def _own_loop() -> AsyncIterator[asyncio.AbstractEventLoop]:
+async def _own_loop(platform: Platform) -> AsyncIterator[asyncio.AbstractEventLoop]:
     loop, closing, tasks_ended = asyncio.new_event_loop(), asyncio.Event(), threading.Event()
     # Every session's plain graph nodes and tools share these, and asyncio's own limit is about 6.
     loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_THREADS, "cellkeep-asyncio"))
@@ -75,7 +78,7 @@ async def _own_loop() -> AsyncIterator[asyncio.AbstractEventLoop]:
     finally:
         loop.call_soon_threadsafe(closing.set)
         # The next runtime may share an object that they are still closing, such as an MCP client.
-        with trio.CancelScope(shield=True):
+        with trio.CancelScope(shield=True), platform.working_elsewhere():
             await trio.to_thread.run_sync(tasks_ended.wait, _SECONDS_TO_END)
 
 

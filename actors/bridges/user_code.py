@@ -71,7 +71,7 @@ async def on_asyncio(kernel: Kernel, function: Callable[[], Coroutine[Any, Any, 
     from cellkeep.actors.bridges.asyncio_loop import run_on_asyncio
 
     with kernel.platform.working_elsewhere():
-        return await run_on_asyncio(kernel.services, function)
+        return await run_on_asyncio(kernel, function)
 
 
 async def _no_check() -> None:

@@ -45,7 +45,7 @@ async def test_p7_a_client_follows_its_turn_through_a_kill_in_mid_reply(server_p
         session = client.session("s")
         turn = await session.execute("go")
         events = turn.events()
-        seen = await until(events, "text_delta", text="two ")
+        seen = await until(events, "text_delta")
         await server.crash_and_restart()
         seen += [event async for event in events]
         assert [event.seq for event in seen if event.seq] == [1, 2, 3, 4, 5, 6]

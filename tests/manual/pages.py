@@ -20,7 +20,10 @@ def blocks(page):
 
 
 def released_pages():
-    """Each page's text at the last release, by its path. There are none without that commit."""
+    """Each page's text at the last release, by its path. There are none without that commit.
+
+    The page for contributors is left out: its samples are changes to that release's own source.
+    """
 
     def git(*arguments):
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout
@@ -33,7 +36,7 @@ def released_pages():
     return {
         ROOT / name: git("show", f"{RELEASE}:{name}")
         for name in names.split()
-        if name.endswith(".md")
+        if name.endswith(".md") and name != "docs/contributing.md"
     }
 
 

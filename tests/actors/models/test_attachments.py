@@ -28,7 +28,6 @@ async def shown(part, dialect="anthropic"):
         ("utf-16", "application/vnd.ms-excel"),
         ("utf-8", "application/octet-stream"),
         ("utf-8", "Application/CSV"),
-        ("utf-32", "text/csv"),
         ("cp1252", "text/csv; charset=windows-1252"),
         ("cp1252", 'text/csv;Charset="Windows-1252"'),
         ("utf-16-le", "text/plain; charset=utf-16le"),
@@ -71,7 +70,8 @@ async def test_what_cannot_be_shown_gets_a_note_that_says_why(content, media_typ
     [
         (TABLE.encode("cp1252"), "text/csv", "not valid utf-8"),
         (TABLE.encode("cp1252"), "application/vnd.ms-excel", "not valid utf-8"),
-        ("a;b".encode("utf-16-le"), "text/csv", "NUL bytes"),
+        ("a;b".encode("utf-16-le"), "text/csv", "not valid utf-8"),
+        (TABLE.encode("utf-32"), "text/csv", "not valid utf-8"),
         (b"abc", "text/csv; charset=klingon", "unknown charset 'klingon'"),
         (b"abc", "text/csv; charset=base64", "unknown charset 'base64'"),
     ],

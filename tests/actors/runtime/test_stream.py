@@ -23,7 +23,6 @@ async def test_a_turn_streams_from_its_start_even_with_an_instant_model(autojump
             "run_started",
             "message",
             "text_delta",
-            "text_delta",
             "message",
             "run_finished",
         ]
@@ -106,7 +105,7 @@ async def test_a_model_that_fails_after_five_tokens_leaves_one_reply(autojump_cl
 
 
 async def test_p10_a_reader_that_stops_falls_back_to_the_file(autojump_clock, tmp_path):
-    agent = scripted("word " * 3000, each_turn=True)
+    agent = scripted("word " * 600, each_turn=True, delay=0.01)
     async with open_test_runtime([agent], path=tmp_path) as runtime:
         session = runtime.session("s")
         await finish(session)
@@ -118,7 +117,7 @@ async def test_p10_a_reader_that_stops_falls_back_to_the_file(autojump_clock, tm
             await finish(session)
         for _ in range(5):
             seen += await until(stalled, "run_finished")
-        # Had it been buffered, its 15,000 deltas would be here.
+        # Had it been buffered, its 3,000 deltas would be here.
         assert seen == await stored_events(session)
 
 

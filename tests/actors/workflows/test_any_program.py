@@ -57,6 +57,7 @@ async def outcome_of(on, program, *, crash=None, suspend_at=None, stop_at=None):
     return seen, list(labels), commits
 
 
+@pytest.mark.timeout(400)  # On asyncio, each jump of the virtual clock takes real time.
 @pytest.mark.parametrize(("library", "seed"), CASES)
 async def test_p13_a_crash_a_suspension_or_a_stop_changes_nothing(autojump_clock, library, seed):
     on, program = library(), programs.draw(seed)

@@ -20,8 +20,9 @@ from cellkeep import (
     RunStartConflictError,
     TooLargeError,
     Wait,
+    tool,
 )
-from cellkeep.testing import crash_everywhere, open_test_runtime
+from cellkeep.testing import ScriptedModel, call, crash_everywhere, open_test_runtime
 from tests.support.helpers import dump, finish, stored_events, transcript
 
 DAY = 86400
@@ -117,6 +118,26 @@ async def test_the_virtual_clock_waits_out_a_long_garbage_collection(autojump_cl
     async with open_test_runtime([Agent("flow", run=flow, asyncio=True)]) as runtime:
         with trio.fail_after(0.001):
             assert (await (await runtime.session("s").execute("go")).result()).output == "in time"
+
+
+async def test_the_virtual_clock_waits_for_asyncio_s_tasks_to_end_in_a_crash(autojump_clock):
+    async def linger():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.02)
+
+    async def start() -> str:
+        kept.append(asyncio.create_task(linger()))
+        return "started"
+
+    kept, model = [], ScriptedModel(call("start"), "done")
+    agent = Agent("bot", model, tools=[tool(asyncio=True)(start)])
+    async with open_test_runtime([agent]) as runtime:
+        await (await runtime.session("s").execute("go")).result()
+        with trio.fail_after(1000):
+            await runtime.crash()
+    assert kept[0].done()
 
 
 @pytest.mark.parametrize(("signal_after", "expected"), [(99, "early"), (100, "late")])
