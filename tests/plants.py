@@ -44,7 +44,7 @@ PLANTS = [
     Plant("P8", "on_crash", "tests/actors/runtime/test_recovery p8",
           "actors/tools/single_call.py", "if was_cut_off and", "if False and"),
     Plant("P9", "giving up calls", "tests/actors/workflows/test_waiting p9",
-          "store_sqlite/rules/runs/endings.py", 'calls.give_up(tx, "a newer run took the session")', "pass"),
+          "store_sqlite/rules/runs/endings.py", 'tool_calls.give_up(tx, "a newer run took the session")', "pass"),
     Plant("P10", "containment", "tests/store_sqlite/disk/test_files p10",
           "actors/runtime/session/actor.py", "await self._reset(error)", "raise"),
     Plant("P10", "threads per session", "tests/actors/agents/test_loop p10",

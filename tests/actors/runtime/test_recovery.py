@@ -70,6 +70,18 @@ async def test_p7_a_turn_goes_on_with_no_client(autojump_clock):
     ]
 
 
+async def test_p7_a_turn_in_a_session_that_had_slept_goes_on_with_no_client(autojump_clock):
+    agent = scripted("one two three", delay=1)
+    async with open_test_runtime([agent]) as runtime:
+        await runtime.session("s").save_state("earlier", 0)
+        await runtime.restart()
+        await runtime.session("s").execute("go")
+        await trio.sleep(1.5)
+        await runtime.crash()
+        await trio.sleep(0.1)
+        assert len(agent.model.requests) == 2
+
+
 async def test_a_turn_that_kills_the_process_fails_after_the_bound_and_spares_its_neighbours(
     autojump_clock,
 ):
