@@ -75,6 +75,7 @@ async def test_p7_a_turn_in_a_session_that_had_slept_goes_on_with_no_client(auto
     async with open_test_runtime([agent]) as runtime:
         await runtime.session("s").save_state("earlier", 0)
         await runtime.restart()
+        await trio.sleep(3600)  # Whatever the restart woke is asleep again.
         await runtime.session("s").execute("go")
         await trio.sleep(1.5)
         await runtime.crash()
