@@ -13,10 +13,12 @@ import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from cellkeep.store_sqlite.values.errors import MethodError
 from cellkeep.store_sqlite.values.limits import Limits
+
+T = TypeVar("T")
 
 # Litestream keeps two tables of its own in each file that it replicates.
 RESERVED = re.compile(r"(?<!\w)(_ck_|_litestream_|sqlite_dbpage)\w*", re.ASCII | re.IGNORECASE)
@@ -182,26 +184,24 @@ class Sandbox:
         _check_text(query)
         if not self._page_size:
             self._install()
+
+        def page(cursor: sqlite3.Cursor) -> tuple[list[str], list[Row], int | None]:
+            columns = [column[0] for column in cursor.description or ()]
+            skipped = sum(1 for _ in itertools.islice(cursor, first))
+            rows = self._fetch(itertools.islice(cursor, limit))
+            self._deadline = min(deadline, time.monotonic() + _SECONDS_TO_COUNT)
+            with contextlib.suppress(sqlite3.OperationalError):
+                return columns, rows, skipped + len(rows) + sum(1 for _ in cursor)
+            return columns, rows, None
+
         self._db.execute("PRAGMA query_only = ON")
         try:
-            with self._explained(), self._as_the_user(deadline), self._cursor(query, ()) as cursor:
-                columns = [column[0] for column in cursor.description or ()]
-                skipped = sum(1 for _ in itertools.islice(cursor, first))
-                rows = self._fetch(itertools.islice(cursor, limit))
-                self._deadline = min(deadline, time.monotonic() + _SECONDS_TO_COUNT)
-                with contextlib.suppress(sqlite3.OperationalError):
-                    return columns, rows, skipped + len(rows) + sum(1 for _ in cursor)
-                return columns, rows, None
+            return self._as_the_user(query, (), deadline, page)
         finally:
             self._db.execute("PRAGMA query_only = OFF")
 
     def _run(self, query: str, parameters: Any, deadline: float) -> list[Row]:
-        with (
-            self._explained(),
-            self._as_the_user(deadline),
-            self._cursor(query, parameters) as each,
-        ):
-            rows = self._fetch(each)
+        rows = self._as_the_user(query, parameters, deadline, self._fetch)
         if self._touched_schema:
             self.schema_changes += 1
             self._check_names()
@@ -209,11 +209,23 @@ class Sandbox:
             self._may_defer = self._may_defer or self._has_deferred_keys()
         return rows
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_the_user(
+        self, query: str, parameters: Any, deadline: float, read: Callable[[sqlite3.Cursor], T]
+    ) -> T:
         self._refusal, self._dropped, self._touched_schema = None, None, False
+        longest = min(self._limits.query_bytes, 2**31 - 1)
+        usual, cursor = self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest), self._db.cursor()
+        self._is_in_users_sql, self._deadline, cursor.row_factory = True, deadline, Row
         try:
-            yield
+            try:
+                columns = cursor.execute(_USERS_MARK + query, parameters).description or ()
+                if len(columns) > 1 and len({each[0].lower() for each in columns}) < len(columns):
+                    cursor.row_factory = _RowWithRepeatedNames
+                return read(cursor)
+            finally:
+                cursor.close()  # A traceback keeps it, and it would keep a closed file locked.
+                self._is_in_users_sql, self._deadline = False, math.inf
+                self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
         except sqlite3.Error as error:
             if self._refusal is not None:
                 raise sqlite3.ProgrammingError(self._refusal) from None
@@ -222,17 +234,6 @@ class Sandbox:
             if isinstance(error, sqlite3.IntegrityError):
                 self._check_no_parent_was_dropped()
             raise
-
-    @contextlib.contextmanager
-    def _as_the_user(self, deadline: float) -> Iterator[None]:
-        longest = min(self._limits.query_bytes, 2**31 - 1)
-        usual = self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, longest)
-        self._is_in_users_sql, self._deadline = True, deadline
-        try:
-            yield
-        finally:
-            self._is_in_users_sql, self._deadline = False, math.inf
-            self._db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
 
     def _check_names(self) -> None:
         """A rename can make names that neither the authorizer nor the statement's text shows."""
@@ -278,18 +279,6 @@ class Sandbox:
 
     def _has_deferred_keys(self) -> bool:
         return bool(self._db.execute(_DEFERRING_TABLES).fetchall())
-
-    def _cursor(self, query: str, parameters: Any) -> "contextlib.closing[sqlite3.Cursor]":
-        cursor = self._db.cursor()
-        cursor.row_factory = Row
-        try:
-            columns = cursor.execute(_USERS_MARK + query, parameters).description or ()
-            if len({column[0].lower() for column in columns}) < len(columns):
-                cursor.row_factory = _RowWithRepeatedNames
-            return contextlib.closing(cursor)
-        except BaseException:
-            cursor.close()  # The traceback keeps it, and it would keep a closed file locked.
-            raise
 
     def _fetch(self, found: Iterable[Row]) -> list[Row]:
         rows, room = [], self._limits.query_bytes

@@ -124,6 +124,8 @@ class Transaction(msgspec.Struct):
     draft: Draft | None = None
     # The state that was last read or written. It is the current one if its `seq` says so.
     state: StoredState | None = None
+    # The digests of the newest model call's texts, if they are known to be stored.
+    stored_texts: tuple[int, int] | None = None
     caller: Caller = ANYONE
     # Set by a request that can be asked again, so that the session need not wait for middleware.
     screen: Screen | None = None
@@ -267,7 +269,7 @@ class _Savepoint:
                 return
             self._execute("ROLLBACK TO")
             head, tx.run, tx.draft, changes = self._before
-            tx.head = Head(*head)
+            tx.head, tx.stored_texts = Head(*head), None
             for each, length in zip(self._lists, self._lengths, strict=True):
                 del each[length:]
             tx._changes_undone += tx.changes - changes

@@ -61,7 +61,7 @@ class Arguments:
         if isinstance(given, list):
             for index, pair in enumerate(zip(given, kept, strict=False)):
                 self._refuse_unknown(*pair, what, f"{path}{index}.")
-        elif isinstance(given, dict) and (len(given) != len(kept) or all(k in kept for k in given)):
+        elif isinstance(given, dict) and (len(given) != len(kept) or given.keys() == kept.keys()):
             for key, value in given.items():
                 if key not in kept:
                     known = "" if path else f" It takes: {', '.join(self.names) or 'none'}."

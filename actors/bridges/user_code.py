@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import re
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import trio
@@ -23,32 +22,29 @@ _BLOCKING_SECONDS = 0.25
 _NEEDS_ASYNCIO = re.compile("no (running|current) event loop|unrecognized yield message")
 
 
-@contextlib.contextmanager
-def contained() -> Iterator[None]:
+class contained:
     """Make `SystemExit`, a raised `KeyboardInterrupt` and the like ordinary errors of one run."""
-    task = _current_task()
 
-    def is_ours(error: BaseException) -> bool:
+    def __enter__(self) -> None:
+        self._task = _current_task()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, Exception):
+            return
+        passing, foreign = BaseExceptionGroup("", [error]).split(lambda each: self._is_ours(each))
+        if foreign is not None and passing is not None:
+            raise passing from None
+        if foreign is not None:
+            raise RuntimeError(describe(error)) from error
+
+    def _is_ours(self, error: BaseException) -> bool:
         if isinstance(error, KeyboardInterrupt):
             # A real Ctrl-C is raised by trio's signal handler, inside whatever code was running.
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             return str(frame.f_globals.get("__name__")).startswith("trio.")
         # The garbage collector closes an abandoned coroutine from outside its task.
-        is_closing = isinstance(error, GeneratorExit) and _current_task() is not task
+        is_closing = isinstance(error, GeneratorExit) and _current_task() is not self._task
         return is_closing or isinstance(error, trio.Cancelled)
-
-    try:
-        yield
-    except Exception:
-        raise
-    except BaseException as error:
-        passing, foreign = BaseExceptionGroup("", [error]).split(is_ours)
-        if foreign is None:
-            del passing  # Its traceback holds this frame, and the cycle would hold the user's.
-            raise
-        if passing is not None:
-            raise passing from None
-        raise RuntimeError(describe(error)) from error
 
 
 def _current_task() -> trio.lowlevel.Task | None:

@@ -1,9 +1,9 @@
 """Sending one request to a model, again after each passing failure."""
 
-import contextlib
+import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import trio
@@ -20,18 +20,21 @@ _LONGEST_BACKOFF = 8.0
 _SECRET_SETTING = re.compile("api.?key|secret|password|authoriz|token$|headers", re.IGNORECASE)
 
 
-@contextlib.contextmanager
-def recorded(port: Port, reply: Reply, asked_by: str | None = None) -> Iterator[CallNotes]:
+class recorded:
     """Keep a record of all the attempts at `reply`, for the run's next commit to store."""
-    message_id = None if asked_by else reply._message_id
-    notes = reply._notes = CallNotes(port.kernel.platform.now, message_id, asked_by)
-    port.model_calls.append(notes)
-    reply._pass_fence = port.pass_fence
-    try:
-        yield notes
-    finally:
-        if not notes.is_over:
-            notes.end(None)
+
+    def __init__(self, port: Port, reply: Reply, asked_by: str | None = None) -> None:
+        message_id = None if asked_by else reply._message_id
+        self._notes = reply._notes = CallNotes(port.kernel.platform.now, message_id, asked_by)
+        port.model_calls.append(self._notes)
+        reply._pass_fence = port.pass_fence
+
+    def __enter__(self) -> CallNotes:
+        return self._notes
+
+    def __exit__(self, *_: object) -> None:
+        if not self._notes.is_over:
+            self._notes.end(None)
 
 
 async def ask_patiently(
@@ -63,7 +66,7 @@ async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelErr
         await reply._pass_fence()  # A stop that is being stored could not count this attempt.
     if (notes := reply._notes) is not None:
         notes.instructions, notes.tools = request.instructions, request.tools
-        notes.input_size = lambda: len(request.instructions) + sum(map(text_size, request.messages))
+        notes.input_size = functools.partial(_input_size, request, *notes.measured)
         notes.trying(
             name_of(model),
             getattr(model, "_recorded_provider", type(model).__name__),
@@ -77,6 +80,13 @@ async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelErr
             notes.failed(error)
         return error
     return None
+
+
+def _input_size(request: ModelRequest, measured: Sequence[Any], size: int) -> int:
+    messages = request.messages
+    return len(request.instructions) + (
+        size if messages is measured else sum(map(text_size, messages))
+    )
 
 
 def name_of(model: Model) -> str:

@@ -111,12 +111,13 @@ class ModelStep:
         )
         request, reply = _asking_for_output(request), Reply(port.run.id, self.message_id, show)
         with recorded(port, reply) as notes:
+            if not self._window.file_sizes and (usual := self.request.messages):
+                notes.measured = usual, sum(self._window.sizes[-len(usual) :])
             while True:
                 messages = await omissions.apply(request, window, sent)
-                tools = self._needed(request.tools, messages)
-                notes.sent = shown.for_the_record(sent)
-                asked = request
-                if messages != request.messages or len(tools) < len(request.tools):
+                notes.sent, asked = shown.for_the_record(sent), request
+                if request is not self.request or messages != request.messages:
+                    tools = self._needed(request.tools, messages)
                     asked = attrs.evolve(request, messages=messages, tools=tools)
                 error = await ask_patiently(model, asked, reply, call.retries)
                 message = reply._message()
@@ -139,7 +140,7 @@ class ModelStep:
                 sent = repairs.omissions
             notes.end(message.finish_reason)
         repair = None
-        if sent not in (before, guess):
+        if sent is not before and sent not in (before, guess):
             left_out = omissions.difference(window, before, sent)
             repair = RequestRepaired(
                 run_id=port.run.id,
@@ -157,13 +158,12 @@ class ModelStep:
     def _needed(
         self, tools: tuple[ToolSpec, ...], messages: tuple[Message, ...]
     ) -> tuple[ToolSpec, ...]:
-        others = tuple([spec for spec in tools if spec is not self._call.artifact_reader])
-        if len(others) < len(tools) and any(map(_ARTIFACT_ID, messages)):
+        if any(map(_ARTIFACT_ID, messages)):
             return tools
-        return others
+        return tuple(filter(functools.partial(operator.is_not, self._call.artifact_reader), tools))
 
     def _worth_storing(self, kept: Omissions) -> Omissions | None:
-        return None if kept == Omissions(model=kept.model) else kept
+        return None if kept == omissions.none_for(kept.model) else kept
 
 
 def why_unfinished(reply: Reply) -> ModelError | None:

@@ -1,5 +1,6 @@
 """Leaving parts of the window out of a request. The transcript itself is never changed."""
 
+import functools
 from typing import Any
 
 import attrs
@@ -24,14 +25,17 @@ def carried_over(earlier: Omissions | None, model: str, window: Window) -> Omiss
 
     Leaving out the same again spares a refusal, and keeps caches and signatures valid.
     """
-    omissions = (
-        earlier if earlier is not None and earlier.model == model else Omissions(model=model)
-    )
+    omissions = earlier if earlier is not None and earlier.model == model else none_for(model)
     if window.has_slid and omissions.messages_before < window.start:
         return starting_at(omissions, start_with_room(window))
     if omissions.shortened or omissions.withheld:
         return starting_at(omissions, max(window.start, omissions.messages_before))
     return omissions
+
+
+@functools.lru_cache(maxsize=64)
+def none_for(model: str) -> Omissions:
+    return Omissions(model=model)
 
 
 def starting_at(omissions: Omissions, position: int) -> Omissions:
@@ -53,9 +57,10 @@ def remaining(window: Window, omissions: Omissions) -> list[tuple[int, Message]]
 
 
 async def apply(request: ModelRequest, window: Window, omissions: Omissions) -> tuple[Message, ...]:
-    changed = {int(name.partition("/")[0]) for name in (*omissions.shortened, *omissions.withheld)}
-    if window.is_plain and not (changed or omissions.reasoning_before):
+    pieces = *omissions.shortened, *omissions.withheld
+    if window.is_plain and not (pieces or omissions.reasoning_before):
         return window.messages[max(0, omissions.messages_before - window.start) :]
+    changed = {int(name.partition("/")[0]) for name in pieces}
     sent = []
     for position, message in remaining(window, omissions):
         if message.metadata is not None or (message.source_data and message.role != "assistant"):

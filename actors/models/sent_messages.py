@@ -10,7 +10,7 @@ from cellkeep.actors.models import omissions
 from cellkeep.actors.models.window import size_with_files
 from cellkeep.actors.runtime.session.message_cache import Window
 from cellkeep.store_sqlite.values.model_calls import Sent
-from cellkeep.store_sqlite.values.records import Message
+from cellkeep.store_sqlite.values.records import LeftOut, Message
 from cellkeep.store_sqlite.values.stored import Omissions
 
 
@@ -44,7 +44,7 @@ class Shown:
             self.omissions = attrs.evolve(from_first_known, messages_before=start)
 
     def to_carry_over(self, sent: Omissions) -> Omissions:
-        if sent == self.omissions or not self._keeps_positions:
+        if sent is self.omissions or sent == self.omissions or not self._keeps_positions:
             return self._carried
         if sent.messages_before == self.omissions.messages_before:
             # What middleware dropped is its own affair, and it must see that again.
@@ -54,9 +54,10 @@ class Shown:
     def for_the_record(self, sent: Omissions) -> Sent:
         window = self.window
         first = max(window.start, sent.messages_before)
-        is_cut = sent.shortened or sent.withheld or sent.reasoning_before or sent != self.omissions
-        whole = Omissions(model=sent.model, messages_before=self.omissions.messages_before)
-        left_out = omissions.difference(window, whole, sent) if is_cut else ()
+        left_out: tuple[LeftOut, ...] = ()
+        if sent.shortened or sent.withheld or sent.reasoning_before or sent is not self.omissions:
+            whole = Omissions(model=sent.model, messages_before=self.omissions.messages_before)
+            left_out = omissions.difference(window, whole, sent)
         if (stored := self._stored) is None:
             return Sent(((first, self._end),), self._end, left_out)
         messages = window.messages[first - window.start :]

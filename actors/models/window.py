@@ -1,5 +1,6 @@
 """How much of the transcript a model is shown."""
 
+import operator
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -9,6 +10,8 @@ from cellkeep.actors.runtime.session.message_cache import Bounds, Window
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import Message
+
+_TEXT = operator.attrgetter("text")
 
 
 async def read_window(port: Port, bounds: Bounds) -> Window:
@@ -54,7 +57,7 @@ def start_with_room(window: Window) -> int:
 
 def text_size(message: Message) -> int:
     """About how many characters a message adds to a request, without its files."""
-    size = sum([len(part.text) for part in message.parts])
+    size = sum(map(len, map(_TEXT, message.parts)))
     if message.role == "tool" or message.tool_calls:
         size += len(codec.encode(message.tool_calls or message.result))
     if message.role == "assistant" and message.source_data:
@@ -64,6 +67,8 @@ def text_size(message: Message) -> int:
 
 
 def size_with_files(message: Message, file_sizes: Mapping[str, int]) -> int:
+    if not file_sizes:
+        return text_size(message)
     files = [part for part in message.parts if part.type == "file"]
     weights = [attachments.weight(f, file_sizes.get(f.artifact_id or "", 0)) for f in files]
     return text_size(message) + sum(weights)

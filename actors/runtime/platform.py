@@ -23,13 +23,6 @@ _SOME_TRUST, _FULL_TRUST = 10, 30
 _OWN_COMMITS_IN_A_ROW = 3
 
 
-def result_or_error(function: Callable[[], Any]) -> Any:
-    try:
-        return function()
-    except Exception as error:
-        return error
-
-
 class Platform:
     # trio's clock ignores a wall clock that jumps, so long waits look again this often.
     longest_sleep = 5.0
@@ -51,29 +44,33 @@ class Platform:
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await self._storage_threads.run(functools.partial(function, *arguments))
 
-    async def commit_soon(
-        self, commit: Callable[[Batch], Batch], batch: Batch, is_alone: bool
-    ) -> Batch:
-        """For a small batch. `is_alone` says that no other run is at work, and the index is ready.
+    def may_commit_on_the_loop(self, batch: Batch) -> bool:
+        """For a small batch, when no other run is at work.
 
         A thread is there so that others need not wait for the disk. While the disk is quick, the
         hop costs more than the wait.
         """
-        if batch.blobs or self._trust < _SOME_TRUST:
-            return await self.in_storage_thread(commit, batch)
-        is_only_writer = self._last_writers.count(batch.view.head.id) == _OWN_COMMITS_IN_A_ROW
-        is_sure = self._trust == _FULL_TRUST and self._storage_threads.are_idle
-        if is_alone and is_only_writer and is_sure:
-            return commit(batch)
-        return await self._storage_threads.run(functools.partial(commit, batch), Grouping.WAITING)
+        is_sure = self._trust == _FULL_TRUST and not self._storage_threads.under_way
+        return is_sure and not batch.blobs and self._is_only_writer(batch.view.head.id)
 
-    def start_method(self, function: Callable[[], Any], is_likely_quick: bool) -> Answer:
-        """For work that may never end, and so must take no slot from other sessions."""
-        answer, grouping = Answer(), Grouping.COMPUTING if is_likely_quick else Grouping.NONE
-        self._storage_threads.start(
-            function, lambda result: answer.give(result_or_error(result.unwrap)), grouping
-        )
-        return answer
+    def commit_in_a_group(self, commit: Callable[[Batch], Batch], batch: Batch) -> Awaitable[Batch]:
+        """For a small batch. While the disk is slow, it gets a thread of its own instead."""
+        grouping = Grouping.NONE if batch.blobs or self._trust < _SOME_TRUST else Grouping.WAITING
+        return self._storage_threads.run(functools.partial(commit, batch), grouping)
+
+    async def start_method(
+        self, function: Callable[[], Any], is_likely_quick: bool, alone: str | None
+    ) -> Answer:
+        """For work that may never end, and so must take no slot from other sessions.
+
+        `alone` is the session's id, if no other run is at work.
+        """
+        grouping = Grouping.COMPUTING if is_likely_quick else Grouping.NONE
+        is_alone = alone is not None and self._is_only_writer(alone)
+        return await self._storage_threads.start(function, grouping, is_alone=is_alone)
+
+    def _is_only_writer(self, session_id: str) -> bool:
+        return self._last_writers.count(session_id) == _OWN_COMMITS_IN_A_ROW
 
     async def in_user_thread(self, function: Callable[[], T], limiter: Any) -> T:
         with self.working_elsewhere():
@@ -92,7 +89,11 @@ class Platform:
     def commit(self, file: SessionFile, batch: Batch) -> None:
         began, is_first = time.perf_counter(), not file.exists
         file.commit(batch)
-        is_quick = time.perf_counter() - began < _QUICK_COMMIT_SECONDS
-        if not is_first:  # Making the file takes several syncs.
+        # Making the file takes several syncs, so it says nothing of the disk.
+        self.note_commit(batch, None if is_first else time.perf_counter() - began)
+
+    def note_commit(self, batch: Batch, seconds: float | None) -> None:
+        if seconds is not None:
+            is_quick = seconds < _QUICK_COMMIT_SECONDS
             self._trust = min(_FULL_TRUST, self._trust + 1) if is_quick else max(0, self._trust - 5)
         self._last_writers.append(batch.view.head.id)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import trio
 import trio.testing
 
-from cellkeep.actors.runtime.platform import Platform, result_or_error
+from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
@@ -74,9 +74,17 @@ class VirtualPlatform(Platform):
         finally:
             await trio.lowlevel.checkpoint()
 
-    def start_method(self, function: Callable[[], Any], is_likely_quick: bool) -> Answer:
+    def commit_in_a_group(self, commit: Callable[[Batch], Batch], batch: Batch) -> Awaitable[Batch]:
+        return self.in_storage_thread(commit, batch)
+
+    async def start_method(
+        self, function: Callable[[], Any], is_likely_quick: bool, alone: str | None
+    ) -> Answer:
         answer = Answer()
-        answer.give(result_or_error(function))
+        try:
+            answer.give(function())
+        except Exception as error:
+            answer.give(error)
         return answer
 
     def wait_from_thread(

@@ -42,7 +42,7 @@ async def invoke(
         function = bound.function
         if bound.is_for_asyncio:
             function = functools.partial(user_code.on_asyncio, port.kernel, function)
-        with timer:
+        with contextlib.nullcontext() if bound.timeout is None else timer:
             name = f"The tool {tool.name}"
             result = await user_code.call(
                 port.kernel, port.session_id, name, function, before_start
@@ -91,6 +91,8 @@ async def as_json(port: Port, result: Any) -> Any:
     if isinstance(result, ToolResult):
         described = await port.kernel.platform.in_storage_thread(_describe, port, result)
         return artifacts.ResultWithFiles(await as_json(port, result.value), described)
+    if type(result) is str and result.isascii():
+        return result
     limits, pieces = port.kernel.limits, list[bytes]()
     try:
         for piece in codec.encode_in_pieces(result):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import attrs
+import msgspec
 
 from cellkeep.store_sqlite.sandbox import Row
 from cellkeep.store_sqlite.transaction import Transaction
@@ -26,8 +26,7 @@ _FAULTS_OF_THE_FILE = {
 }
 
 
-@attrs.frozen(kw_only=True)
-class Origin:
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
     """Whom a method works for: a caller, a socket that is opening, or a run's tool call."""
 
     subject: str | None = None
@@ -41,6 +40,8 @@ class Origin:
     is_typed: bool = False
     # Its caller may see what JSON hides or masks. A session token's bearer may not.
     is_trusted: bool = True
+    # A failure ends the whole rule, which is undone anyway, so the method needs no savepoint.
+    fails_its_rule: bool = False
 
 
 class Frame:

@@ -57,6 +57,7 @@ def invoke(
         traceparent=caller.traceparent,
         is_typed=typed,
         is_trusted=not caller.has_session_token,
+        fails_its_rule=True,
     )
     with failures.as_seen_by(caller):
         returned, wrote = methods.call(tx, code, arguments or {}, origin)

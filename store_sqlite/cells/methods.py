@@ -97,14 +97,14 @@ def call(
 def _migrate_and_run(
     tx: Transaction, method: MethodCode, checked: dict[str, Any], origin: Origin
 ) -> tuple[Returned, bool]:
-    name = f"The method {method.name}"
+    if origin.fails_its_rule and tx.head.cell is not None:
+        _migrate(tx, method)
+        return _run(tx, method, checked, origin)
     with contextlib.suppress(_OnlyReadError), tx.savepoint():
         _migrate(tx, method)
-        changes, first_broadcast = tx.changes, len(tx.broadcasts)
-        frame = Frame(tx, method.cell, origin, tx.env.limits.method_seconds)
-        value = failures.run(frame, lambda frame: method.run(frame, checked), name)
-        result = _returned(tx, value, method, origin)
-        if wrote := tx.changes != changes:
+        first_broadcast = len(tx.broadcasts)
+        result, wrote = _run(tx, method, checked, origin)
+        if wrote:
             tx.head.cell = method.cell
         if tx.head.cell is not None:
             return result, wrote
@@ -112,6 +112,16 @@ def _migrate_and_run(
         raise _OnlyReadError
     tx.broadcasts += broadcasts
     return result, False
+
+
+def _run(
+    tx: Transaction, method: MethodCode, checked: dict[str, Any], origin: Origin
+) -> tuple[Returned, bool]:
+    changes, frame = tx.changes, Frame(tx, method.cell, origin, tx.env.limits.method_seconds)
+    value = failures.run(
+        frame, lambda frame: method.run(frame, checked), f"The method {method.name}"
+    )
+    return _returned(tx, value, method, origin), tx.changes != changes
 
 
 def _migrate(tx: Transaction, method: MethodCode) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import attrs
 import msgspec
 
 from cellkeep.store_sqlite.transaction import Transaction
@@ -20,8 +19,7 @@ _DROP_SOME_RESULTS = """UPDATE _ck_receipts
     WHERE id IN (SELECT id FROM _ck_receipts WHERE expires_at < ? LIMIT 100)"""
 
 
-@attrs.frozen
-class Receipt:
+class Receipt(msgspec.Struct, frozen=True):
     argument: str
     id: str
     digest: str
@@ -55,7 +53,9 @@ class Receipt:
         return (codec.decode(row[1]),)
 
     def store(self, tx: Transaction, result: Any, seconds: float) -> None:
-        tx.write(_DROP_SOME_RESULTS, tx.now)
+        # A busy session drops results once a second, and about one time in sixteen besides.
+        if int(tx.now) != int(tx.head.updated_at) or self.id.startswith("0"):
+            tx.write(_DROP_SOME_RESULTS, tx.now)
         row = (self.id, tx.now + seconds, self.digest, codec.to_text(result))
         tx.write("REPLACE INTO _ck_receipts VALUES (?, ?, ?, ?)", *row)
 

@@ -97,6 +97,7 @@ class Batch(msgspec.Struct, frozen=True):
     broadcasts: Sequence[Broadcast] = ()
     activities: Sequence[Activity] = ()
     event_bytes: int = 0
+    stored_texts: tuple[int, int] | None = None
 
 
 def read_inbox(db: sqlite3.Connection, head: Head) -> tuple[Question, ...]:
@@ -115,31 +116,30 @@ class SessionFile:
         self._path, self._path_as_text = path, str(path)
         self._env = env
         self._sync = sync
+        self._has_retention = bool(env.limits.keep_messages or env.limits.keep_events)
         self._name = f"the file of session {session_id!r} ({path.name})"
+        self._storage_errors = durable.storage_errors(self._name)
         self._db: sqlite3.Connection | None = None
         self._sandbox: Sandbox | None = None
         self._is_exclusive = False
         self._is_outdated = False
-        self.view = View(Head(session_id))
+        self._stored_texts: tuple[int, int] | None = None
+        self._see(View(Head(session_id)))
 
-    @property
-    def exists(self) -> bool:
-        return self.view.head.epoch is not None
+    def _see(self, view: View) -> None:
+        self.view, self.exists = view, view.head.epoch is not None
 
-    @property
-    def is_warm(self) -> bool:
-        """Whether `apply` can do without opening anything, or waiting for another's lock."""
-        return self._db is not None and not self._env.replicated
-
-    @property
-    def has_much_to_drop(self) -> bool:
-        return retention.has_much_to_drop(
+    def is_quick(self) -> bool:
+        """Whether `apply` has nothing to open, no other's lock to wait for, and little to drop."""
+        if self._db is None or self._env.replicated:
+            return False
+        return not self._has_retention or not retention.has_much_to_drop(
             self._env.limits, self.view.head, self.view.first_position
         )
 
     def open(self, *, may_write: bool = True) -> None:
         """Connect, and load the view. A file of an older format is migrated, in one commit."""
-        with durable.storage_errors(self._name):
+        with self._storage_errors:
             try:
                 size = self._path.stat().st_size
             except FileNotFoundError:
@@ -171,7 +171,7 @@ class SessionFile:
         tx = Transaction(db, self._env, 0, head, None)
         try:
             tx.run = tx.one(StoredRun, "SELECT body FROM _ck_runs WHERE id = ?", head.run_id)
-            self.view = self._view_of(tx, is_first=True)
+            self._see(self._view_of(tx, is_first=True))
         except (msgspec.DecodeError, TypeError) as error:
             raise StorageError(f"{self._name} is damaged ({error}).", cause="damaged") from None
 
@@ -208,7 +208,7 @@ class SessionFile:
     ) -> Batch:
         """Run each rule, undoing any that fails. If the batch `wrote`, `commit` must follow."""
         known_failures: dict[object, CellkeepError] = {}
-        with durable.storage_errors(self._name):
+        with self._storage_errors:
             db = self._db or self._connect()
             while True:
                 tx = Transaction(
@@ -216,10 +216,12 @@ class SessionFile:
                 )
                 tx.sandbox, tx.sockets, tx.known_failures = self._sandbox, sockets, known_failures
                 tx.state, tx.had_no_queue = self.view.stored_state, not self.view.has_queued_input
+                tx.stored_texts = self._stored_texts
                 self._begin(db)
                 try:
-                    answers = [self._attempt(tx, rule, len(rules) == 1) for rule in rules]
-                    return self._finish(tx, answers)
+                    if len(rules) == 1:
+                        return self._finish(tx, [self._attempt(tx, rules[0], True)])
+                    return self._finish(tx, [self._attempt(tx, rule, False) for rule in rules])
                 except TransactionLostError as lost:
                     known_failures[lost.call] = lost.error
 
@@ -230,7 +232,8 @@ class SessionFile:
         if not tx.wrote:
             tx.db.execute("ROLLBACK")
             return Batch(answers, [], [], self.view, False, (), tx.broadcasts, activities)
-        retention.trim(tx)
+        if self._has_retention:
+            retention.trim(tx)
         tx.head.epoch = tx.head.epoch or self._env.new_id()
         tx.head.updated_at = tx.now
         tx.db.execute(_SAVE_HEAD, head_row(tx.head))
@@ -245,12 +248,13 @@ class SessionFile:
             tx.broadcasts,
             activities,
             tx.event_bytes,
+            tx.stored_texts,
         )
 
     def try_out(self, rules: Sequence[Rule], now: float, sockets: Sequence[Socket]) -> list[Batch]:
         """Open the file, see what each rule would do by itself, keep none of it, and close."""
         batches = []
-        with contextlib.closing(self), durable.storage_errors(self._name):
+        with contextlib.closing(self), self._storage_errors:
             self.open(may_write=False)
             for rule in rules:
                 batches.append(self.apply([rule], now, None, sockets))
@@ -330,7 +334,8 @@ class SessionFile:
                 outcome_unknown=True,
             ) from error
         self._check_is_there()
-        self.view = batch.view
+        self._see(batch.view)
+        self._stored_texts = batch.stored_texts
         if self._db is None and batch.view.head.status == "active":
             # The run's next batch need then not go to a thread. If this fails, it says why.
             try:
@@ -351,19 +356,19 @@ class SessionFile:
     def sweep_blobs(self) -> None:
         """Remove the bytes that no artifact refers to: dropped ones, and what a crash left."""
         folder = blobs.folder_for(self._path)
-        with durable.storage_errors(self._name):
+        with self._storage_errors:
             if folder.exists():
                 tx = Transaction(self._db or self._connect(), self._env, 0, self.view.head, None)
                 blobs.sweep(folder, artifacts.hashes(tx))
 
     def close(self) -> None:
-        db, self._db, self._sandbox = self._db, None, None
+        db, self._db, self._sandbox, self._stored_texts = self._db, None, None, None
         if db is not None:
             with contextlib.suppress(sqlite3.Error):
                 db.close()
 
     def remove(self) -> None:
-        with durable.storage_errors(self._name):
+        with self._storage_errors:
             head = self.view.head
             # A sub-agent's ids are its parent's, which cannot repeat them.
             is_needed = self.exists and head.parent is None
@@ -381,4 +386,4 @@ class SessionFile:
             durable.sync_path(self._path.parent)
             if not is_remembered:  # The removal has made room.
                 deleted_ids.remember(used, self._path, head.id)
-        self.view = View(Head(self.view.head.id))
+        self._see(View(Head(self.view.head.id)))

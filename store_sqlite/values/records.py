@@ -55,8 +55,8 @@ class Usage:
     estimated_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        if other is NO_USAGE:
-            return self
+        if other is NO_USAGE or self is NO_USAGE:
+            return other if self is NO_USAGE else self
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -175,8 +175,9 @@ class Message:
     source_data: dict[str, Any] | None = None
 
     def __attrs_post_init__(self) -> None:
-        parts = self.parts or ((Part(type="text", text=self.text),) if self.text else ())
-        text = "".join([part.text for part in parts if part.type == "text"])
+        parts, text = self.parts or ((Part(type="text", text=self.text),) if self.text else ()), ""
+        for part in parts:
+            text += part.text if part.type == "text" else ""
         if type(parts) is _OwnParts and self.text is not _NOT_GIVEN and self.text != text:
             raise InvalidRequestError(
                 "A message's text comes from its parts. To change it, pass parts=() with the new"

@@ -3,6 +3,7 @@
 Those that every turn makes are structs, which are several times quicker to make, copy and store.
 """
 
+import operator
 from typing import Any, Literal
 
 import attrs
@@ -169,10 +170,11 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.status in LIVE
 
     def public(self) -> Run:
-        return Run(**{name: getattr(self, name) for name in _RUN_FIELDS})
+        return Run(**dict(zip(_RUN_FIELDS, _run_fields_of(self), strict=True)))
 
 
 _RUN_FIELDS = [field.name for field in attrs.fields(Run)]
+_run_fields_of = operator.attrgetter(*_RUN_FIELDS)
 
 
 @attrs.frozen

@@ -1,12 +1,15 @@
 """The simulated machine: a disk that is slow, fails and fills up, and a clock that jumps."""
 
 import collections
+import math
 
 import trio
 
 from cellkeep import StorageError
-from cellkeep.actors.runtime.platform import result_or_error
+from cellkeep.actors.runtime.node.storage_threads import StorageThreads
+from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.mailbox import Answer
+from cellkeep.actors.runtime.session.method_thread import AbandonedError
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
@@ -23,6 +26,8 @@ class Machine(VirtualPlatform):
         self.full_until, checker.has_middleware = 0, "middleware" in features
         self.faults = collections.Counter()
         self.jump(start - self.now())
+        self.takes_short_cuts = dice.random() < 0.5
+        self._storage_threads = StorageThreads(self.in_place_of_a_thread)
 
     def jump(self, seconds):
         self._offset += seconds
@@ -36,14 +41,43 @@ class Machine(VirtualPlatform):
         finally:
             await trio.sleep(self.dice.random() * self.slowness)
 
-    def start_method(self, function, is_likely_quick):
+    async def commit_in_a_group(self, commit, batch):
+        if not self.takes_short_cuts:
+            return await self.in_storage_thread(commit, batch)
+        await self.wait_for_company()
+        return await Platform.commit_in_a_group(self, commit, batch)
+
+    async def start_method(self, function, is_likely_quick, alone):
         async def give_later():
             await trio.sleep(self.dice.random() * self.slowness)
-            answer.give(outcome)
+            try:
+                later.give(await answer.outcome())
+            except Exception as error:
+                later.give(error)
 
-        answer, outcome = Answer(), result_or_error(function)
+        if self.takes_short_cuts:
+            await self.wait_for_company()
+        # Whether the session's methods were quick depends on real time.
+        answer, later = await Platform.start_method(self, function, True, alone), Answer()
+        if self.takes_short_cuts and self.dice.random() < 0.7:
+            return answer
         trio.lowlevel.spawn_system_task(give_later)
-        return answer
+        return later
+
+    async def wait_for_company(self):
+        """Work falls due on a grid of times, so that groups form."""
+        if self.dice.random() < 0.7:
+            await trio.sleep_until((trio.current_time() // self.slowness + 1) * self.slowness)
+
+    def in_place_of_a_thread(self, work, _):
+        group, before = work.args[0], self.faults["jobs in groups"]
+        self.faults["jobs in groups"] = before + len(group.waiting) * (group.size > 1)
+        work()
+
+    def may_commit_on_the_loop(self, batch):
+        may = super().may_commit_on_the_loop(batch)
+        self.faults["commits on the loop"] += may
+        return may
 
     def newest_note(self, db):
         if self.checker.has_middleware:
@@ -62,6 +96,12 @@ class Machine(VirtualPlatform):
 
     def commit(self, file, batch):
         head = batch.view.head
+        if trio.current_effective_deadline() == -math.inf:
+            raise AbandonedError  # An earlier commit of its group has crashed the process.
+        if self.takes_short_cuts:
+            for _ in range(10):  # A run is too short to earn trust at the real pace.
+                self.note_commit(batch, 0)
+            self._last_writers.append(self.dice.choice([head.id, head.id, "another"]))
         if trio.current_time() < self.full_until:
             self.faults["commits on a full disk"] += 1
             self.checker.met(head.id, "full disk")
@@ -80,5 +120,6 @@ class Machine(VirtualPlatform):
             self.checker.met(head.id, "crashes")
         if fault in ("crash before", "crash after"):
             self.halt()
-        elif fault:
+            raise AbandonedError  # A short cut has no checkpoint at which the actor would stop.
+        if fault:
             raise StorageError("Injected.", cause="injected", retryable=True)

@@ -68,7 +68,7 @@ def _exposition(gate: Gate, damaged: int) -> str:
         (
             "mailbox_requests",
             "Requests that wait in mailboxes.",
-            sum(len(a.mailbox) for a in actors),
+            sum(len(a.mailbox.waiting) for a in actors),
         ),
         ("damaged_sessions", "Sessions whose file is gone, or was found damaged.", damaged),
         ("connections", "Open HTTP and websocket connections.", gate.connections),

@@ -13,13 +13,13 @@ import functools
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import outcome
 import trio
 
+from cellkeep.actors.runtime.session.mailbox import Answer
+
 T = TypeVar("T")
-Deliver = Callable[[outcome.Outcome[Any]], object]
 
 _MOST = 64
 # How long the loop stands still for a group in which no job ends.
@@ -37,32 +37,23 @@ class Grouping(enum.IntEnum):
     COMPUTING = _LARGEST_GROUP
 
 
-class _Job(NamedTuple):
-    work: Callable[[], Any]
-    # It is called on the loop.
-    deliver: Deliver
-
-
 class _Group:
-    def __init__(self, jobs: list[_Job]) -> None:
-        self.waiting = collections.deque(jobs)
-        self.size, self.finished = len(jobs), list[None]()
+    def __init__(self) -> None:
+        self.waiting = collections.deque[tuple[Callable[[], Any], Answer]]()
+        self.size, self.finished = 0, list[None]()
         (all_done := threading.Lock()).acquire()
         self.all_done = all_done
 
 
 class StorageThreads:
-    def __init__(self) -> None:
+    def __init__(self, start_thread: Callable[..., None] = trio.lowlevel.start_thread_soon) -> None:
+        self.under_way = 0
+        self._start_thread = start_thread
         self._slots = trio.Semaphore(_MOST)
-        self._under_way = 0
-        self._gathered: dict[Grouping, list[_Job]] = {}
-        self._finished: collections.deque[tuple[Deliver, Any]] = collections.deque()
+        self._gathering: dict[Grouping, _Group] = {}
+        self._finished: collections.deque[tuple[Answer, Any]] = collections.deque()
         self._is_loop_woken = False
-        self._token: trio.lowlevel.TrioToken
-
-    @property
-    def are_idle(self) -> bool:
-        return not self._under_way
+        self._token: trio.lowlevel.TrioToken | None = None
 
     async def run(self, work: Callable[[], T], grouping: Grouping = Grouping.NONE) -> T:
         """Not cancellable once begun. `trio.to_thread` does the same at twice the cost."""
@@ -71,34 +62,42 @@ class StorageThreads:
                 self._slots.acquire_nowait()
             except trio.WouldBlock:
                 await self._slots.acquire()
-        self._under_way += 1
+        self.under_way += 1
         try:
-            resume = functools.partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
-            self.start(work, resume, grouping)
-            result: T = await trio.lowlevel.wait_task_rescheduled(_cannot_be_cancelled)
+            if not (answer := await self.start(work, grouping)).is_given:
+                await answer.given.wait(is_cancellable=False)
+            result: T = answer.unwrap()
             return result
         finally:
-            self._under_way -= 1
+            self.under_way -= 1
             if not grouping:
                 self._slots.release()
 
-    def start(self, work: Callable[[], Any], deliver: Deliver, grouping: Grouping) -> None:
-        """It takes no slot, so the work may last for ever."""
-        self._token = trio.lowlevel.current_trio_token()
+    async def start(
+        self, work: Callable[[], Any], grouping: Grouping, *, is_alone: bool = False
+    ) -> Answer:
+        """It takes no slot, so the work may last for ever. A group's first job runs the group."""
+        answer, group = Answer(), self._gathering.get(grouping)
+        if is_first := group is None or group.size == _LARGEST_GROUP:
+            group = _Group()
+        assert group is not None
+        group.waiting.append((work, answer))
+        group.size += 1
+        self._token = self._token or trio.lowlevel.current_trio_token()
         if not grouping:
-            self._work_through(_Group([_Job(work, deliver)]))
-            return
-        jobs = self._gathered.get(grouping)
-        if jobs is None or len(jobs) == _LARGEST_GROUP:
-            jobs = self._gathered[grouping] = []
-            trio.lowlevel.spawn_system_task(self._run_group, jobs, grouping, name="storage")
-        jobs.append(_Job(work, deliver))
+            self._work_through(group)
+        elif is_first:
+            if not is_alone:
+                self._gathering[grouping] = group
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                if self._gathering.get(grouping) is group:
+                    del self._gathering[grouping]
+            self._run_group(group, math.ceil(group.size / grouping))
+        return answer
 
-    async def _run_group(self, jobs: list[_Job], grouping: Grouping) -> None:
-        if self._gathered.get(grouping) is jobs:
-            del self._gathered[grouping]
-        group, self._is_loop_woken, done = _Group(jobs), True, 0
-        for _ in range(math.ceil(group.size / grouping)):
+    def _run_group(self, group: _Group, threads: int) -> None:
+        self._is_loop_woken, done = True, 0
+        for _ in range(threads):
             self._work_through(group)
         while not group.all_done.acquire(timeout=_PATIENCE_SECONDS):
             if done == (done := len(group.finished)):
@@ -109,26 +108,30 @@ class StorageThreads:
 
     def _work_through(self, group: _Group) -> None:
         try:
-            # Unnamed, since trio would rename the thread before and after.
-            trio.lowlevel.start_thread_soon(functools.partial(self._work, group), _ignore)
+            self._start_thread(functools.partial(self._work, group), _ignore)
         except RuntimeError as error:  # The system refuses a thread. That is a job's error.
             with contextlib.suppress(IndexError):
-                self._hand_back(group, group.waiting.popleft(), outcome.Error(error))
+                self._hand_back(group, group.waiting.popleft()[1], error)
 
     def _work(self, group: _Group) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                job = group.waiting.popleft()
-                self._hand_back(group, job, outcome.capture(job.work))
+        while group.waiting:
+            try:
+                work, answer = group.waiting.popleft()
+            except IndexError:  # Another thread took the last.
+                return
+            try:
+                self._hand_back(group, answer, work())
+            except BaseException as error:
+                self._hand_back(group, answer, error)
 
-    def _hand_back(self, group: _Group, job: _Job, result: outcome.Outcome[Any]) -> None:
+    def _hand_back(self, group: _Group, answer: Answer, result: Any) -> None:
         """In the thread. Waking the loop gives up the GIL, so it is not woken twice."""
-        self._finished.append((job.deliver, result))
+        self._finished.append((answer, result))
         group.finished.append(None)
         if len(group.finished) == group.size:
             with contextlib.suppress(RuntimeError):  # Two threads may each find itself the last.
                 group.all_done.release()
-        if not self._is_loop_woken:
+        if not self._is_loop_woken and self._token is not None:
             self._is_loop_woken = True
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(self._deliver_finished)
@@ -136,12 +139,8 @@ class StorageThreads:
     def _deliver_finished(self) -> None:
         self._is_loop_woken = False
         while self._finished:
-            deliver, result = self._finished.popleft()
-            deliver(result)
-
-
-def _cannot_be_cancelled(_: object) -> trio.lowlevel.Abort:
-    return trio.lowlevel.Abort.FAILED
+            answer, result = self._finished.popleft()
+            answer.give(result)
 
 
 def _ignore(_: object) -> None:

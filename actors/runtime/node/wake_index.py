@@ -26,6 +26,8 @@ class WakeIndex:
         self._may_lack_file: set[str] = set()
         # The sessions whose files may be ahead of the index, with their views once those are read.
         self._ahead: dict[str, View | None] = {}
+        # Those that have committed since they were marked. Their commits need nothing more of it.
+        self.settled: set[str] = set()
 
     def open(self) -> list[tuple[str, float]]:
         """Each session that has work, and when to wake it."""
@@ -44,6 +46,7 @@ class WakeIndex:
                     views.append(view or scan(self._folder.session_path(session_id)))
                     if session_id in self._ahead:
                         self._ahead[session_id] = views[-1]
+                        self.settled.discard(session_id)
         return views
 
     def is_marked(self, session_id: str) -> bool:
@@ -61,6 +64,8 @@ class WakeIndex:
             with contextlib.suppress(StorageError):  # The next commit tries again.
                 self._index.note_file(session_id)
                 self._may_lack_file.discard(session_id)
+        if session_id not in self._may_lack_file:
+            self.settled.add(session_id)
 
     def check_is_not_lost(self, session_id: str) -> None:
         """For a session that has no file."""
@@ -76,6 +81,7 @@ class WakeIndex:
     def removing(self, session_id: str) -> Iterator[None]:
         """Forget a session whose file the block removes, also if a crash comes between."""
         self._may_lack_file.add(session_id)
+        self.settled.discard(session_id)
         try:
             self._index.set_wake_at(session_id, AT_ONCE)
         except StorageError as error:
@@ -89,6 +95,7 @@ class WakeIndex:
         self, session_id: str, view: View | None, wake_at: float | None, *, is_new: bool = False
     ) -> None:
         self._marked.discard(session_id)
+        self.settled.discard(session_id)
         self._index.store(session_id, view, wake_at, is_new=is_new)
         self._ahead.pop(session_id, None)
         if view is not None and wake_at == AT_ONCE:

@@ -6,6 +6,7 @@ does it publish their events and answer them. `actor_states.py` has its life as 
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ from cellkeep.store_sqlite.values.errors import (
 _PAUSED_IDLE_SECONDS = 1.0
 _SOON_SECONDS = 5.0
 _LARGEST_BATCH_ON_THE_LOOP = 8
+_RULE, _IS_SMALL = operator.attrgetter("rule"), operator.attrgetter("is_small")
 
 
 class Actor:
@@ -82,7 +84,7 @@ class Actor:
 
     @property
     def is_idle(self) -> bool:
-        is_working = self._task or self._courier.is_busy or self.mailbox or self._deleters
+        is_working = self._task or self._courier.is_busy or self.mailbox.waiting or self._deleters
         return self._state is State.READY and not is_working
 
     def sleep(self) -> None:
@@ -111,13 +113,18 @@ class Actor:
 
     async def live(self) -> None:
         """Serve until it sleeps. However this ends, `end` must follow."""
-        while await self._wait_for_mail():
-            try:
-                await self._serve()
-            except AbandonedError:
-                return
-            except Exception as error:
-                await self._reset(error)
+        while self.mailbox.waiting or not self.mailbox.is_closed:
+            if self.mailbox.waiting:
+                try:
+                    await self._serve()
+                except AbandonedError:
+                    return
+                except Exception as error:
+                    await self._reset(error)
+            elif self._task is not None:
+                await self.mailbox.arrivals.wait()
+            else:
+                await self._wait_or_sleep()
         await self._platform.in_storage_thread(self._close_file)
 
     def end(self) -> None:
@@ -131,19 +138,12 @@ class Actor:
     def _note(self, happening: Happening) -> None:
         self._state = TRANSITIONS[self._state][happening]
 
-    async def _wait_for_mail(self) -> bool:
-        while not self.mailbox:
-            if self.mailbox.is_closed:
-                return False
-            if (patience := self._seconds_before_sleep()) == math.inf:
-                await self.mailbox.wait()
-                continue
-            with trio.move_on_after(patience) as waited:
-                await self.mailbox.wait()
-            is_unused = self._state is State.UNOPENED and not self.mailbox
-            if waited.cancelled_caught and (self.is_idle or is_unused):
-                self.sleep()
-        return True
+    async def _wait_or_sleep(self) -> None:
+        with trio.move_on_after(self._seconds_before_sleep()) as waited:
+            await self.mailbox.arrivals.wait()
+        is_unused = self._state is State.UNOPENED and not self.mailbox.waiting
+        if waited.cancelled_caught and (self.is_idle or is_unused):
+            self.sleep()
 
     def _seconds_before_sleep(self) -> float:
         if self._state is State.UNOPENED or not self._file.exists:
@@ -170,7 +170,7 @@ class Actor:
         if self._state is State.UNOPENED:
             await self._open()
         await self._transact(self.mailbox.take_batch())
-        if self.view.can_be_removed:
+        if self.view.head.deleting and self.view.can_be_removed:
             await self._remove()
         elif self._deleters and not self.view.has_outgoing:
             self.release_deleters()
@@ -195,7 +195,7 @@ class Actor:
     # One batch.
 
     async def _transact(self, requests: list[Request]) -> None:
-        now, rules = self._platform.now(), [request.rule for request in requests]
+        now, rules = self._platform.now(), list(map(_RULE, requests))
         keeps_time = self._state is State.READY and not self._shared.is_passive
         # A deadline that has passed comes before an answer that is late.
         is_overdue = keeps_time and self.view.due is not None and self.view.due <= now
@@ -205,19 +205,26 @@ class Actor:
         self._in_flight = requests
         self.stream.hold()
         may_call_methods = is_overdue and bool(self._shared.kernel.cells)
-        are_small = not may_call_methods and all(request.is_small for request in requests)
+        are_small = not may_call_methods and all(map(_IS_SMALL, requests))
         batch = await self._apply_and_commit(rules, now, are_small)
         # No await from here to the answers, so no cancellation can part a commit from its events.
         self._note(Happening.BATCH_ENDED)
         self._publish(batch)
+        # A run that has completed gets its answer first, and so is spared an exception.
+        if not (has_completed := self.view.head.status == "completed"):
+            self._match_task_to_run()
+        if batch.wrote and self._task is not None and not has_completed:
+            self._task.note_change()
         self._in_flight = []
         # Nobody waits for the timers' answer. If they failed, they are still due, and fire again.
         answers = batch.answers[1:] if is_overdue else batch.answers
         for request, answer in zip(requests, answers, strict=True):
-            if request.lane.deletes and self.view.head.deleting:
+            if self.view.head.deleting and request.lane.deletes:
                 self._deleters.append(request)
             else:
                 request.give(answer)
+        if has_completed:
+            self._match_task_to_run()
         if self._at_the_fence.waiting:
             self._at_the_fence.notify()
             # trio runs each round of tasks in any order; after two rounds the effects have started.
@@ -229,27 +236,32 @@ class Actor:
         draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
         apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
         are_few = len(rules) + len(self.view.children) <= _LARGEST_BATCH_ON_THE_LOOP
+        is_alone = self._shared.tasks.working <= (self._task is not None)
+        is_alone = is_alone and self.session_id in self._shared.wake_index.settled
         if self._shared.kernel.cells and not are_small:
-            batch = await self._method_thread.run(file, apply)
+            batch = await self._method_thread.run(file, apply, is_alone)
             if batch.wrote and not (file.exists and self._method_thread.is_quick):
                 return await in_thread(self._commit, batch)
-        elif are_small and are_few and file.is_warm and not file.has_much_to_drop:
+        elif are_small and are_few and file.is_quick():
             # Each statement in a thread would fight the loop for the GIL; only COMMIT waits.
             batch = apply()
         else:
             return await in_thread(lambda: self._commit(apply()))
         if not batch.wrote:
             return batch
-        is_alone = self._shared.tasks.working <= (self._task is not None)
-        is_alone = is_alone and self._shared.wake_index.is_marked(self.session_id)
-        return await self._platform.commit_soon(self._commit, batch, is_alone)
+        if is_alone and self._platform.may_commit_on_the_loop(batch):
+            return self._commit(batch)
+        return await self._platform.commit_in_a_group(self._commit, batch)
 
     def _commit(self, batch: Batch) -> Batch:
-        if batch.wrote:
-            self._shared.wake_index.mark(batch.view, is_new=not self._file.exists)
+        wake_index = self._shared.wake_index
+        if batch.wrote and self.session_id in wake_index.settled:
+            self._platform.commit(self._file, batch)
+        elif batch.wrote:
+            wake_index.mark(batch.view, is_new=not self._file.exists)
             self._platform.commit(self._file, batch)
             if self._file.exists:
-                self._shared.wake_index.note_committed(self.session_id)
+                wake_index.note_committed(self.session_id)
         return batch
 
     def _publish(self, batch: Batch) -> None:
@@ -261,9 +273,6 @@ class Actor:
         if batch.activities:
             shared.observer.ended(self.session_id, batch.activities)
         shared.scheduler.set(self.session_id, self.view.due)
-        self._match_task_to_run()
-        if batch.wrote and self._task is not None:
-            self._task.note_change()
         for name, result in batch.closed:
             shared.hooks.start(name, result)
         if self.view.has_outgoing and (self.view.head.deleting or not shared.is_passive):

@@ -35,7 +35,8 @@ class FencedStream(Stream):
 
     def hold(self) -> None:
         """A commit has begun. It may end the run, so previews wait until `settle`."""
-        self.flush()
+        if self.burst is not None:
+            self.flush()
         self._held = []
 
     def settle(

@@ -4,6 +4,7 @@ import collections
 import enum
 from typing import Any
 
+import msgspec
 import trio
 
 from cellkeep.actors.runtime.session.notifier import Notifier
@@ -41,38 +42,37 @@ class Lane(enum.IntEnum):
         return self in (Lane.DELETE, Lane.DELETE_IF_IDLE)
 
 
-class Answer:
+class Answer(msgspec.Struct, eq=False, kw_only=True):
     """A value, or an exception to raise, that one task gives and another waits for."""
 
-    def __init__(self) -> None:
-        self.is_given = False
-        self._given = Notifier()
+    is_given: bool = False
+    given: Notifier = msgspec.field(default_factory=Notifier)
+    _answer: Any = None
 
     def give(self, answer: Any) -> None:
         self._answer, self.is_given = answer, True
-        self._given.notify()
+        if self.given.waiting:
+            self.given.notify()
 
     async def wait(self) -> None:
-        await (trio.lowlevel.checkpoint() if self.is_given else self._given.wait())
+        await (trio.lowlevel.checkpoint() if self.is_given else self.given.wait())
 
     async def outcome(self) -> Any:
-        await (trio.lowlevel.checkpoint() if self.is_given else self._given.wait())
+        await (trio.lowlevel.checkpoint() if self.is_given else self.given.wait())
         return self.unwrap()
 
     def unwrap(self) -> Any:
-        if isinstance(self._answer, Exception):
+        if isinstance(self._answer, BaseException):
             raise self._answer
         return self._answer
 
 
-class Request(Answer):
+class Request(Answer, eq=False):
     """A rule to apply. If it `is_small`, it touches a few rows, and needs no thread to do so."""
 
-    def __init__(self, rule: Rule, lane: Lane = Lane.UNBOUNDED, *, is_small: bool = False) -> None:
-        super().__init__()
-        self.rule = rule
-        self.lane = lane
-        self.is_small = is_small
+    rule: Rule
+    lane: Lane = Lane.UNBOUNDED
+    is_small: bool = False
 
 
 class Mailbox:
@@ -81,12 +81,9 @@ class Mailbox:
     def __init__(self, bound: int) -> None:
         self.is_closed = False
         self._bound = bound
-        self._waiting: list[Request] = []
+        self.waiting: list[Request] = []
         self._counts: collections.Counter[Lane] = collections.Counter()
-        self._arrivals = Notifier()
-
-    def __len__(self) -> int:
-        return len(self._waiting)
+        self.arrivals = Notifier()
 
     def put(self, rule: Rule, lane: Lane = Lane.UNBOUNDED, *, is_small: bool = False) -> Request:
         if self.is_closed:
@@ -98,29 +95,26 @@ class Mailbox:
                     cause="mailbox_full",
                 )
             self._counts[lane] += 1
-        self._waiting.append(request := Request(rule, lane, is_small=is_small))
-        self._arrivals.notify()
+        self.waiting.append(request := Request(rule, lane, is_small=is_small))
+        self.arrivals.notify()
         return request
 
     def take_batch(self) -> list[Request]:
-        batch = self._waiting[:_LARGEST_BATCH]
-        del self._waiting[:_LARGEST_BATCH]
+        batch = self.waiting[:_LARGEST_BATCH]
+        del self.waiting[:_LARGEST_BATCH]
         for request in batch:
             if request.lane is not Lane.UNBOUNDED:
                 self._counts[request.lane] -= 1
         return batch
 
     def take_all(self) -> list[Request]:
-        waiting, self._waiting = self._waiting, []
+        waiting, self.waiting = self.waiting, []
         self._counts.clear()
         return waiting
 
     def notify(self) -> None:
         """Have the actor look again at its mailbox, and at whether it is idle."""
-        self._arrivals.notify()
-
-    async def wait(self) -> None:
-        await self._arrivals.wait()
+        self.arrivals.notify()
 
     def close(self) -> None:
         self.is_closed = True

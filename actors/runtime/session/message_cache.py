@@ -3,16 +3,19 @@
 An *exchange* is a user's message and all that follows it, up to the user's next message.
 """
 
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
+from cellkeep.store_sqlite.rules.transcript.message_log import has_files
 from cellkeep.store_sqlite.values.events import MessageAdded, NumberedEvent, Rewound
 from cellkeep.store_sqlite.values.records import Message
 
 # A message's size, given the size in bytes of each attached file, by its artifact's id.
 SizeOf = Callable[[Message, Mapping[str, int]], int]
+_ID = operator.attrgetter("id")
 
 
 class Bounds(NamedTuple):
@@ -71,7 +74,7 @@ class MessageCache:
             if type(event) is Rewound:
                 self._messages = None
             elif type(event) is MessageAdded and self._messages is not None:
-                if any(part.type == "file" for part in event.message.parts):
+                if has_files(event.message):
                     self._messages = None  # Only the store knows how large its files are.
                 else:
                     self._messages.append(event.message)
@@ -102,7 +105,7 @@ class MessageCache:
 
     def _is_as_usual(self, message: Message) -> bool:
         if message.role != "tool":
-            self._last_calls = [call.id for call in message.tool_calls]
+            self._last_calls = [*map(_ID, message.tool_calls)]
         elif message.call_id not in self._last_calls:
             return False
         return message.metadata is None and (message.role == "assistant" or not message.source_data)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import trio
 
 from cellkeep.actors.runtime.node.dependencies import Dependencies
+from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
 
 _SECONDS_AT_SHUTDOWN = 2.0
@@ -41,7 +42,7 @@ class MethodThread:
         if self._waiting is not None:
             self._waiting.deadline = trio.current_time() + self._patience
 
-    async def run(self, file: SessionFile, apply: Callable[[], Batch]) -> Batch:
+    async def run(self, file: SessionFile, apply: Callable[[], Batch], is_alone: bool) -> Batch:
         # Whoever takes this lock first decides who closes the file.
         kernel, decided = self._shared.kernel, threading.Lock()
         is_likely_quick = self.is_quick
@@ -56,19 +57,24 @@ class MethodThread:
                 if not decided.acquire(blocking=False):
                     file.close()
 
-        answer = kernel.platform.start_method(work, is_likely_quick)
+        alone = self._session_id if is_alone else None
+        answer = await kernel.platform.start_method(work, is_likely_quick, alone)
         try:
-            # A little more than the limit, at which a query is stopped without any fuss.
-            patience = min(self._patience, kernel.limits.method_seconds + 1)
-            with trio.move_on_after(patience) as self._waiting:
-                await answer.wait()
-            if not answer.is_given and self._patience == math.inf:
-                self._shared.observer.method_overran(self._session_id)
-                with trio.CancelScope() as self._waiting:
-                    await answer.wait()
+            if not answer.is_given:
+                await self._wait(answer)
         finally:
             self.was_abandoned = decided.acquire(blocking=False)
         if self.was_abandoned:
             raise AbandonedError
         batch: Batch = answer.unwrap() if answer.is_given else await answer.outcome()
         return batch
+
+    async def _wait(self, answer: Answer) -> None:
+        # A little more than the limit, at which a query is stopped without any fuss.
+        patience = min(self._patience, self._shared.kernel.limits.method_seconds + 1)
+        with trio.move_on_after(patience) as self._waiting:
+            await answer.wait()
+        if not answer.is_given and self._patience == math.inf:
+            self._shared.observer.method_overran(self._session_id)
+            with trio.CancelScope() as self._waiting:
+                await answer.wait()

@@ -35,6 +35,7 @@ class CallNotes:
         self.sent = Sent((), 0)
         self.usage, self.has_reported = NO_USAGE, False
         self._model, self._provider, self._settings = "", "", dict[str, Any]()
+        self.is_over = False
         self._started_at = now()
         self._ended_at: float | None = None
         self._attempt_began: float | None = None
@@ -43,12 +44,10 @@ class CallNotes:
         self._finish_reason: FinishReason | None = None
         # Gives the request's size in characters. It is called only for an estimate.
         self.input_size: Callable[[], int] = int
+        # Messages whose size is known already, and that size.
+        self.measured: tuple[Sequence[Any], int] = (), 0
         self.output_size = 0
         self._usage_before = self._estimate = NO_USAGE
-
-    @property
-    def is_over(self) -> bool:
-        return self._ended_at is not None
 
     def trying(self, model: str, provider: str, settings: dict[str, Any]) -> None:
         self._model, self._provider, self._settings = model, provider, settings
@@ -60,7 +59,8 @@ class CallNotes:
         """An attempt is paid for, even if it is cut off or its model reports nothing."""
         is_known = self._finish_reason is not None and self.has_reported
         is_owed = self._attempt_began is not None and not is_known
-        return self.usage + self._estimate + (self._unreported() if is_owed else NO_USAGE)
+        known = self.usage if self._estimate is NO_USAGE else self.usage + self._estimate
+        return known + self._unreported() if is_owed else known
 
     def _unreported(self) -> Usage:
         usage, before = self.usage, self._usage_before
@@ -85,7 +85,7 @@ class CallNotes:
             self._attempt_began = None
 
     def end(self, finish_reason: FinishReason | None) -> None:
-        self._ended_at, self._finish_reason = self._now(), finish_reason
+        self.is_over, self._ended_at, self._finish_reason = True, self._now(), finish_reason
 
     def record(self) -> NewModelCall:
         now = self._now() if self._ended_at is None else self._ended_at

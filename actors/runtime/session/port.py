@@ -9,7 +9,10 @@ on as a new run, whose `continues` is set, and the driver starts again from the 
 find its place from what it has committed.
 """
 
+import functools
+import itertools
 import logging
+import operator
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -25,6 +28,7 @@ from cellkeep.actors.runtime.session.stream import Burst
 from cellkeep.actors.runtime.session.work_log import WorkLog
 from cellkeep.store_sqlite.disk.session_file import View
 from cellkeep.store_sqlite.rules import work_notes
+from cellkeep.store_sqlite.rules.runs import run_table
 from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.rules.transcript import message_log, model_calls
 from cellkeep.store_sqlite.transaction import Transaction
@@ -39,6 +43,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_WAITING_COMMITS = 10_000
+_IS_OVER = operator.attrgetter("is_over")
 
 
 class Port:
@@ -101,9 +106,9 @@ class Port:
         """The run as of the last commit."""
         return fence(self._actor.stream.run, self.run.id)
 
-    async def pass_fence(self) -> None:
+    def pass_fence(self) -> Awaitable[None]:
         """Await this just before an effect, since a commit in flight may be ending the run."""
-        await self._actor.pass_fence(self.run.id)
+        return self._actor.pass_fence(self.run.id)
 
     async def commit(
         self,
@@ -134,7 +139,9 @@ class Port:
     async def read(self, rule: Callable[[Transaction], R]) -> R:
         """Apply a rule that changes nothing."""
         self.check_fence()
-        answer: R = await self._actor.mailbox.put(self._fenced(rule)).outcome()
+        answer: R = await self._actor.mailbox.put(
+            functools.partial(self._fenced, rule, (), ())
+        ).outcome()
         return answer
 
     async def ask_ancestor(self, session_id: str, rule: Callable[[Transaction], R]) -> R:
@@ -150,9 +157,11 @@ class Port:
     def commit_soon(self, rule: Callable[[Transaction, str], object]) -> None:
         """`commit`, without waiting for the outcome."""
         self.check_fence()
-        if len(self._actor.mailbox) > _MOST_WAITING_COMMITS:
+        if len(self._actor.mailbox.waiting) > _MOST_WAITING_COMMITS:
             raise OverloadedError("The run writes faster than the disk. Await between writes.")
-        self._actor.mailbox.put(self._fenced(lambda tx: rule(tx, self.run.id)), is_small=True)
+        self._actor.mailbox.put(
+            functools.partial(self._fenced, lambda tx: rule(tx, self.run.id), (), ()), is_small=True
+        )
 
     def preview(self, event: Preview) -> Burst | None:
         """Show subscribers something that is not stored, such as a piece of text."""
@@ -170,26 +179,29 @@ class Port:
         return history.window(self.view.first_position, bounds, size_of)
 
     def unstored_calls(self) -> tuple[NewModelCall, ...]:
-        sent = [call for commit, calls in self._sent_calls if not commit.is_given for call in calls]
-        return (*sent, *(notes.record() for notes in self.model_calls))
+        calls = list(map(CallNotes.record, self.model_calls))
+        for commit, sent in reversed(self._sent_calls):
+            calls[:0] = () if commit.is_given else sent
+        return tuple(calls)
 
     def _submit(
         self, rule: Callable[[Transaction], R], is_small: bool
     ) -> Callable[[], Awaitable[R]]:
-        self.check_fence()
-        ended = [notes for notes in self.model_calls if notes.is_over]
-        if ended:
-            self.model_calls = [notes for notes in self.model_calls if notes not in ended]
-        work = self.work_log.take_ended()
-        fenced = self._fenced(rule, records := [notes.record() for notes in ended], work)
+        fence(self._actor.stream.run, self.run.id)
+        if ended := list(filter(_IS_OVER, self.model_calls)):
+            self.model_calls = list(itertools.filterfalse(_IS_OVER, self.model_calls))
+        work, records = self.work_log.take_ended(), list(map(CallNotes.record, ended))
+        fenced = functools.partial(self._fenced, rule, records, work)
         request = self._actor.mailbox.put(fenced, is_small=is_small and not self.needs_threads)
         if records:
-            self._sent_calls = [each for each in self._sent_calls if not each[0].is_given]
+            while self._sent_calls and self._sent_calls[0][0].is_given:
+                del self._sent_calls[0]
             self._sent_calls.append((request, records))
 
         async def outcome() -> R:
             try:
-                answer: R = await request.outcome()
+                await (trio.lowlevel.checkpoint() if request.is_given else request.given.wait())
+                answer: R = request.unwrap()
             except Exception:
                 self.model_calls[:0] = ended
                 self.work_log.put_back(work)
@@ -202,18 +214,19 @@ class Port:
     def _fenced(
         self,
         rule: Callable[[Transaction], R],
-        calls: Sequence[NewModelCall] = (),
-        work: Sequence[WorkNote] = (),
-    ) -> Callable[[Transaction], R]:
-        def fenced(tx: Transaction) -> R:
-            run = fence(tx.run, self.run.id)
-            if calls:
-                model_calls.store(tx, run, calls)
-            if work:
-                work_notes.store(tx, run.id, work)
-            return rule(tx)
-
-        return fenced
+        calls: Sequence[NewModelCall],
+        work: Sequence[WorkNote],
+        tx: Transaction,
+    ) -> R:
+        run = counted = fence(tx.run, self.run.id)
+        if calls:
+            counted = tx.run = model_calls.store(tx, run, calls)
+        if work:
+            work_notes.store(tx, run.id, work)
+        answer = rule(tx)
+        if counted is not run and tx.run is counted:  # Most rules save the run anyway.
+            run_table.save(tx, counted)
+        return answer
 
 
 @attrs.frozen

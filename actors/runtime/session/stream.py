@@ -61,14 +61,13 @@ def _size_of(item: Item) -> int:
     return event.state.most_bytes if is_lazy else len(item.json)  # type: ignore[attr-defined]
 
 
-class _MessageSoFar:
+class _MessageSoFar(msgspec.Struct):
     """The previews of the message being written, joined up."""
 
-    def __init__(self, run_id: str | None, message_id: str) -> None:
-        self.run_id = run_id
-        self.message_id = message_id
-        self.text: list[str] = []
-        self.reasoning: list[str] = []
+    run_id: str | None
+    message_id: str
+    text: list[str] = msgspec.field(default_factory=list)
+    reasoning: list[str] = msgspec.field(default_factory=list)
 
 
 class Stream:
@@ -80,11 +79,11 @@ class Stream:
         self._readers: list[weakref.ref[Subscription]] = []
         self._moved = Notifier()
         self._preview: _MessageSoFar | None = None
-        self._burst: Burst | None = None
+        self.burst: Burst | None = None
 
     def move_to(self, epoch: str | None, seq: int) -> None:
         """Say where the stored log ends. If that is news, readers have missed something."""
-        if self._burst is not None:
+        if self.burst is not None:
             self.flush()
         if self.head is not None and self.head != (epoch, seq) and self.head != (None, seq):
             self._preview = None
@@ -106,16 +105,16 @@ class Stream:
         self._readers = [weakref.ref(other) for other in self.readers if other is not reader]
 
     def begin_burst(self, first: TextDelta | ReasoningDelta) -> Burst:
-        if self._burst is not None:
+        if self.burst is not None:
             self.flush()
-        self._burst = burst = Burst(first, [first.text])
+        self.burst = burst = Burst(first, [first.text])
         if self._moved.waiting:
             self._moved.notify()
         return burst
 
     def flush(self) -> None:
-        if (burst := self._burst) is not None:
-            self._burst, burst.is_open, event = None, False, burst.first
+        if (burst := self.burst) is not None:
+            self.burst, burst.is_open, event = None, False, burst.first
             if len(burst.texts) > 1:
                 text = "".join(burst.texts)
                 event = type(event)(run_id=event.run_id, message_id=event.message_id, text=text)
@@ -123,7 +122,7 @@ class Stream:
 
     def publish(self, events: Sequence[Event], size: int | None = None) -> None:
         """`size` is about how many bytes they take, if that is known without encoding them."""
-        if self._burst is not None:
+        if self.burst is not None:
             self.flush()
         for event in events:
             self._note(event)
@@ -140,10 +139,10 @@ class Stream:
         self.error = error
         self._moved.notify()
 
-    async def wait(self) -> None:
+    def wait(self) -> Awaitable[None]:
         if self.error is not None:
             raise self.error
-        await self._moved.wait()
+        return self._moved.wait()
 
     def partial(self) -> Partial | None:
         """The message so far, as an event for a subscriber that joins in the middle."""
@@ -159,7 +158,7 @@ class Stream:
 
     def draft(self) -> Draft | None:
         """The message so far, for a rule that stops the run and keeps its text."""
-        if self._burst is not None:
+        if self.burst is not None:
             self.flush()
         if (preview := self._preview) is None or preview.run_id is None:
             return None
@@ -257,7 +256,8 @@ class Subscription:
         """Wait for at least one event, and return all that are ready."""
         stream = self._stream
         while True:
-            stream.flush()
+            if stream.burst is not None:
+                stream.flush()
             if self._buffer:
                 return self._take(self._buffer)
             if self._buffer is not None:

@@ -43,7 +43,9 @@ class WorkLog:
         self._end(WorkNote("arguments", call_id, input=excerpt(arguments)), None)
 
     def take_ended(self) -> list[WorkNote]:
-        return [self._ended.pop(0) for _ in range(len(self._ended))]
+        taken = self._ended[:]
+        del self._ended[: len(taken)]
+        return taken
 
     def put_back(self, notes: list[WorkNote]) -> None:
         self._ended[:0] = notes

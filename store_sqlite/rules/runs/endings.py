@@ -101,7 +101,8 @@ def _with_its_records(tx: Transaction, run: StoredRun) -> StoredRun:
     if tx.draft is None or tx.draft.run_id != run.id:
         return run
     work_notes.store(tx, run.id, tx.draft.work_notes)
-    return model_calls.store(tx, run, tx.draft.model_calls)
+    counted = model_calls.store(tx, run, tx.draft.model_calls)
+    return run if counted is run else run_table.save(tx, counted)
 
 
 def _close(tx: Transaction, run: StoredRun) -> StoredRun:

@@ -188,6 +188,8 @@ def _conflict(tx: Transaction, message: str, cause: str) -> RunStartConflictErro
 
 
 def _with_files(tx: Transaction, entry: Entry) -> Entry:
+    if not (entry.files or any(map(message_log.refers_to_artifacts, entry.messages))):
+        return entry
     for artifact, data in entry.files:
         artifacts.attach(tx, artifact, data)
     messages = tuple(message_log.with_artifacts(tx, message) for message in entry.messages)

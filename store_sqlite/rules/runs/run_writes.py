@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import msgspec
 from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
@@ -48,17 +49,16 @@ _CUT_OFF = (
 )
 
 
-@attrs.define
-class Effects:
+class Effects(msgspec.Struct):
     """What a tool asked for. It lands with the tool's result, or not at all."""
 
-    state_changes: list[Change] = attrs.Factory(list)
+    state_changes: list[Change] = msgspec.field(default_factory=list)
     # `None` cancels the alarm of that name.
-    alarms: dict[str, Alarm | None] = attrs.Factory(dict)
+    alarms: dict[str, Alarm | None] = msgspec.field(default_factory=dict)
     # A workflow's names for these changes, by which a replay knows that they have landed.
-    marks: list[str] = attrs.Factory(list)
+    marks: list[str] = msgspec.field(default_factory=list)
     # The events of a step that went on after a stop.
-    events: list[tuple[str, Any]] = attrs.Factory(list)
+    events: list[tuple[str, Any]] = msgspec.field(default_factory=list)
     # As `CallEnding.exact`.
     exact: tuple[str, Any] | None = None
     # The alarms that were cancelled, even if they were then set again.

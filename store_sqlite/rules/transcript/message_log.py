@@ -1,5 +1,6 @@
 """Messages and checkpoints. A message is stored once, in its event; the rest points at it."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from cellkeep.store_sqlite.values.stored import Draft
 BEGINNING = 0
 # From here on, finding a message by its id is worth the pages of an index.
 _LONG_TRANSCRIPT = 500
+_TYPE, _ARTIFACT_ID = operator.attrgetter("type"), operator.attrgetter("artifact_id")
 
 
 def append(tx: Transaction, message: Message) -> int:
@@ -40,12 +42,13 @@ def append_history(
     renamed: dict[str | None, str] = {}
     stored = tx.head.message_count
     for message in messages:
+        changes: dict[str, Any] = {"run_id": run_id}
         if not message.id or (not has_unique_ids and _is_among_first(tx, stored, message.id)):
-            message = attrs.evolve(message, id=tx.env.new_id())
-        renamed |= {call.id: unique_call_id(tx, call.id) for call in message.tool_calls}
-        calls = tuple(attrs.evolve(call, id=renamed[call.id]) for call in message.tool_calls)
-        changes: dict[str, Any] = {"tool_calls": calls, "call_id": renamed.get(message.call_id)}
-        append(tx, attrs.evolve(message, run_id=run_id, **changes))
+            changes["id"] = tx.env.new_id()
+        if calls := message.tool_calls:
+            renamed |= {call.id: unique_call_id(tx, call.id) for call in calls}
+            changes["tool_calls"] = tuple(attrs.evolve(c, id=renamed[c.id]) for c in calls)
+        append(tx, attrs.evolve(message, call_id=renamed.get(message.call_id), **changes))
 
 
 def _is_among_first(tx: Transaction, count: int, message_id: str) -> bool:
@@ -56,11 +59,19 @@ def _is_among_first(tx: Transaction, count: int, message_id: str) -> bool:
     )
 
 
+def has_files(message: Message) -> bool:
+    return "file" in map(_TYPE, message.parts)
+
+
+def refers_to_artifacts(message: Message) -> bool:
+    return has_files(message) or bool(artifact_ids(message))
+
+
 def with_artifacts(tx: Transaction, message: Message) -> Message:
     """Pin the artifacts that a message refers to, and fill in what its file parts leave out."""
     if message.artifact_id is not None:
         artifacts.pin(tx, message.artifact_id)
-    if not any(part.type == "file" for part in message.parts):
+    if not has_files(message):
         return message
     parts = []
     for part in message.parts:
@@ -103,7 +114,7 @@ def first_position(tx: Transaction) -> int:
 
 
 def artifact_ids(message: Message) -> list[str]:
-    return [id for id in (message.artifact_id, *(p.artifact_id for p in message.parts)) if id]
+    return list(filter(None, map(_ARTIFACT_ID, (message, *message.parts))))
 
 
 def position_of(tx: Transaction, message_id: str) -> int:

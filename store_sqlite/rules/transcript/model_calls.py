@@ -22,7 +22,7 @@ from cellkeep.store_sqlite.values.model_calls import (
     NewModelCall,
     Sent,
 )
-from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
+from cellkeep.store_sqlite.values.records import Usage
 from cellkeep.store_sqlite.values.stored import StoredRun
 
 _OF_RUNS = """FROM _ck_model_calls AS call CROSS JOIN _ck_runs ON _ck_runs.number = run
@@ -87,21 +87,26 @@ def what_was_sent(tx: Transaction, number: int) -> tuple[int, Sent]:
 
 
 def store(tx: Transaction, run: StoredRun, calls: Sequence[NewModelCall]) -> StoredRun:
-    """Add their usage to the run too, since a call costs tokens even if its reply is not kept."""
-    if tx.draft is not None:
-        left = tuple(call for call in tx.draft.model_calls if all(call is not c for c in calls))
+    """Give the run with their usage added, for the caller to save.
+
+    A call costs tokens even if its reply is not kept.
+    """
+    if tx.draft is not None and tx.draft.model_calls:
+        left = tuple(call for call in tx.draft.model_calls if id(call) not in map(id, calls))
         tx.draft = replace(tx.draft, model_calls=left)
-    spent = NO_USAGE
     for call in calls:
         setup, instructions = _digest(call.setup), _digest(call.instructions)
-        texts = setup, call.setup, instructions, call.instructions
-        tx.write("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?), (?, ?)", *texts)
+        if tx.stored_texts != (setup, instructions):
+            texts = setup, call.setup, instructions, call.instructions
+            tx.write("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?), (?, ?)", *texts)
+            tx.stored_texts = setup, instructions
         tx.write(
             _ADD, tx.head.seq, setup, instructions, codec.to_text(call.facts.trimmed()), run.id
         )
-        spent += call.usage
+        if any(call.facts.usage):
+            run = replace(run, usage=run.usage + call.usage)
         telemetry_spans.model_called(tx, call)
-    return run if spent == NO_USAGE else run_table.save(tx, replace(run, usage=run.usage + spent))
+    return run
 
 
 def trim(tx: Transaction) -> None:
@@ -111,6 +116,7 @@ def trim(tx: Transaction) -> None:
     if tx.write(old, tx.head.trimmed_seq):
         used = "SELECT setup FROM _ck_model_calls UNION SELECT instructions FROM _ck_model_calls"
         tx.write(f"DELETE FROM _ck_texts WHERE digest NOT IN ({used})")
+        tx.stored_texts = None
     tx.write("DELETE FROM _ck_rewound WHERE until <= ?", tx.head.trimmed_seq)
 
 

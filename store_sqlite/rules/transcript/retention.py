@@ -33,8 +33,6 @@ _MESSAGES_WITH_ARTIFACTS = """SELECT body FROM _ck_messages JOIN _ck_events USIN
 
 def has_much_to_drop(limits: Limits, head: Head, first_position: int) -> bool:
     """Whether the next `trim` may take long, as when a limit is newly set on a long session."""
-    if not (limits.keep_messages or limits.keep_events):
-        return False
     messages, events = head.message_count - first_position, head.seq - head.trimmed_seq
     return any(
         keep and stored > keep * 1.25 + _MUCH
