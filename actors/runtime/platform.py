@@ -19,7 +19,9 @@ T = TypeVar("T")
 
 _QUICK_COMMIT_SECONDS = 0.005
 # A quick commit adds one to the trust in the disk, and a slow one takes five away.
-_SOME_TRUST, _FULL_TRUST = 10, 30
+_FULL_TRUST = 30
+# Among many threads, most commits seem slow on any disk. On a slow disk, all do.
+_SLOW_IN_A_ROW = 20
 _OWN_COMMITS_IN_A_ROW = 3
 
 
@@ -29,7 +31,7 @@ class Platform:
 
     def __init__(self) -> None:
         self._storage_threads = StorageThreads()
-        self._trust = 0
+        self._trust, self._slow_in_a_row = 0, 0
         self._last_writers: collections.deque[str] = collections.deque(maxlen=_OWN_COMMITS_IN_A_ROW)
 
     def now(self) -> float:
@@ -44,19 +46,19 @@ class Platform:
     async def in_storage_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await self._storage_threads.run(functools.partial(function, *arguments))
 
-    def may_commit_on_the_loop(self, batch: Batch) -> bool:
+    def may_commit_on_the_loop(self, session_id: str) -> bool:
         """For a small batch, when no other run is at work.
 
         A thread is there so that others need not wait for the disk. While the disk is quick, the
         hop costs more than the wait.
         """
         is_sure = self._trust == _FULL_TRUST and not self._storage_threads.under_way
-        return is_sure and not batch.blobs and self._is_only_writer(batch.view.head.id)
+        return is_sure and self._is_only_writer(session_id)
 
-    def commit_in_a_group(self, commit: Callable[[Batch], Batch], batch: Batch) -> Awaitable[Batch]:
-        """For a small batch. While the disk is slow, it gets a thread of its own instead."""
-        grouping = Grouping.NONE if batch.blobs or self._trust < _SOME_TRUST else Grouping.WAITING
-        return self._storage_threads.run(functools.partial(commit, batch), grouping)
+    def in_a_group(self, function: Callable[[], T], grouping: Grouping) -> Awaitable[T]:
+        """For work that is likely to be short. While the disk is slow, it gets its own thread."""
+        is_slow = self._slow_in_a_row >= _SLOW_IN_A_ROW
+        return self._storage_threads.run(function, Grouping.NONE if is_slow else grouping)
 
     async def start_method(
         self, function: Callable[[], Any], is_likely_quick: bool, alone: str | None
@@ -68,6 +70,11 @@ class Platform:
         grouping = Grouping.COMPUTING if is_likely_quick else Grouping.NONE
         is_alone = alone is not None and self._is_only_writer(alone)
         return await self._storage_threads.start(function, grouping, is_alone=is_alone)
+
+    @property
+    def is_loop_standing(self) -> bool:
+        """Whether a job that starts now has the process to itself, so that its time is its own."""
+        return self._storage_threads.is_loop_standing
 
     def _is_only_writer(self, session_id: str) -> bool:
         return self._last_writers.count(session_id) == _OWN_COMMITS_IN_A_ROW
@@ -96,4 +103,5 @@ class Platform:
         if seconds is not None:
             is_quick = seconds < _QUICK_COMMIT_SECONDS
             self._trust = min(_FULL_TRUST, self._trust + 1) if is_quick else max(0, self._trust - 5)
+            self._slow_in_a_row = 0 if is_quick else self._slow_in_a_row + 1
         self._last_writers.append(batch.view.head.id)

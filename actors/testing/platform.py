@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 import trio.testing
 
+from cellkeep.actors.runtime.node.storage_threads import Grouping
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.mailbox import Answer
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
@@ -74,8 +75,8 @@ class VirtualPlatform(Platform):
         finally:
             await trio.lowlevel.checkpoint()
 
-    def commit_in_a_group(self, commit: Callable[[Batch], Batch], batch: Batch) -> Awaitable[Batch]:
-        return self.in_storage_thread(commit, batch)
+    def in_a_group(self, function: Callable[[], T], grouping: Grouping) -> Awaitable[T]:
+        return self.in_storage_thread(function)
 
     async def start_method(
         self, function: Callable[[], Any], is_likely_quick: bool, alone: str | None

@@ -8,10 +8,12 @@ file. Otherwise it is `_MARK_WITH_FILE`, and a missing file was lost.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import sqlite3
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -163,7 +165,21 @@ class Index:
         self, session_id: str, view: View | None, wake_at: float | None, *, is_new: bool = False
     ) -> None:
         """Durably replace what is known of a session. With no `view`, forget the session."""
-        self._submit(_Write(session_id, view, wake_at, is_new=is_new))
+        self.queue(session_id, view, wake_at, is_new=is_new, needs_a_sync=True)()
+
+    def queue(
+        self,
+        session_id: str,
+        view: View | None,
+        wake_at: float | None,
+        *,
+        is_new: bool,
+        needs_a_sync: bool,
+    ) -> Callable[[], None]:
+        """The first half of `store`, which does not block. It gives the second."""
+        write = _Write(session_id, view, wake_at, is_new, needs_a_sync=needs_a_sync)
+        self._waiting.append(write)
+        return functools.partial(self._finish, write)
 
     def set_wake_at(self, session_id: str, wake_at: float | None) -> None:
         """Change only that, if the session is listed. `AT_ONCE` here lets it lack a file."""
@@ -175,6 +191,9 @@ class Index:
 
     def _submit(self, write: _Write) -> None:
         self._waiting.append(write)
+        self._finish(write)
+
+    def _finish(self, write: _Write) -> None:
         with self._lock:
             if not write.done:
                 self._commit_waiting()

@@ -353,13 +353,14 @@ class SessionFile:
         durable.remove_database(self._path)
         durable.write_new_file(self._path, image, sync=self._sync)
 
-    def sweep_blobs(self) -> None:
+    def tidy_up_and_close(self) -> None:
         """Remove the bytes that no artifact refers to: dropped ones, and what a crash left."""
         folder = blobs.folder_for(self._path)
         with self._storage_errors:
             if folder.exists():
                 tx = Transaction(self._db or self._connect(), self._env, 0, self.view.head, None)
                 blobs.sweep(folder, artifacts.hashes(tx))
+        self.close()
 
     def close(self) -> None:
         db, self._db, self._sandbox, self._stored_texts = self._db, None, None, None

@@ -41,11 +41,20 @@ class Machine(VirtualPlatform):
         finally:
             await trio.sleep(self.dice.random() * self.slowness)
 
-    async def commit_in_a_group(self, commit, batch):
+    async def in_a_group(self, function, grouping):
+        def unless_crashed():
+            if trio.current_effective_deadline() == -math.inf:
+                raise AbandonedError  # An earlier job of its group has crashed the process.
+            return function()
+
         if not self.takes_short_cuts:
-            return await self.in_storage_thread(commit, batch)
+            return await self.in_storage_thread(function)
         await self.wait_for_company()
-        return await Platform.commit_in_a_group(self, commit, batch)
+        try:
+            return await Platform.in_a_group(self, unless_crashed, grouping)
+        except AbandonedError:
+            await trio.lowlevel.checkpoint()
+            raise
 
     async def start_method(self, function, is_likely_quick, alone):
         async def give_later():
@@ -74,8 +83,8 @@ class Machine(VirtualPlatform):
         self.faults["jobs in groups"] = before + len(group.waiting) * (group.size > 1)
         work()
 
-    def may_commit_on_the_loop(self, batch):
-        may = super().may_commit_on_the_loop(batch)
+    def may_commit_on_the_loop(self, session_id):
+        may = super().may_commit_on_the_loop(session_id)
         self.faults["commits on the loop"] += may
         return may
 
@@ -96,8 +105,6 @@ class Machine(VirtualPlatform):
 
     def commit(self, file, batch):
         head = batch.view.head
-        if trio.current_effective_deadline() == -math.inf:
-            raise AbandonedError  # An earlier commit of its group has crashed the process.
         if self.takes_short_cuts:
             for _ in range(10):  # A run is too short to earn trust at the real pace.
                 self.note_commit(batch, 0)

@@ -209,7 +209,7 @@ class Host:
                 if (days := self.limits.keep_days) is not None:
                     observer = self._shared.observer
                     nursery.start_soon(delete_old_sessions, self, self.index, observer, days)
-                await self._shared.scheduler.run(at_once=max(1, min(8, self.pool.size // 2)))
+                await self._shared.scheduler.run(at_once=max(1, min(16, self.pool.size // 2)))
 
     async def _wake(self, session_id: str) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()

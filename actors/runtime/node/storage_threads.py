@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _MOST = 64
 # How long the loop stands still for a group in which no job ends.
-_PATIENCE_SECONDS = 0.003
+_PATIENCE_SECONDS = 0.005
 _LARGEST_GROUP = 64
 
 
@@ -32,7 +32,7 @@ class Grouping(enum.IntEnum):
 
     NONE = 0
     # Commits mostly wait, and a disk syncs several files at once in hardly more time than one.
-    WAITING = 8
+    WAITING = 4
     # Jobs that need the GIL would only get in each other's way.
     COMPUTING = _LARGEST_GROUP
 
@@ -48,6 +48,7 @@ class _Group:
 class StorageThreads:
     def __init__(self, start_thread: Callable[..., None] = trio.lowlevel.start_thread_soon) -> None:
         self.under_way = 0
+        self.is_loop_standing = False
         self._start_thread = start_thread
         self._slots = trio.Semaphore(_MOST)
         self._gathering: dict[Grouping, _Group] = {}
@@ -96,14 +97,15 @@ class StorageThreads:
         return answer
 
     def _run_group(self, group: _Group, threads: int) -> None:
-        self._is_loop_woken, done = True, 0
+        self._is_loop_woken, self.is_loop_standing, done = True, True, 0
         for _ in range(threads):
             self._work_through(group)
         while not group.all_done.acquire(timeout=_PATIENCE_SECONDS):
             if done == (done := len(group.finished)):
-                for _ in range(len(group.waiting)):
-                    self._work_through(group)
                 break
+        self.is_loop_standing = False
+        for _ in range(len(group.waiting)):
+            self._work_through(group)
         self._deliver_finished()
 
     def _work_through(self, group: _Group) -> None:

@@ -5,7 +5,7 @@ be woken at once, before its first write, and the mark is cleared when it sleeps
 """
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from cellkeep.store_sqlite.disk import census
 from cellkeep.store_sqlite.disk.folder import Folder
@@ -16,7 +16,11 @@ from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 
 
 class WakeIndex:
-    """Call its methods in a storage thread."""
+    """Call its methods in a storage thread.
+
+    `marking` and `unmarking` are for the loop. They queue a write and give the function that
+    commits it, so that the first of a group to run commits the writes of all.
+    """
 
     def __init__(self, index: Index, folder: Folder) -> None:
         self._folder = folder
@@ -52,12 +56,13 @@ class WakeIndex:
     def is_marked(self, session_id: str) -> bool:
         return session_id in self._marked
 
-    def mark(self, view: View, *, is_new: bool) -> None:
-        if not self.is_marked(session_id := view.head.id):
-            if is_new:
-                self._may_lack_file.add(session_id)
-            self._store(session_id, view, AT_ONCE, is_new=is_new)
-        self._ahead[session_id] = None
+    def marking(self, view: View, *, is_new: bool) -> Callable[[], None]:
+        if self.is_marked(session_id := view.head.id):
+            self._ahead[session_id] = None
+            return lambda: None
+        if is_new:
+            self._may_lack_file.add(session_id)
+        return self._storing(session_id, view, AT_ONCE, is_new=is_new, is_ahead=True)
 
     def note_committed(self, session_id: str) -> None:
         if session_id in self._may_lack_file:
@@ -72,10 +77,10 @@ class WakeIndex:
         if session_id not in self._may_lack_file and self._index.expects_a_file(session_id):
             raise StorageError(census.loss_of(session_id), cause="damaged")
 
-    def note_asleep(self, view: View) -> None:
+    def unmarking(self, view: View) -> Callable[[], None]:
         """Replace the mark with the time at which the session really needs waking."""
         self._may_lack_file.discard(view.head.id)
-        self._store(view.head.id, view if view.head.epoch is not None else None, view.wake_at)
+        return self._storing(view.head.id, view if view.head.epoch else None, view.wake_at)
 
     @contextlib.contextmanager
     def removing(self, session_id: str) -> Iterator[None]:
@@ -88,15 +93,32 @@ class WakeIndex:
             if error.cause != "disk_full":  # Then the removal is what makes room.
                 raise
         yield
-        self._store(session_id, None, None)
+        self._storing(session_id, None, None)()
         self._may_lack_file.discard(session_id)
 
-    def _store(
-        self, session_id: str, view: View | None, wake_at: float | None, *, is_new: bool = False
-    ) -> None:
+    def _storing(
+        self,
+        session_id: str,
+        view: View | None,
+        wake_at: float | None,
+        *,
+        is_new: bool = False,
+        is_ahead: bool = False,
+    ) -> Callable[[], None]:
         self._marked.discard(session_id)
         self.settled.discard(session_id)
-        self._index.store(session_id, view, wake_at, is_new=is_new)
-        self._ahead.pop(session_id, None)
-        if view is not None and wake_at == AT_ONCE:
-            self._marked.add(session_id)
+        # If a power cut takes back the clearing of a mark, that costs one needless wake.
+        commit = self._index.queue(
+            session_id, view, wake_at, is_new=is_new, needs_a_sync=is_ahead or view is None
+        )
+
+        def store() -> None:
+            commit()
+            if is_ahead:
+                self._ahead[session_id] = None
+            else:
+                self._ahead.pop(session_id, None)
+            if view is not None and wake_at == AT_ONCE:
+                self._marked.add(session_id)
+
+        return store

@@ -7,13 +7,14 @@ does it publish their events and answer them. `actor_states.py` has its life as 
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import trio
 
 from cellkeep.actors.runtime.interfaces import Neighbours
 from cellkeep.actors.runtime.node.dependencies import Dependencies
+from cellkeep.actors.runtime.node.storage_threads import Grouping
 from cellkeep.actors.runtime.session import storage_failures
 from cellkeep.actors.runtime.session.actor_states import (
     OPEN,
@@ -42,6 +43,7 @@ from cellkeep.store_sqlite.values.errors import (
 _PAUSED_IDLE_SECONDS = 1.0
 _SOON_SECONDS = 5.0
 _LARGEST_BATCH_ON_THE_LOOP = 8
+_LARGE_COMMIT_BYTES = 256 * 1024
 _RULE, _IS_SMALL = operator.attrgetter("rule"), operator.attrgetter("is_small")
 
 
@@ -125,7 +127,7 @@ class Actor:
                 await self.mailbox.arrivals.wait()
             else:
                 await self._wait_or_sleep()
-        await self._platform.in_storage_thread(self._close_file)
+        await self._close()
 
     def end(self) -> None:
         self._note(Happening.ENDED)
@@ -176,7 +178,7 @@ class Actor:
             self.release_deleters()
 
     async def _open(self) -> None:
-        await self._platform.in_storage_thread(self._open_file)
+        await self._platform.in_a_group(self._open_file, Grouping.WAITING)
         self.view = self._file.view
         self.history = MessageCache(empty=self.view.head.message_count == 0)
         run, shared = self.view.run, self._shared
@@ -232,37 +234,37 @@ class Actor:
             await trio.lowlevel.checkpoint()
 
     async def _apply_and_commit(self, rules: list[Rule], now: float, are_small: bool) -> Batch:
-        file, stream, in_thread = self._file, self.stream, self._platform.in_storage_thread
+        file, stream, shared, platform = self._file, self.stream, self._shared, self._platform
         draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
         apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
         are_few = len(rules) + len(self.view.children) <= _LARGEST_BATCH_ON_THE_LOOP
-        is_alone = self._shared.tasks.working <= (self._task is not None)
-        is_alone = is_alone and self.session_id in self._shared.wake_index.settled
-        if self._shared.kernel.cells and not are_small:
+        is_marked = self.session_id in shared.wake_index.settled
+        is_alone = is_marked and shared.tasks.working <= (self._task is not None)
+        if shared.kernel.cells and not are_small:
             batch = await self._method_thread.run(file, apply, is_alone)
-            if batch.wrote and not (file.exists and self._method_thread.is_quick):
-                return await in_thread(self._commit, batch)
         elif are_small and are_few and file.is_quick():
-            # Each statement in a thread would fight the loop for the GIL; only COMMIT waits.
             batch = apply()
         else:
-            return await in_thread(lambda: self._commit(apply()))
+            batch = await platform.in_a_group(apply, Grouping.COMPUTING)
         if not batch.wrote:
             return batch
-        if is_alone and self._platform.may_commit_on_the_loop(batch):
-            return self._commit(batch)
-        return await self._platform.commit_in_a_group(self._commit, batch)
-
-    def _commit(self, batch: Batch) -> Batch:
-        wake_index = self._shared.wake_index
-        if batch.wrote and self.session_id in wake_index.settled:
-            self._platform.commit(self._file, batch)
-        elif batch.wrote:
-            wake_index.mark(batch.view, is_new=not self._file.exists)
-            self._platform.commit(self._file, batch)
-            if self._file.exists:
-                wake_index.note_committed(self.session_id)
+        is_light = not batch.blobs and batch.event_bytes < _LARGE_COMMIT_BYTES
+        if is_light and is_alone and platform.may_commit_on_the_loop(self.session_id):
+            platform.commit(file, batch)
+        elif is_marked:
+            grouping = Grouping.WAITING if is_light else Grouping.NONE
+            await platform.in_a_group(functools.partial(platform.commit, file, batch), grouping)
+        else:
+            mark = shared.wake_index.marking(batch.view, is_new=not file.exists)
+            grouping = Grouping.WAITING if is_light and file.exists else Grouping.NONE
+            await platform.in_a_group(functools.partial(self._first_commit, mark, batch), grouping)
         return batch
+
+    def _first_commit(self, mark: Callable[[], None], batch: Batch) -> None:
+        mark()
+        self._platform.commit(self._file, batch)
+        if self._file.exists:
+            self._shared.wake_index.note_committed(self.session_id)
 
     def _publish(self, batch: Batch) -> None:
         self.view, shared = batch.view, self._shared
@@ -370,15 +372,14 @@ class Actor:
         for request in requests:
             request.give(error)
 
-    def _close_file(self) -> None:
-        wake_index = self._shared.wake_index
+    async def _close(self) -> None:
+        file, wake_index, platform = self._file, self._shared.wake_index, self._platform
         if self._state is not State.READY or not wake_index.is_marked(self.session_id):
-            self._file.close()
+            await platform.in_storage_thread(file.close)
             return
         try:
-            self._file.sweep_blobs()
-            self._file.close()
-            wake_index.note_asleep(self._file.view)
+            await platform.in_storage_thread(file.tidy_up_and_close)
+            await platform.in_a_group(wake_index.unmarking(file.view), Grouping.COMPUTING)
         except StorageError as error:
             # The mark stays, which costs one needless wake.
             self._shared.observer.close_failed(self.session_id, error)

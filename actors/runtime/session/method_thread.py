@@ -45,20 +45,19 @@ class MethodThread:
     async def run(self, file: SessionFile, apply: Callable[[], Batch], is_alone: bool) -> Batch:
         # Whoever takes this lock first decides who closes the file.
         kernel, decided = self._shared.kernel, threading.Lock()
-        is_likely_quick = self.is_quick
 
         def work() -> Batch:
-            began = time.perf_counter()
+            began, is_timed = time.perf_counter(), kernel.platform.is_loop_standing
             try:
                 return apply()
             finally:
-                if is_likely_quick and (now := time.perf_counter()) - began > _QUICK_SECONDS:
+                if is_timed and (now := time.perf_counter()) - began > _QUICK_SECONDS:
                     self._apart_until = now + _SECONDS_APART
                 if not decided.acquire(blocking=False):
                     file.close()
 
         alone = self._session_id if is_alone else None
-        answer = await kernel.platform.start_method(work, is_likely_quick, alone)
+        answer = await kernel.platform.start_method(work, self.is_quick, alone)
         try:
             if not answer.is_given:
                 await self._wait(answer)
