@@ -32,7 +32,7 @@ class Grouping(enum.IntEnum):
 
     NONE = 0
     # Commits mostly wait, and a disk syncs several files at once in hardly more time than one.
-    WAITING = 4
+    WAITING = 6
     # Jobs that need the GIL would only get in each other's way.
     COMPUTING = _LARGEST_GROUP
 
