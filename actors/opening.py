@@ -52,7 +52,7 @@ def assemble(
     methods = [method_of(tool) for agent in by_name.values() for tool in agent._own_tools]
     host = Host(
         folder,
-        {name: driver_for(agent) for name, agent in by_name.items()},
+        {name: driver_for(agent, by_name) for name, agent in by_name.items()},
         [metrics, Log(), *observers],
         cells=cell.register(cells, [method._cell for method in methods if method], deps),
         deps=deps,

@@ -90,12 +90,14 @@ from cellkeep.store_sqlite.values.records import (
     Usage,
     Wait,
 )
+from cellkeep.transport.access import Access
 from cellkeep.transport.client.client import Client, connect
 from cellkeep.transport.server.gate import AccessRequest
 from cellkeep.transport.server.serving import Server, serve
 from cellkeep.transport.tokens import create_token
 
 __all__ = [
+    "Access",
     "AccessRequest",
     "Agent",
     "AgentAlreadyRunningError",

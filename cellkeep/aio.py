@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import AsyncIterator, Iterable
+
+from starlette.types import ASGIApp
 
 import cellkeep
 from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.bridges.openers import AsyncioSessions, for_asyncio, started_beside
 from cellkeep.store_sqlite.disk.archive import Archive, open_archive
 from cellkeep.transport import wire
-from cellkeep.transport.server.gate import Authorize
+from cellkeep.transport.server.gate import Authenticate, Authorize
 from cellkeep.transport.server.serving import FilePath
 
-__all__ = ["Archive", "Sessions", "connect", "open_archive", "open_runtime", "serve"]
+__all__ = ["Archive", "Sessions", "asgi", "connect", "open_archive", "open_runtime", "serve"]
 
 open_runtime = for_asyncio(cellkeep.open_runtime)
 connect = for_asyncio(cellkeep.connect)
@@ -32,11 +35,10 @@ async def serve(
     tls_key: FilePath | None = None,
 ) -> AsyncIterator[cellkeep.Server]:
     """Serve a runtime from `aio.open_runtime` while the block runs. See `cellkeep.serve`."""
-    if not (isinstance(runtime, AsyncioSessions) and isinstance(runtime._inner, cellkeep.Runtime)):
-        raise cellkeep.InvalidRequestError("aio.serve takes what aio.open_runtime gives.")
+    runtime, inner = _opened(runtime, "serve")
     start = functools.partial(
         cellkeep.serve,
-        runtime._inner,
+        inner,
         host,
         port,
         token=token,
@@ -48,3 +50,35 @@ async def serve(
     )
     async with started_beside(runtime, start) as server:
         yield server
+
+
+def asgi(
+    runtime: Sessions,
+    *,
+    authenticate: Authenticate,
+    allowed_origins: Iterable[str] = (),
+    recheck_seconds: float = 30,
+) -> ASGIApp:
+    """Every route of the server, with websockets and the inspector, to mount in your own app.
+
+    authenticate: a plain or async function of Starlette's `HTTPConnection` and a session's id,
+        which is `None` for routes that span sessions. It returns an `Access`, or `None` to refuse.
+    allowed_origins: other sites whose pages may call it, with the user's cookies.
+    recheck_seconds: the longest that a socket or a stream goes on once `authenticate` refuses it.
+    """
+    from cellkeep.transport.server.mounting import MountedApp
+
+    runtime, inner = _opened(runtime, "asgi")
+    if not callable(authenticate):
+        raise cellkeep.InvalidRequestError(
+            "authenticate takes a function of a connection and an id."
+        )
+    if not 0 < recheck_seconds < math.inf:
+        raise cellkeep.InvalidRequestError("recheck_seconds takes a positive number.")
+    return MountedApp(inner, runtime._portal, authenticate, allowed_origins, recheck_seconds)
+
+
+def _opened(runtime: Sessions, name: str) -> tuple[AsyncioSessions, cellkeep.Runtime]:
+    if not (isinstance(runtime, AsyncioSessions) and isinstance(runtime._inner, cellkeep.Runtime)):
+        raise cellkeep.InvalidRequestError(f"aio.{name} takes what aio.open_runtime gives.")
+    return runtime, runtime._inner

@@ -1,6 +1,6 @@
-"""Run an agent that was written for Pydantic AI or LangGraph, unchanged, in cellkeep's sessions."""
+"""Run an agent that was written for another framework, unchanged, in cellkeep's sessions."""
 
 from cellkeep.actors.frameworks.turn_context import TurnContext
-from cellkeep.actors.frameworks.wrapping import from_langgraph, from_pydantic_ai
+from cellkeep.actors.frameworks.wrapping import from_langgraph, from_openai_agents, from_pydantic_ai
 
-__all__ = ["TurnContext", "from_langgraph", "from_pydantic_ai"]
+__all__ = ["TurnContext", "from_langgraph", "from_openai_agents", "from_pydantic_ai"]

@@ -14,7 +14,7 @@ import msgspec
 from cellkeep.store_sqlite.sandbox import Sandbox
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.activities import Activity, Tracing
-from cellkeep.store_sqlite.values.cell_code import CellCode, Socket
+from cellkeep.store_sqlite.values.cell_code import Addressed, CellCode, Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.store_sqlite.values.events import (
     Broadcast,
@@ -85,6 +85,8 @@ class Caller:
     claims: dict[str, Any] | None = None
     traceparent: str | None = None
     may_approve: bool = True
+    # The id of the websocket that it came by.
+    connection: str | None = None
 
     @property
     def has_session_token(self) -> bool:
@@ -139,7 +141,7 @@ class Transaction(msgspec.Struct):
     # What cells' methods need. There is no sandbox on a connection that only reads.
     sandbox: Sandbox | None = None
     sockets: Sequence[Socket] = ()
-    broadcasts: list[Broadcast] = msgspec.field(default_factory=list)
+    broadcasts: list[Broadcast | Addressed] = msgspec.field(default_factory=list)
     methods_called: int = 0
     known_failures: Mapping[object, CellkeepError] = msgspec.field(default_factory=dict)
     # For traces. A method that failed is undone, and is reported even so.

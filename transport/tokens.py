@@ -8,33 +8,15 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import attrs
-
-from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     InvalidRequestError,
     TooLargeError,
     UnauthorizedError,
 )
-from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.session_ids import check_session_id
+from cellkeep.transport.access import ADMIN, SCOPES, Access, Grant
 
-SCOPES = ("read", "chat", "approve", "state", "invoke")
 _CLAIMS_BYTES = 4096
-
-
-@attrs.frozen(kw_only=True)
-class Grant:
-    """What a token opens. With no `session_id` it opens everything."""
-
-    session_id: str | None = None
-    # Empty if a session token names no agent.
-    agent: str | None = None
-    cell: str | None = None
-    scopes: frozenset[str] = frozenset((*SCOPES, "admin"))
-    subject: str | None = None
-    claims: dict[str, Any] | None = None
-    expires_at: float = math.inf
 
 
 def create_token(
@@ -58,26 +40,16 @@ def create_token(
     """
     import jwt
 
-    if scopes is None:
-        scopes = ["read", *["chat"] * bool(agent), *["invoke"] * bool(cell)]
-    wanted = [scopes] if isinstance(scopes, str) else list(scopes)
-    if not wanted or not set(wanted) <= set(SCOPES):
-        raise InvalidRequestError(f"The scopes are {', '.join(SCOPES)}; {wanted} will not do.")
-    for is_given, what in (
-        (admin_token.strip(), "the admin token to sign it"),
-        (agent or cell, "the name of an agent or a cell, whatever its scopes"),
-        (0 < ttl < math.inf, "a positive ttl"),
-    ):
-        if not is_given:
-            raise InvalidRequestError(f"A token needs {what}.")
-    if not (isinstance(agent or "", str) and isinstance(cell or "", str)):
-        raise InvalidRequestError("A token takes the name of its agent or cell, as text.")
-    if ("chat" in wanted and not agent) or ("invoke" in wanted and not cell):
-        raise InvalidRequestError("The scope chat needs an agent, and the scope invoke a cell.")
+    access = Access(agent=agent, cell=cell, scopes=scopes, claims=claims)
+    if not admin_token.strip():
+        raise InvalidRequestError("A token needs the admin token to sign it.")
+    if not 0 < ttl < math.inf:
+        raise InvalidRequestError("A token needs a positive ttl.")
+    check_fits_a_header(access.claims)
     payload: dict[str, Any] = {
         "sid": check_session_id(session_id),
         "agent": agent or "",
-        "scope": " ".join(wanted),
+        "scope": " ".join(access._scopes),
         "exp": math.ceil(time.time() + ttl),
     }
     if cell:
@@ -85,7 +57,7 @@ def create_token(
     if subject is not None:
         payload["sub"] = str(subject)
     if claims is not None:
-        payload["claims"] = _checked_claims(claims)
+        payload["claims"] = access.claims
     return jwt.encode(payload, _signing_key(admin_token), "HS256")
 
 
@@ -93,7 +65,7 @@ def read_token(admin_token: str, token: str) -> Grant:
     import jwt
 
     if hmac.compare_digest(token.encode(errors="replace"), admin_token.encode()):
-        return Grant()
+        return ADMIN
     try:
         payload = jwt.decode(
             token,
@@ -116,18 +88,12 @@ def read_token(admin_token: str, token: str) -> Grant:
     )
 
 
-def _checked_claims(claims: object) -> Any:
-    if not isinstance(claims, Mapping):
-        raise InvalidRequestError(
-            f'claims takes a dict such as {{"role": "staff"}}, not {claims!r:.80}.'
-        )
-    checked = codec.checked(dict(claims), "The claims", Limits().json_depth)
-    if (size := len(json.dumps(checked))) > _CLAIMS_BYTES:
+def check_fits_a_header(claims: object) -> None:
+    if (size := len(json.dumps(claims))) > _CLAIMS_BYTES:
         raise TooLargeError(
             f"The claims are {size} bytes. A token travels in a header,"
             f" so the limit is {_CLAIMS_BYTES}."
         )
-    return checked
 
 
 def _signing_key(admin_token: str) -> bytes:

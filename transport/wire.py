@@ -8,6 +8,10 @@ PROTOCOL = 1
 DEFAULT_PORT = 8484
 # As a websocket's `after`: only what happens from now on.
 END = "end"
+# With it, an admin acts for a user. It holds the JSON of a caller and claims, quoted as in a URL.
+ACTING_FOR = "cellkeep-acting-for"
+# In an ASGI scope: the path that the app is mounted at.
+PREFIX = "cellkeep.prefix"
 
 
 def session_path(session_id: str) -> str:

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from cellkeep.actors.bridges.user_code import is_async
 from cellkeep.actors.cells.method import Method
+from cellkeep.actors.middleware.budget import Budget
 from cellkeep.actors.middleware.hooks import as_middleware
 from cellkeep.actors.models.model import Model
 from cellkeep.actors.models.names import check_model
@@ -15,7 +16,15 @@ from cellkeep.actors.models.output import schema_of
 from cellkeep.actors.runtime.session.message_cache import Bounds
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.mcp import MCPServer
-from cellkeep.actors.tools.tool import Approval, Tool, check_name, sub_agent_of, tool
+from cellkeep.actors.tools.tool import (
+    Approval,
+    Handoff,
+    Tool,
+    check_name,
+    handoff_of,
+    sub_agent_of,
+    tool,
+)
 from cellkeep.actors.workflows.context import RunContext
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.records import TurnResult
@@ -66,7 +75,7 @@ class Agent:
     name: letters, digits, `_` and `-`. Sessions remember it, so keep it the same.
     model: a `Model`, or "openai:NAME", "openai-responses:NAME", "anthropic:NAME" or "demo".
     instructions: text, or a plain or async function from the session's state to text.
-    tools: tools, bare functions, `MCPServer`s, and what `as_tool()` makes of agents and methods.
+    tools: tools, bare functions, `MCPServer`s, and what `as_tool()` and `as_handoff()` make.
     description: what a parent's model is told about this agent, if it is a sub-agent.
     output: a type that the final reply must be the JSON of.
     output_retries: how often the model is asked again if its reply does not fit that type.
@@ -111,6 +120,10 @@ class Agent:
         return [each for each in self.tools if isinstance(each, Tool)]
 
     @property
+    def _handoffs(self) -> list[Handoff]:
+        return list(filter(None, map(handoff_of, self._own_tools)))
+
+    @property
     def _history_bounds(self) -> Bounds:
         return Bounds(self.history_messages, self.history_chars)
 
@@ -129,8 +142,11 @@ class Agent:
             self.client_tools, bool | Collection
         ):
             return "needs client_tools to be True, False or a list of names"
+        if self.run is not None and self._handoffs:
+            return "has no model, so it cannot hand its session on. Call the other agent as a tool"
         for each in self.middleware if self.run is not None else ():
-            if not (hasattr(each, "on_input") or hasattr(each, "around_tool")):
+            applies = hasattr(each, "on_input") or hasattr(each, "around_tool")
+            if not (applies or isinstance(each, Budget)):
                 return f"has no model, so its middleware {type(each).__name__} would never run"
         names = [each.name for each in self._own_tools]
         if len(set(names)) < len(names):
@@ -157,9 +173,34 @@ class Agent:
         made = tool(name=self.name, description=description, approval=approval, deadline=deadline)
         return attrs.evolve(made(delegate), child=self)
 
+    def as_handoff(
+        self,
+        *,
+        description: str | None = None,
+        approval: Approval = False,
+        may_return: bool = False,
+    ) -> Tool:
+        """A tool that gives the session to this agent, for the rest of the turn and for later ones.
+
+        description: what the model is told. By default it has this agent's own description.
+        may_return: this agent gets a tool that gives the session back.
+        """
+
+        async def hand_off() -> str:
+            return f"The conversation is now with the {self.name} agent."
+
+        usual = f"Hand the conversation to the {self.name} agent. {self.description}".strip()
+        made = tool(
+            name=f"transfer_to_{self.name}"[:64],
+            description=description or usual,
+            approval=approval,
+            on_crash="rerun",
+        )
+        return attrs.evolve(made(hand_off), handoff=Handoff(self, may_return))
+
 
 def register(agents: Iterable[Agent]) -> dict[str, Agent]:
-    """The agents and all their sub-agents by name."""
+    """The agents by name, with their sub-agents and those that they hand to."""
     if not isinstance(agents, Iterable):
         raise InvalidRequestError(f"agents must be a list, as in agents=[...], not {agents!r}.")
     found: dict[str, Agent] = {}
@@ -170,6 +211,7 @@ def register(agents: Iterable[Agent]) -> dict[str, Agent]:
         if agent.name not in found:
             found[agent.name] = agent
             pending += filter(None, map(sub_agent_of, agent._own_tools))
+            pending += [each.agent for each in agent._handoffs]
         elif found[agent.name] is not agent:
             raise InvalidRequestError(f"Two different agents are named {agent.name!r}.")
     return found

@@ -1,7 +1,9 @@
 """The driver for the built-in loop: call the model, store its message, run its calls, repeat."""
 
+from collections.abc import Mapping
+
 from cellkeep.actors.agents.agent import Agent
-from cellkeep.actors.agents.toolbox import gather_tools
+from cellkeep.actors.agents.toolbox import gather_tools, ways_back
 from cellkeep.actors.middleware.around_model import call_model
 from cellkeep.actors.models import output
 from cellkeep.actors.models.model import Model
@@ -15,8 +17,10 @@ from cellkeep.store_sqlite.values.errors import RunFailedError
 from cellkeep.store_sqlite.values.records import Message, failure_of
 
 
-async def run_loop(agent: Agent, model: Model, port: Port) -> None:
+async def run_loop(agent: Agent, agents: Mapping[str, Agent], model: Model, port: Port) -> None:
     tools = await gather_tools(agent, port)
+    if port.run.handed_from:
+        tools = ways_back(agent, agents, port.run.handed_from) | tools
     if port.run.continues is not None:
         await port.read(journal.check_is_no_workflow_s)
         if not await finish_calls(port, tools):
@@ -31,8 +35,13 @@ async def run_loop(agent: Agent, model: Model, port: Port) -> None:
         bounds=agent._history_bounds,
         retries=agent.model_retries,
     )
-    while not (port.view.has_queued_input and await port.commit(steering.land)):
-        if port.check_fence().steps >= agent.max_steps:
+    while True:
+        if (run := port.check_fence()).hands_to is not None:
+            await port.commit(steering.hand_off)
+            return
+        if port.view.has_queued_input and await port.commit(steering.land):
+            return
+        if run.steps >= agent.max_steps:
             raise RunFailedError(
                 f"The turn reached its limit of {agent.max_steps} steps. Retry it, or raise"
                 " max_steps.",

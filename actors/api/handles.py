@@ -6,7 +6,7 @@ import collections
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, cast
 
-from cellkeep.actors.api.backends import Backend, Feed
+from cellkeep.actors.api.backends import Backend, Feed, TrustedBackend
 from cellkeep.actors.api.board import Board
 from cellkeep.actors.api.operation_row import BaseOperation
 from cellkeep.actors.api.operations import Operations
@@ -25,6 +25,7 @@ from cellkeep.store_sqlite.values.events import (
     StatusChanged,
     with_its_state,
 )
+from cellkeep.store_sqlite.values.identities import checked_claims, checked_subject
 from cellkeep.store_sqlite.values.records import Run, SessionStatus, TurnResult
 
 # A turn can only come to rest with one of these.
@@ -34,12 +35,22 @@ _SETTLING = (RunFinished, RunStarted, CallPending, StatusChanged, InputWithdrawn
 class Sessions:
     """What a runtime and a client have in common."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: TrustedBackend) -> None:
         self._backend = backend
 
-    def session(self, id: str) -> Session:
-        """A cheap handle. The session comes into being with its first write."""
-        return Session(self._backend, id)
+    def session(
+        self, id: str, *, caller: str | int | None = None, claims: Mapping[str, Any] | None = None
+    ) -> Session:
+        """A cheap handle. The session comes into being with its first write.
+
+        caller, claims: act for this user. Tools, methods and middleware see them as they would a
+            token's. The handle may still do anything, so a client needs the admin token for it.
+        """
+        if caller is None and claims is None:
+            return Session(self._backend, id)
+        return Session(
+            self._backend.acting_for(checked_subject(caller), checked_claims(claims)), id
+        )
 
     async def sessions(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.caller_request import Call
@@ -51,12 +51,25 @@ def _size_of_files(arguments: dict[str, Any]) -> int:
         return 0
 
 
+class LocalCalls(NamedTuple):
+    """As much of a backend as a board needs."""
+
+    kernel: Kernel
+    caller: Caller
+
+    async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
+        return await perform(self.kernel, self.caller, session_id, name, arguments)
+
+
 class LocalBackend:
     """Performs operations in this process, for one caller."""
 
     def __init__(self, host: Host, caller: Caller = ANYONE) -> None:
         self.host = host
         self.caller = caller
+
+    def acting_for(self, subject: str | None, claims: dict[str, Any] | None) -> LocalBackend:
+        return LocalBackend(self.host, Caller(subject, claims=claims))
 
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
         return await perform(self.host, self.caller, session_id, name, arguments)
@@ -78,7 +91,7 @@ class LocalBackend:
 
     async def subscribe(self, session_id: str, after: str | int | None) -> Subscription:
         read = functools.partial(self._read_events, session_id)
-        return Subscription(self.host.stream(session_id), read, after)
+        return Subscription(self.host.stream(session_id), read, after, self.caller)
 
     async def listing(self, query: Query) -> Any:
         return await listing.answer(self.host, query)

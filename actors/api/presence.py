@@ -26,7 +26,7 @@ async def present(call: Call, cell: str | None) -> AsyncIterator[Connection]:
             cause="unknown_cell",
         )
     has_hooks = any(each.on_connect or each.on_disconnect for each in kernel.cells.values())
-    connection = Connection(kernel.platform.new_id(), call.caller.subject)
+    connection = Connection(call.caller.connection or kernel.platform.new_id(), call.caller.subject)
     socket = Socket(connection, is_admitted=not has_hooks, claims=call.caller.claims)
     stream = kernel.stream(call.session_id)
     stream.sockets += (socket,)

@@ -125,9 +125,11 @@ class BlockingSessions:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
 
-    def session(self, id: str) -> BlockingSession:
-        """A cheap handle. The session comes into being with its first write."""
-        return BlockingSession(self._sessions.session(id))
+    def session(
+        self, id: str, *, caller: str | int | None = None, claims: Mapping[str, Any] | None = None
+    ) -> BlockingSession:
+        """See `Runtime.session`."""
+        return BlockingSession(self._sessions.session(id, caller=caller, claims=claims))
 
     def sessions(
         self,

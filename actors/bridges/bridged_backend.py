@@ -18,6 +18,9 @@ class BridgedBackend:
         self._backend = backend
         self._portal = portal
 
+    def acting_for(self, subject: str | None, claims: dict[str, Any] | None) -> "BridgedBackend":
+        return BridgedBackend(self._backend.acting_for(subject, claims), self._portal)
+
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
         return await self._across(self._backend.call, session_id, name, arguments)
 

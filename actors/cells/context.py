@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from types import EllipsisType
 from typing import Any, Protocol
 
 import attrs
@@ -20,7 +21,7 @@ from cellkeep.store_sqlite.sandbox import Row
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Input
-from cellkeep.store_sqlite.values.cell_code import Connection
+from cellkeep.store_sqlite.values.cell_code import Addressed, Connection
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, MethodError
 from cellkeep.store_sqlite.values.events import Broadcast, CustomEvent
 from cellkeep.store_sqlite.values.limits import checked_for_storing
@@ -30,6 +31,7 @@ from cellkeep.store_sqlite.values.user import user_values
 _ALARM_ARGUMENTS = arguments_of(alarms.set_alarm, hidden=["tx", "input", "agent"])
 _SIGNAL_ARGUMENTS = arguments_of(signals.signal, hidden=["tx"])
 _TURN_ARGUMENTS = arguments_of(entries.execute, hidden=["tx"])
+_Audience = Connection | str | Iterable[Connection | str] | None
 
 
 class _Named(Protocol):
@@ -98,11 +100,27 @@ class CellContext:
         )
         self._frame.apply(lambda tx: tx.emit(event))
 
-    def broadcast(self, name: str, data: Any = None) -> None:
-        """Send a `broadcast` event to present subscribers after the commit. It is not stored."""
+    def broadcast(self, name: str, data: Any = None, *, to: _Audience | EllipsisType = ...) -> None:
+        """Send a `broadcast` event to present subscribers after the commit. It is not stored.
+
+        to: only these get it. Give connections, or a caller, or a list of either.
+        """
         name, data = self._event(name, data)
         self._frame.check()
-        self._frame.tx.broadcasts.append(Broadcast(name=name, data=data))
+        event, tx = Broadcast(name=name, data=data), self._frame.tx
+        if to is ...:
+            tx.broadcasts.append(event)
+            return
+        wanted = list(to) if isinstance(to, Iterable) and not isinstance(to, str) else [to]
+        if others := [each for each in wanted if not isinstance(each, str | Connection)]:
+            raise InvalidRequestError(
+                f"to takes connections or callers, not {others[0]!r:.80}. To reach everyone, leave"
+                " it out."
+            )
+        ids = {each.id for each in wanted if isinstance(each, Connection)}
+        names = {each for each in wanted if isinstance(each, str)}
+        ids |= names & {socket.connection.id for socket in tx.sockets}
+        tx.broadcasts.append(Addressed(event, frozenset(ids), frozenset(names - ids)))
 
     @property
     def connections(self) -> list[Connection]:

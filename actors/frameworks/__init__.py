@@ -5,6 +5,6 @@ own history in the session's file (`history_rows`). It copies what the loop says
 transcript (`mirror`), in the same commits. And it notes each tool before it starts, so that a run
 that takes over after a crash (`past`) never starts it a second time.
 
-`link` is the only way between the two threads. Nothing outside the two subfolders imports a
+`link` is the only way between the two threads. Nothing outside the subfolders imports a
 framework.
 """

@@ -18,7 +18,9 @@ import msgspec
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.past import Origin, Past, origin_of
 from cellkeep.actors.middleware import budget
+from cellkeep.actors.models.metering import Charge
 from cellkeep.actors.models.model import ToolSpec, read_arguments
+from cellkeep.actors.models.prices import Priced
 from cellkeep.actors.models.providers.refusals import from_response
 from cellkeep.actors.models.repairs import is_about_history
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
@@ -68,6 +70,7 @@ class Draft:
     text: list[str] = attrs.Factory(list)
     reasoning: list[str] = attrs.Factory(list)
     notes: CallNotes | None = None
+    charge: Charge | None = None
     unseen: collections.deque[tuple[bool, str]] = attrs.Factory(collections.deque)
     is_posted: bool = False
 
@@ -93,6 +96,12 @@ class Mirror:
         self.has_spoken = self.has_asked_a_model = False
         # Whether the provider refused the messages of the last request.
         self.was_refused = False
+        parent = self._port.run.parent
+        self.has_a_budget = bool(
+            budget.budgets_in(self._port.middleware)
+            or (parent and (parent.budget is not None or parent.accounts))
+        )
+        self._model: Priced | None = None
         self._floor: Draft | None = None
         self._waiting: list[Draft] = []
         # Nothing new is shown until the commit with the last message has been published.
@@ -105,11 +114,21 @@ class Mirror:
             elif path.startswith(_ASKING) and value is not None:
                 self.record(path, None)
                 if self._port.run.entry == "recover":  # A stop stores its own estimate.
-                    self.spend(estimated(value))
+                    link.stage(spending.add, self._port.run.id, estimated(value))
 
-    def begin(self, draft: Draft, *, is_shown: bool = True) -> None:
-        request = draft.request
+    async def begin(self, draft: Draft, *, is_shown: bool = True) -> None:
+        """A budget may refuse the call. If it `has_a_budget`, wait for this before making it."""
+        request, port = draft.request, self._port
         assert request is not None
+        if self.has_a_budget:
+            await budget.check_tokens(port)
+        if port.meter is not None:
+            self._model = Priced(request.model, request.provider)
+            draft.charge = await port.meter.begin(
+                self._model,
+                tokens_in(request.size()),
+                lambda: draft.notes.spent if draft.notes else NO_USAGE,
+            )
         platform = self._port.kernel.platform
         draft.message_id, self.has_asked_a_model = platform.new_id(), True
         notes = CallNotes(platform.now, draft.message_id if is_shown else None, None)
@@ -119,8 +138,6 @@ class Mirror:
         self._port.model_calls.append(notes)
         draft.notes = notes
         self.record(_ASKING + draft.message_id, tokens_in(request.size()))
-        if self._port.run.parent is not None:
-            self._link.post(budget.check_ancestors, self._port)
 
     def write(self, draft: Draft, text: str, is_reasoning: bool) -> None:
         """From any thread. Pieces that come while the trio loop is busy are shown as one."""
@@ -143,7 +160,7 @@ class Mirror:
             self._waiting.append(draft)
             self._pass_the_floor()
 
-    def end(self, draft: Draft, usage: Usage, how: FinishReason | BaseException) -> None:
+    async def end(self, draft: Draft, usage: Usage, how: FinishReason | BaseException) -> None:
         """The model is done. Whether its reply becomes a message is known only later."""
         assert draft.notes is not None
         draft.notes.usage, draft.notes.has_reported = usage, usage != NO_USAGE
@@ -155,6 +172,8 @@ class Mirror:
             self.take_back(draft)
         else:
             draft.notes.end(how)
+        if draft.charge is not None:
+            await self._port.meter.end(draft.charge)
 
     def take_back(self, draft: Draft) -> None:
         if draft is self._floor:
@@ -197,8 +216,11 @@ class Mirror:
         for path, value in records.items():
             self.record(path, value)
 
-    def spend(self, usage: Usage) -> None:
+    async def spend(self, usage: Usage) -> None:
+        """For calls that the driver did not see. They are priced as the last one that it did."""
         self._link.stage(spending.add, self._port.run.id, usage)
+        if self._port.meter is not None and self._model is not None:
+            await self._port.meter.add(self._model, usage)
 
     def emit(self, name: str, data: Any) -> None:
         data = json_by_any_means(data, self._port.kernel.limits.json_depth)

@@ -9,13 +9,18 @@ from typing import Any
 from cellkeep.actors.agents.agent import Agent, Hooks, OwnDriver
 from cellkeep.actors.extras import require
 from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun, Made
+from cellkeep.actors.middleware.budget import Budget
 from cellkeep.actors.middleware.hooks import as_middleware
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.tool import OnCrash
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 # The oldest version that is supported, and the first that is not. pyproject.toml says the same.
-SUPPORTED = {"pydantic-ai-slim": ("2.82", "3"), "langgraph": ("1.3", "2")}
+SUPPORTED = {
+    "pydantic-ai-slim": ("2.82", "3"),
+    "langgraph": ("1.3", "2"),
+    "openai-agents": ("0.30", "0.31"),
+}
 
 
 def from_pydantic_ai(
@@ -37,7 +42,7 @@ def from_pydantic_ai(
     usage_limits: a `pydantic_ai.UsageLimits` for each turn.
     on_crash: "rerun" if tools are safe to run again after a crash cut them off, or a dict that
         says so for each tool by name.
-    middleware: only `on_input` is supported, since the framework calls its own model and tools.
+    middleware: only `on_input` and `Budget`, since the framework calls its own model and tools.
 
     Raises `InvalidRequestError` if Pydantic AI is missing or its version is not supported.
     """
@@ -93,6 +98,39 @@ def from_langgraph(
     return _as_agent(run, name or graph.name, description, middleware, hooks)
 
 
+def from_openai_agents(
+    agent: Any,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    context: Any = None,
+    run_config: Any = None,
+    max_turns: int | None = 10,
+    on_crash: OnCrash | Mapping[str, OnCrash] = "report",
+    middleware: Iterable[object] = (),
+    hooks: Hooks | None = None,
+) -> Agent:
+    """Give an agent of the OpenAI Agents SDK durable sessions. The agent itself is not changed.
+
+    name, description: as on an `Agent`. By default they are the agent's own, with `_` for spaces.
+    context: the run's context, or a plain or async function that makes it for each run from a
+        `TurnContext`. By default it is the runtime's `deps`.
+    run_config, max_turns: as for the SDK's `Runner.run`.
+    on_crash, middleware: as for `from_pydantic_ai`.
+
+    Raises `InvalidRequestError` if the SDK is missing or its version is not supported.
+    """
+    _require("agents.run", "openai-agents", "openai-agents")
+    from cellkeep.actors.frameworks.openai_agents.agent_run import AgentRun, Settings
+
+    settings = Settings(
+        agent, Made("context", context), run_config, max_turns, CrashPolicy(on_crash)
+    )
+    description = (agent.handoff_description or "") if description is None else description
+    run = functools.partial(AgentRun, settings)
+    return _as_agent(run, name or "_".join(agent.name.split()), description, middleware, hooks)
+
+
 def _as_agent(
     make_run: Callable[[Port], FrameworkRun],
     name: str | None,
@@ -103,10 +141,12 @@ def _as_agent(
     if name is None:
         raise InvalidRequestError("The agent has no name. Give it one, as in name='support'.")
     for each in (middleware := as_middleware(middleware)):
-        if hasattr(each, "around_model") or hasattr(each, "around_tool"):
+        wraps = hasattr(each, "around_model") or hasattr(each, "around_tool")
+        if wraps and not isinstance(each, Budget):
             raise InvalidRequestError(
                 f"The middleware {type(each).__name__} would never run, since the framework calls"
-                " its own model and tools. Only on_input works here. Use the framework's own hooks."
+                " its own model and tools. Only on_input and Budget work here. Use the framework's"
+                " own hooks."
             )
     run = OwnDriver(lambda port: make_run(port).drive())
     return Agent(name, run=run, description=description, middleware=middleware, hooks=hooks)

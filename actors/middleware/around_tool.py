@@ -32,7 +32,8 @@ async def around_tool(
             results.append(await around_tool(port, changed, run, index + 1))
         return results[-1]
 
-    ctx = MiddlewareContext(port, hook, timer)
+    key = f"{port.session_id} {port.view.head.epoch} {call.id} {index}"
+    ctx = MiddlewareContext(port, hook, timer, key)
     result = await call_hook(hook, timer, port.session_id, ctx, call, call_next)
     if inspect.iscoroutine(result):
         result.close()

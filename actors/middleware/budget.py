@@ -1,18 +1,31 @@
-"""A cap on tokens, which binds an agent and its sub-agents."""
+"""A cap on tokens or dollars, which binds an agent, its sub-agents and those that it hands to.
+
+A turn's or a session's tokens are summed from its runs. Any other budget has an account in a
+ledger, which `models/metering.py` enters each call in.
+"""
 
 import functools
 import math
-from collections.abc import Awaitable, Callable
-from typing import Literal
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, Literal
 
 import attrs
 
-from cellkeep.actors.middleware.context import MiddlewareContext, spent_by
+from cellkeep.actors import extras
+from cellkeep.actors.awaiting import resolved
+from cellkeep.actors.middleware.context import Context, MiddlewareContext, spent_by
+from cellkeep.actors.models.metering import Meter
 from cellkeep.actors.models.model import ModelRequest
+from cellkeep.actors.models.prices import checked_prices
+from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.rules.runs import spending
-from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
+from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, RunFailedError
+from cellkeep.store_sqlite.values.identities import checked_subject
 from cellkeep.store_sqlite.values.records import Message, Usage
+from cellkeep.store_sqlite.values.session_ids import ledger_id
+from cellkeep.store_sqlite.values.stored import Account, NewInput, StoredRun
 
 # For the sub-agent of one that has no budget, but whose parent has.
 _NONE_OF_ITS_OWN = 2**53
@@ -20,24 +33,44 @@ _NONE_OF_ITS_OWN = 2**53
 
 @attrs.frozen
 class Budget:
-    """Ask the model nothing more once a turn, or the whole session, has spent `tokens`.
+    """Ask no model anything more once `tokens`, or `cost` in dollars, have been spent.
 
-    Input and output tokens count, and so do those of sub-agents. The run then fails with the
-    cause "budget". The call that crosses the line is paid for, so its reply is kept.
+    Input and output count, and so do sub-agents. The run then fails with the cause "budget". The
+    call that crosses the line is paid for, so its reply is kept.
+
+    per: "turn", "session", or a "day" or "month" in UTC.
+    key: for a day or a month, a plain or async function of a `ctx` that names who pays, such as a
+        tenant. All sessions with that key share the budget. Without it, each has its own.
+    prices: by a model's name, the dollars for a million tokens of input, of output and perhaps of
+        cached input. Other models' prices come from genai-prices, or else they are refused.
     """
 
-    tokens: int
-    per: Literal["turn", "session"] = "turn"
+    tokens: int | None = None
+    per: Literal["turn", "session", "day", "month"] = "turn"
+    cost: float | None = attrs.field(default=None, kw_only=True)
+    key: Callable[[Any], Any] | None = attrs.field(default=None, kw_only=True)
+    prices: Mapping[str, Sequence[float]] | None = attrs.field(
+        default=None, kw_only=True, hash=False
+    )
 
     def __attrs_post_init__(self) -> None:
-        if isinstance(self.tokens, bool) or not (
-            isinstance(self.tokens, int | float) and self.tokens > 0
-        ):
+        if (self.tokens is None) == (self.cost is None):
+            raise InvalidRequestError("A budget takes either tokens or a cost.")
+        unit, limit = ("tokens", self.tokens) if self.cost is None else ("dollars", self.cost)
+        if isinstance(limit, bool) or not (isinstance(limit, int | float | Decimal) and limit > 0):
+            raise InvalidRequestError(f"A budget takes a positive number of {unit}, not {limit!r}.")
+        if self.per not in ("turn", "session", "day", "month"):
             raise InvalidRequestError(
-                f"A budget takes a positive number of tokens, not {self.tokens!r}."
+                f"A budget is per 'turn', 'session', 'day' or 'month', not {self.per!r}."
             )
-        if self.per not in ("turn", "session"):
-            raise InvalidRequestError(f"A budget is per 'turn' or 'session', not {self.per!r}.")
+        if self.key is not None and not (callable(self.key) and self.per in ("day", "month")):
+            raise InvalidRequestError(
+                "A budget's key is a function of ctx, and needs per='day' or per='month'."
+            )
+        if checked_prices(self.prices) is not None and self.cost is None:
+            raise InvalidRequestError("Prices are for a budget that has a cost.")
+        if self.cost is not None and self.prices is None:
+            extras.require("genai_prices", "prices")
 
     async def around_model(
         self,
@@ -46,20 +79,86 @@ class Budget:
         call_next: Callable[[ModelRequest], Awaitable[Message]],
     ) -> Message:
         """Check what has been spent, and then ask the model."""
-        if (spent := _tokens(await ctx.usage(self.per))) >= self.tokens:
+        await self._check_tokens(ctx._port)
+        return await call_next(request)
+
+    @property
+    def _has_an_account(self) -> bool:
+        return self.cost is not None or self.per in ("day", "month")
+
+    async def _check_tokens(self, port: Port) -> None:
+        if self.tokens is None or self._has_an_account:
+            return
+        if (spent := _tokens(await spent_by(port, self.per))) >= self.tokens:
             raise RunFailedError(
                 f"This {self.per} has spent {spent:,} tokens; its budget is {self.tokens:,.0f}.",
                 cause="budget",
             )
-        return await call_next(request)
+
+    async def _account(self, ctx: Context, turn_id: str | None) -> Account:
+        name = f"{'tokens' if self.cost is None else 'dollars'} {self.per}"
+        return Account(
+            keeper=ctx.session_id if self.key is None else ledger_id(await self._payer(ctx)),
+            name=f"{name} {turn_id}" if self.per == "turn" else name,
+            per=self.per,
+            limit=min(float(self.cost or self.tokens or 0), _NONE_OF_ITS_OWN),
+            prices=None if self.cost is None else checked_prices(self.prices) or {},
+        )
+
+    async def _payer(self, ctx: Context) -> str:
+        assert self.key is not None
+        try:
+            payer = checked_subject(await resolved(self.key(ctx)))
+        except Exception as error:
+            is_ours = isinstance(error, CellkeepError)
+            why = error if is_ours else f"It raised {type(error).__name__}."
+            message = f"The key of a Budget did not say who pays. {why}"
+            raise RunFailedError(message, cause="no_payer") from error
+        if not payer:
+            message = f"The key of a Budget did not say who pays. It gave {payer!r}."
+            raise RunFailedError(message, cause="no_payer")
+        return payer
+
+
+def budgets_in(middleware: Iterable[object]) -> list[Budget]:
+    return [each for each in middleware if isinstance(each, Budget)]
+
+
+def meter_for(
+    kernel: Kernel, session_id: str, asker: StoredRun | NewInput, middleware: Iterable[object]
+) -> Meter | None:
+    """`None` if no budget with an account binds the run, or the input."""
+    run = asker if isinstance(asker, StoredRun) else None
+    inherited = run.parent.accounts if run and run.parent else ()
+    budgets = [b for b in budgets_in(middleware) if b._has_an_account and (run or b.per != "turn")]
+
+    async def accounts() -> list[Account]:
+        ctx = Context(kernel, session_id, asker)
+        own = [await budget._account(ctx, run.turn_id if run else None) for budget in budgets]
+        # Budgets may share an account, and then the smallest binds.
+        by_size = sorted([*inherited, *own], key=lambda account: -account.limit)
+        return list({(each.keeper, each.name): each for each in by_size}.values())
+
+    return (
+        Meter(kernel, session_id, run.id if run else None, accounts)
+        if budgets or inherited
+        else None
+    )
+
+
+async def check_tokens(port: Port) -> None:
+    """Before a framework's model call, which passes through no middleware."""
+    await check_ancestors(port)
+    for budget in budgets_in(port.middleware):
+        await budget._check_tokens(port)
 
 
 async def for_sub_agents(port: Port) -> int | None:
     """What this turn may have spent in all before its sub-agents must stop."""
     is_bound = port.run.parent is not None and port.run.parent.budget is not None
     most: list[float] = [_NONE_OF_ITS_OWN] * is_bound
-    for budget in port.middleware:
-        if isinstance(budget, Budget):
+    for budget in budgets_in(port.middleware):
+        if budget.tokens is not None and not budget._has_an_account:
             before = _tokens(await spent_by(port, budget.per)) - _tokens(
                 await spent_by(port, "turn")
             )

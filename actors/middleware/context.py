@@ -1,12 +1,18 @@
 """What middleware can reach."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from cellkeep.actors.api.board import Board
+from cellkeep.actors.api.local_backend import LocalCalls
+from cellkeep.actors.api.run_backend import RunBackend
+from cellkeep.actors.bridges.way_back import WayBack
 from cellkeep.actors.middleware.hooks import Hook, Timer
 from cellkeep.actors.models.attempts import ask_patiently, recorded
+from cellkeep.actors.models.metering import Meter
 from cellkeep.actors.models.model import Model, ModelRequest, Reply
 from cellkeep.actors.models.names import check_model, resolve_model
 from cellkeep.actors.runtime.interfaces import Kernel
@@ -14,7 +20,7 @@ from cellkeep.actors.runtime.session.model_call_log import CallNotes
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.rules.runs import run_table
 from cellkeep.store_sqlite.rules.transcript import message_log, middleware_memory
-from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.transaction import Caller, Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
@@ -25,7 +31,9 @@ from cellkeep.store_sqlite.values.stored import NewInput, StoredRun
 _RETRIES = 5
 
 
-class _Context:
+class Context:
+    """What middleware and the key of a budget may know."""
+
     def __init__(self, kernel: Kernel, session_id: str, asker: NewInput | StoredRun) -> None:
         self._request = ModelRequest(
             instructions="", messages=(), tools=(), session_id=session_id, kernel=kernel
@@ -57,17 +65,32 @@ class _Context:
         return reply._message()
 
 
-class InputContext(_Context):
+class InputContext(Context):
     """The first argument of `on_input`. There is no run yet.
 
     It has `session_id` and `agent`, and `caller`, `claims`, `context` and `deps` as a tool has.
     What `ask` spends counts as that of the turn which the input starts.
     """
 
-    def __init__(self, kernel: Kernel, given: NewInput) -> None:
+    def __init__(self, kernel: Kernel, given: NewInput, meter: Meter | None) -> None:
         super().__init__(kernel, given.session_id, given)
+        self._kernel, self._given, self._meter, self._way_back = kernel, given, meter, WayBack()
         self._unstored = {artifact.id: data for artifact, data in given.files}
         self._now, self._spent = kernel.platform.now, NO_USAGE
+
+    def board(self, id: str | None = None) -> Board:
+        """The methods and shared state of the session `id`, or of this one, as for a tool.
+
+        What it writes stays, even if the input is then refused, or is a repeat.
+        """
+        given, id = self._given, self.session_id if id is None else id
+        if given.holds_its_session and id == self.session_id:
+            raise InvalidRequestError(
+                "This input comes from a method or a tool of the session, which waits for on_input."
+                " So on_input can use only other sessions' boards."
+            )
+        backend = LocalCalls(self._kernel, Caller(given.caller, claims=given.claims))
+        return cast("Board", self._way_back.board(backend, id))
 
     async def read_file(self, part: Part) -> bytes:
         """The bytes of a message's file part, even if they came with this input."""
@@ -77,6 +100,7 @@ class InputContext(_Context):
 
     async def _ask(self, model: Model, request: ModelRequest, reply: Reply) -> Message:
         notes = reply._notes = CallNotes(self._now, None, None)
+        reply._meter = self._meter
         try:
             message = await super()._ask(model, request, reply)
             notes.end(message.finish_reason)
@@ -85,17 +109,33 @@ class InputContext(_Context):
         return message
 
 
-class MiddlewareContext(_Context):
+class MiddlewareContext(Context):
     """The first argument of `around_model` and `around_tool`.
 
     It has `session_id`, `run_id` and `agent`, and `caller`, `claims`, `context` and `deps` as a
     tool has. What `ask` spends counts as the turn's.
     """
 
-    def __init__(self, port: Port, hook: Hook, timer: Timer) -> None:
+    def __init__(self, port: Port, hook: Hook, timer: Timer, key: str | None = None) -> None:
+        """`key` is the same each time that the hook is called for one tool call."""
         super().__init__(port.kernel, port.session_id, port.run)
         self._port, self._hook, self._timer = port, hook, timer
         self.run_id: str = port.run.id
+        self._key, self._way_back = key, WayBack()
+        self._requests = collections.Counter[str]()
+
+    def board(self, id: str | None = None) -> Board:
+        """The methods and shared state of the session `id`, or of this one, as for a tool.
+
+        If `around_tool` runs again for a call, the methods that it has invoked do not.
+        """
+        backend = RunBackend(self._port, self._port.check_fence, self._id_for)
+        return cast("Board", self._way_back.board(backend, self.session_id if id is None else id))
+
+    def _id_for(self, request: str) -> str:
+        self._key = self._key or self._port.kernel.platform.new_id()
+        self._requests[request] += 1
+        return codec.digest(self._key, request, self._requests[request])
 
     @property
     def state(self) -> Any:

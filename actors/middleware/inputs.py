@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cellkeep.actors import logs
+from cellkeep.actors.middleware.budget import meter_for
 from cellkeep.actors.middleware.context import InputContext
-from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook
+from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook, hooks_for
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.store_sqlite.rules.runs import spending
 from cellkeep.store_sqlite.rules.transcript.inputs import messages_from
@@ -17,8 +18,9 @@ from cellkeep.store_sqlite.values.records import NO_USAGE, Message
 from cellkeep.store_sqlite.values.stored import NewInput, Screened
 
 
-async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> Screened:
-    ctx = InputContext(kernel, given)
+async def screen(middleware: Sequence[object], kernel: Kernel, given: NewInput) -> Screened:
+    meter = meter_for(kernel, given.session_id, given, middleware)
+    hooks, ctx = hooks_for("on_input", middleware), InputContext(kernel, given, meter)
     try:
         return Screened(await _through(hooks, kernel, given, ctx), ctx._spent)
     except CellkeepError:
@@ -26,6 +28,9 @@ async def screen(hooks: Sequence[Hook], kernel: Kernel, given: NewInput) -> Scre
             count = functools.partial(spending.add_beside_a_turn, usage=ctx._spent)
             kernel.ask_later(given.parent or given.session_id, count)
         raise
+    finally:
+        if meter is not None:
+            meter.close()
 
 
 async def _through(

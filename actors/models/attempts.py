@@ -3,18 +3,25 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import trio
 
 from cellkeep.actors import logs
 from cellkeep.actors.models.model import Model, ModelRequest, Reply
+from cellkeep.actors.models.prices import Priced
 from cellkeep.actors.models.repairs import is_about_history, may_be_about_history
 from cellkeep.actors.models.window import text_size
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
 from cellkeep.actors.runtime.session.port import Port
-from cellkeep.store_sqlite.values.errors import ModelError, RunSupersededError, describe
+from cellkeep.store_sqlite.values.errors import (
+    ModelError,
+    RunFailedError,
+    RunSupersededError,
+    describe,
+)
+from cellkeep.store_sqlite.values.records import tokens_in
 
 _LONGEST_BACKOFF = 8.0
 _SECRET_SETTING = re.compile("api.?key|secret|password|authoriz|token$|headers", re.IGNORECASE)
@@ -27,13 +34,15 @@ class recorded:
         message_id = None if asked_by else reply._message_id
         self._notes = reply._notes = CallNotes(port.kernel.platform.now, message_id, asked_by)
         port.model_calls.append(self._notes)
-        reply._pass_fence = port.pass_fence
+        self._port, reply._pass_fence, reply._meter = port, port.pass_fence, port.meter
 
     def __enter__(self) -> CallNotes:
         return self._notes
 
     def __exit__(self, *_: object) -> None:
-        if not self._notes.is_over:
+        if not self._notes.has_begun and self._port.meter is not None:
+            self._port.model_calls.remove(self._notes)  # A budget refused it.
+        elif not self._notes.is_over:
             self._notes.end(None)
 
 
@@ -61,7 +70,32 @@ async def ask_patiently(
     return None
 
 
-async def attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelError | None:
+def attempt(model: Model, request: ModelRequest, reply: Reply) -> Awaitable[ModelError | None]:
+    # A `Fallback` makes an attempt of its own for each of its models.
+    is_metered = reply._meter is not None and not getattr(model, "_makes_own_attempts", False)
+    return (_metered if is_metered else _attempt)(model, request, reply)
+
+
+async def _metered(model: Model, request: ModelRequest, reply: Reply) -> ModelError | None:
+    meter, notes = reply._meter, reply._notes
+    assert meter is not None
+    assert notes is not None
+    notes.withdraw_attempt()
+    priced = Priced(
+        name_of(model), getattr(model, "_recorded_provider", None), getattr(model, "_url", None)
+    )
+    before = notes.spent
+    size = _input_size(request, *notes.measured)
+    charge = await meter.begin(priced, tokens_in(size), lambda: notes.spent - before)
+    error = await _attempt(model, request, reply)
+    if error is None:
+        spent = notes.spent_if_whole - before
+        charge.usage = lambda: spent
+    await meter.end(charge)
+    return error
+
+
+async def _attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelError | None:
     if reply._pass_fence is not None:
         await reply._pass_fence()  # A stop that is being stored could not count this attempt.
     if (notes := reply._notes) is not None:
@@ -111,7 +145,8 @@ def _without_secrets(value: Any) -> Any:
 
 
 def _as_model_error(error: Exception) -> ModelError:
-    if isinstance(error, RunSupersededError):
+    is_a_budget_s = isinstance(error, RunFailedError) and error.cause in ("budget", "unknown_price")
+    if isinstance(error, RunSupersededError) or is_a_budget_s:
         raise error
     if isinstance(error, ModelError):
         return error

@@ -15,6 +15,8 @@ class Fallback:
     may pass, the agent's `model_retries` start again from the first.
     """
 
+    _makes_own_attempts = True
+
     def __init__(self, *models: Model | str) -> None:
         if not models:
             raise InvalidRequestError("Fallback needs models, as in Fallback(first, second).")

@@ -11,6 +11,7 @@ import trio
 
 from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.api.long_operations import read_artifact
+from cellkeep.actors.models.metering import Meter
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
 from cellkeep.actors.runtime.session.stream import Burst
@@ -131,6 +132,7 @@ class Reply:
         # The text that is being shown, if more can simply be added to it.
         self._burst: Burst | None = None
         self._notes: CallNotes | None = None
+        self._meter: Meter | None = None
         self._pass_fence: Callable[[], Awaitable[None]] | None = None
 
     async def text(self, text: str) -> None:

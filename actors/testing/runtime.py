@@ -21,7 +21,7 @@ from cellkeep.actors.cells.cell import Cell
 from cellkeep.actors.opening import assemble
 from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.testing.platform import VirtualPlatform
-from cellkeep.actors.testing.survivor import Survivor
+from cellkeep.actors.testing.survivor import SurvivingBackend, Survivor
 from cellkeep.actors.workflows.waits import seconds_in
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.transaction import Caller
@@ -45,7 +45,7 @@ class TestRuntime(Sessions):
     __test__ = False
 
     def __init__(self, survivor: Survivor, platform: VirtualPlatform) -> None:
-        super().__init__(survivor)
+        super().__init__(SurvivingBackend(survivor))
         self._survivor = survivor
         self._platform = platform
 
@@ -99,16 +99,16 @@ class TestRuntime(Sessions):
 
         `cell` is the cell whose `on_connect` to run, if the session belongs to none yet.
         """
-        host = (await self._survivor.backend()).host
+        host = await self._survivor.host()
         call = Call(host, check_session_id(session_id), Caller(caller, claims=claims))
         async with present(call, cell) as made:
             yield made
 
     async def _go_down(self, how: Callable[[], None], down_for: float) -> None:
-        await self._survivor.backend()
+        await self._survivor.host()
         self._survivor.down_for = down_for
         how()
-        await self._survivor.backend()
+        await self._survivor.host()
 
 
 @contextlib.asynccontextmanager

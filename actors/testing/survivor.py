@@ -12,10 +12,12 @@ from cellkeep.actors.api.local_backend import LocalBackend
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
 from cellkeep.actors.opening import Runtime
+from cellkeep.actors.runtime.node.host import Host
 from cellkeep.actors.runtime.node.listing import Query
 from cellkeep.actors.runtime.session.stream import Item
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.store_sqlite.rules.runs.run_start import Started
+from cellkeep.store_sqlite.transaction import ANYONE, Caller
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.errors import TransportError
 
@@ -27,7 +29,7 @@ class Survivor:
         self.crashes = 0
         self.down_for = 0.0
         self.runtime: Runtime
-        self._platform = platform
+        self.platform = platform
         self.new_runtime = new_runtime
         self._up = trio.Event()
         platform.halt = self.halt
@@ -58,10 +60,21 @@ class Survivor:
         self._up = trio.Event()
         self.runtime._host.stop()
 
-    async def backend(self) -> LocalBackend:
+    async def host(self) -> Host:
         while not self._up.is_set():
             await self._up.wait()
-        return LocalBackend(self.runtime._host)
+        return self.runtime._host
+
+
+class SurvivingBackend:
+    def __init__(self, survivor: Survivor, caller: Caller = ANYONE) -> None:
+        self._survivor, self._platform, self._caller = survivor, survivor.platform, caller
+
+    def acting_for(self, subject: str | None, claims: dict[str, Any] | None) -> "SurvivingBackend":
+        return SurvivingBackend(self._survivor, Caller(subject, claims=claims))
+
+    async def backend(self) -> LocalBackend:
+        return LocalBackend(await self._survivor.host(), self._caller)
 
     async def across_crashes(self, attempt: Callable[[LocalBackend], Awaitable[T]]) -> T:
         while True:
@@ -91,7 +104,9 @@ class Survivor:
 
 
 class _SurvivingFeed:
-    def __init__(self, survivor: Survivor, session_id: str, cursor: str, feed: Feed | None) -> None:
+    def __init__(
+        self, survivor: SurvivingBackend, session_id: str, cursor: str, feed: Feed | None
+    ) -> None:
         self.cursor = cursor
         self._survivor = survivor
         self._session_id = session_id

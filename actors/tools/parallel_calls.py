@@ -30,6 +30,8 @@ async def run_calls(port: Port, tools: Mapping[str, Tool], written: Written) -> 
     made: list[ToolCall] = []
     for asked in written.message.tool_calls:
         call, plan = await plan_for(port, tools, asked)
+        if plan.handoff and any(each.handoff for each in plans):
+            plan = Plan(refusal="Only one agent can take over, and you have named another first.")
         made.append(call)
         plans.append(plan)
         if len(plans) % _FEW_CALLS == 0:
@@ -83,7 +85,8 @@ async def plan_for(port: Port, tools: Mapping[str, Tool], call: ToolCall) -> tup
         refusal = f"Sub-agents can be nested only {deepest} deep. Do this yourself."
         return call, Plan(refusal=refusal)
     if plan.child:
-        plan = replace(plan, budget=await budget.for_sub_agents(port))
+        accounts = () if port.meter is None else tuple(await port.meter.accounts())
+        plan = replace(plan, budget=await budget.for_sub_agents(port), accounts=accounts)
     if (plan.child or plan.client or plan.is_method) and wraps_tools(port):
         plan = replace(plan, is_wrapped=True)
     if plan.child in port.kernel.screener.agents:

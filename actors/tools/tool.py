@@ -34,6 +34,14 @@ class CutOffError(Exception):
     """The call lost touch with whatever was doing its work, so its outcome is unknown."""
 
 
+@attrs.frozen
+class Handoff:
+    """The agent that a tool gives the session to, and whether that one may give it back."""
+
+    agent: Any
+    may_return: bool
+
+
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Tool:
     """What `@tool` makes. Calling it calls the function, which is handy in tests."""
@@ -49,6 +57,7 @@ class Tool:
     _asyncio: bool = False
     _child: Any = None
     _method: Any = None
+    _handoff: "Handoff | None" = None
 
     def __attrs_post_init__(self) -> None:
         check_name("tool", self.name)
@@ -140,6 +149,10 @@ def sub_agent_of(tool: Tool) -> Any:
     return tool._child
 
 
+def handoff_of(tool: Tool) -> Handoff | None:
+    return tool._handoff
+
+
 def method_of(tool: Tool) -> Any:
     """The cell's method that `as_tool` made this from, or `None`."""
     return tool._method
@@ -161,6 +174,7 @@ async def plan_call(tool: Tool, given: Any) -> Plan:
         client=tool._client,
         is_method=tool._method is not None,
         child=tool._child.name if tool._child else None,
+        handoff=tool._handoff.agent.name if tool._handoff else None,
         answer_timeout=tool._deadline or (tool._timeout if tool._client else None),
     )
 

@@ -18,7 +18,8 @@ from cellkeep.store_sqlite.maintenance import exports, verification
 from cellkeep.store_sqlite.maintenance.copies import Progress
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
-from cellkeep.transport.tokens import SCOPES, create_token
+from cellkeep.transport.access import SCOPES
+from cellkeep.transport.tokens import create_token
 
 
 def on_folder(command: Callable[..., Any]) -> Callable[..., Any]:

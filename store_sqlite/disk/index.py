@@ -36,11 +36,13 @@ from cellkeep.store_sqlite.disk.index_entries import (
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
+from cellkeep.store_sqlite.values.session_ids import LEDGER_PREFIX
 
 _log = logging.getLogger("cellkeep")
 
 _VERSION = 3
 _MARK_WITH_FILE = -1.0
+_LONGEST_BUDGET_SECONDS = 31 * 86400
 _SCHEMA = """
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, status TEXT NOT NULL DEFAULT 'new', agent TEXT, parent TEXT,
@@ -292,9 +294,11 @@ class Index:
     def idle_since(self, time: float) -> list[str]:
         """The sessions that were last written before `time` and wait for nothing."""
         query = """SELECT id FROM sessions
-            WHERE updated_at < ? AND wake_at IS NULL AND status != 'paused'"""
+            WHERE updated_at < ? AND wake_at IS NULL AND status != 'paused'
+            AND (instr(id, ?) != 1 OR updated_at < ?)"""
         with self._lock, durable.storage_errors("the index"):
-            return [id for (id,) in self._db.execute(query, (time,))]
+            values = time, LEDGER_PREFIX, time - _LONGEST_BUDGET_SECONDS
+            return [id for (id,) in self._db.execute(query, values)]
 
     def waiting_for_others(self, agents: list[str]) -> dict[str, list[str]]:
         """The sessions in mid-turn whose agent is not among `agents`, by their agent."""

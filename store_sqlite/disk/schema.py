@@ -114,6 +114,11 @@ CREATE TABLE _ck_failed_turns (
     body TEXT NOT NULL);
 CREATE TABLE _ck_earlier_reads (
     call TEXT, request TEXT, answer TEXT NOT NULL, PRIMARY KEY (call, request)) WITHOUT ROWID;
+ALTER TABLE _ck_session ADD handoffs TEXT NOT NULL DEFAULT '[]';
+CREATE TABLE _ck_spending (
+    account TEXT, period TEXT, call TEXT, amount REAL NOT NULL, largest REAL NOT NULL,
+    session TEXT, run TEXT, lost_at REAL NOT NULL, PRIMARY KEY (account, period, call)
+) WITHOUT ROWID;
 CREATE TABLE _ck_deleted_runs (digest TEXT PRIMARY KEY) WITHOUT ROWID
 """
 
@@ -178,7 +183,7 @@ def as_current_format(version: int) -> list[str]:
         "PRAGMA temp_store = MEMORY",
         "CREATE TEMP VIEW _ck_deliveries AS SELECT NULL AS due, NULL AS holds WHERE 0",
     ]
-    since_3 = "0 AS failed_turns, 0 AS exchanges"
+    since_3 = "0 AS failed_turns, 0 AS exchanges, '[]' AS handoffs"
     if version == 2:
         session = f"SELECT *, {since_3} FROM main._ck_session"
         return [*since_2, f"CREATE TEMP VIEW _ck_session AS {session}"]

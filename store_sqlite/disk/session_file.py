@@ -27,7 +27,7 @@ from cellkeep.store_sqlite.transaction import (
 )
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.activities import Activity
-from cellkeep.store_sqlite.values.cell_code import Socket
+from cellkeep.store_sqlite.values.cell_code import Addressed, Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 from cellkeep.store_sqlite.values.events import Broadcast, CallAnswered, CallPending, NumberedEvent
 from cellkeep.store_sqlite.values.records import TurnResult
@@ -94,7 +94,7 @@ class Batch(msgspec.Struct, frozen=True):
     view: View
     wrote: bool
     blobs: Sequence[tuple[str, bytes | Path]] = ()
-    broadcasts: Sequence[Broadcast] = ()
+    broadcasts: Sequence[Broadcast | Addressed] = ()
     activities: Sequence[Activity] = ()
     event_bytes: int = 0
     stored_texts: tuple[int, int] | None = None

@@ -5,6 +5,8 @@ from typing import Any
 
 import attrs
 
+from cellkeep.store_sqlite.values.events import Broadcast
+
 
 @attrs.frozen(kw_only=True)
 class MethodCode:
@@ -50,6 +52,15 @@ class Connection:
 
     id: str
     caller: str | None
+
+
+@attrs.frozen
+class Addressed:
+    """A broadcast for some connections, by their ids, and for all readers of some callers."""
+
+    event: Broadcast
+    connections: frozenset[str]
+    callers: frozenset[str]
 
 
 @attrs.define(eq=False)

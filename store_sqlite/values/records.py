@@ -1,6 +1,7 @@
 """The values that callers see. They are frozen, and have the same fields on the wire."""
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
@@ -64,6 +65,9 @@ class Usage:
             self.reasoning_tokens + other.reasoning_tokens,
             self.estimated_tokens + other.estimated_tokens,
         )
+
+    def __sub__(self, earlier: "Usage") -> "Usage":
+        return Usage(*map(operator.sub, attrs.astuple(self), attrs.astuple(earlier)))
 
 
 def estimated(input_tokens: int, output_tokens: int = 0) -> Usage:

@@ -10,6 +10,8 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 CHILD_MARK = "~"
 FAMILY_LENGTH = 160
+# The sessions that keep the accounts of budgets with a key.
+LEDGER_PREFIX = "cellkeep-budget:"
 _FORBIDDEN_IN_ID = re.compile("[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -33,6 +35,12 @@ def family_of(session_id: str) -> str:
 
 def child_id(parent_id: str, call_key: str) -> str:
     return f"{family_of(parent_id)}{CHILD_MARK}{call_key[:20]}"
+
+
+def ledger_id(key: str) -> str:
+    if len(key) > 100 or CHILD_MARK in key or _FORBIDDEN_IN_ID.search(key):
+        key = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+    return LEDGER_PREFIX + key
 
 
 def is_child(session_id: str) -> bool:

@@ -31,6 +31,8 @@ from cellkeep.store_sqlite.values.records import (
 from cellkeep.store_sqlite.values.session_ids import is_alarm_s_run_id
 from cellkeep.store_sqlite.values.work_notes import WorkNote
 
+NO_HANDOFFS = "[]"
+
 
 class Head(msgspec.Struct):
     """The session's one row of counters. `epoch` is `None` until the first write."""
@@ -60,6 +62,20 @@ class Head(msgspec.Struct):
     failed_turns: int = 0
     # How many times another session has changed it.
     exchanges: int = 0
+    # As JSON: those that led to its agent.
+    handoffs: str = NO_HANDOFFS
+
+
+@attrs.frozen(kw_only=True)
+class Account:
+    """Where a budget is counted: under `name` in the ledger of the session `keeper`."""
+
+    keeper: str
+    name: str
+    per: str
+    limit: float
+    # The user's own, if the budget is in dollars. If it is in tokens, `None`.
+    prices: dict[str, tuple[float, float, float]] | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +91,7 @@ class Parent:
     is_wrapped: bool = False
     # As in `Plan`.
     budget: int | None = None
+    accounts: tuple[Account, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -156,6 +173,9 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     input_before: int = 0
     # If a crash cuts it off, it may have been asking a model.
     is_a_loop: bool = msgspec.field(default=False, name="loop")
+    # The agents through which the turn came to this one, and the one that it must go to now.
+    handed_from: tuple[str, ...] = ()
+    hands_to: str | None = None
 
     @property
     def is_an_alarm_s(self) -> bool:
@@ -246,6 +266,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     key: str | None = None
     # For a sub-agent: it asks no model once this turn has spent so many tokens in all.
     budget: int | None = None
+    # For a sub-agent: the accounts that its model calls go into.
+    accounts: tuple[Account, ...] = ()
+    # The agent that gets the session if the call succeeds.
+    handoff: str | None = None
     # For a sub-agent whose middleware has seen the input.
     screened: Screened | None = None
 
@@ -365,6 +389,8 @@ class NewInput:
     agent: str
     messages: tuple[Message, ...]
     files: tuple[tuple[Artifact, bytes], ...] = ()
+    # The session waits for the middleware, so it can answer no request meanwhile.
+    holds_its_session: bool = False
     # The session that is to be its parent, if this one does not exist yet.
     parent: str | None = None
     caller: str | None = None

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import json
 
 import trio
@@ -11,18 +12,18 @@ import trio.testing
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from cellkeep import CellkeepError, ModelError, StorageError, testing
+from cellkeep import CellkeepError, Limits, ModelError, StorageError, testing
 from cellkeep.actors.api.operations import OPERATIONS
 from cellkeep.actors.models.conversation import Target
 from cellkeep.actors.models.model import Reply
 from cellkeep.actors.models.providers import chat_replies, streams
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import Message, Usage
+from cellkeep.transport.server.app import build_app
 from cellkeep.transport.server.connection import Connection
 from cellkeep.transport.server.gate import Gate
-from cellkeep.transport.server.routes import CONNECTION_ERRORS, build_app
-from cellkeep.transport.server.serving import ALL_ROUTES
-from cellkeep.transport.server.sockets import serve_socket
+from cellkeep.transport.server.routes import CONNECTION_ERRORS
+from cellkeep.transport.server.upgrade import serve_websocket
 from tests.support.helpers import finish, scripted
 
 AGENTS = [scripted("hi", each_turn=True)]
@@ -127,9 +128,8 @@ def test_http(method, target, headers, body, splice, token):
             )
             client, server = trio.testing.memory_stream_pair()
             await client.send_all(request)
-            connection = Connection(
-                server, build_app(gate, ALL_ROUTES), lambda *a: serve_socket(gate, None, *a), 1
-            )
+            upgrade = functools.partial(serve_websocket, app := build_app(gate), Limits(), None)
+            connection = Connection(server, app, upgrade, 1)
             with trio.move_on_after(20), contextlib.suppress(*CONNECTION_ERRORS):
                 await connection.serve()
             await server.aclose()

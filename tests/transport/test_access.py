@@ -21,8 +21,8 @@ from cellkeep import (
 )
 from cellkeep.actors.api.operations import OPERATIONS, InspectorOperations
 from cellkeep.testing import call
-from cellkeep.transport.server.serving import ALL_ROUTES
-from tests.support.helpers import finish, results, scripted, served, stored_events
+from cellkeep.transport.server.app import ALL_ROUTES
+from tests.support.helpers import finish, results, scripted, stored_events
 from tests.support.processes import cli
 
 ADMIN = "the-admin-token"
@@ -92,7 +92,7 @@ def test_the_tables_above_cover_every_route_and_operation():
     )
 
 
-async def test_every_route_and_operation_against_every_kind_of_token(tmp_path, monkeypatch):
+async def test_every_route_and_operation_against_every_kind_of_token(served, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: 0)
         expired = token(scopes=SCOPES)
@@ -146,7 +146,9 @@ async def test_every_route_and_operation_against_every_kind_of_token(tmp_path, m
             assert verdict == expected({"read"}), scopes
 
 
-async def test_a_customer_can_chat_but_not_approve_impersonate_or_switch_agent(tmp_path, caplog):
+async def test_a_customer_can_chat_but_not_approve_impersonate_or_switch_agent(
+    served, tmp_path, caplog
+):
     caplog.set_level("DEBUG", "cellkeep")
     mine = token(subject="customer-1")
     async with (
@@ -175,7 +177,7 @@ async def test_a_customer_can_chat_but_not_approve_impersonate_or_switch_agent(t
     assert mine not in repr(events) + caplog.text
 
 
-async def test_a_socket_closes_when_its_token_expires(tmp_path):
+async def test_a_socket_closes_when_its_token_expires(served, tmp_path):
     async with (
         served(tmp_path, AGENTS, token=ADMIN) as (_, server),
         connect(server.url, token(ttl=1.5)) as client,
@@ -185,7 +187,8 @@ async def test_a_socket_closes_when_its_token_expires(tmp_path):
             await anext(client.session("s").events())
 
 
-async def test_the_hook_can_refuse_and_one_that_raises_does(tmp_path):
+@pytest.mark.own_server
+async def test_the_hook_can_refuse_and_one_that_raises_does(served, tmp_path):
     async def authorize(request):
         return request.operation != "execute" or 1 / len(request.arguments["input"].strip("0")) == 1
 
@@ -201,7 +204,8 @@ async def test_the_hook_can_refuse_and_one_that_raises_does(tmp_path):
         assert (await finish(session, "y")).text == "hi"
 
 
-async def test_tls_from_certificate_files(tmp_path):
+@pytest.mark.own_server
+async def test_tls_from_certificate_files(served, tmp_path):
     authority, trusting = trustme.CA(), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     authority.configure_trust(trusting)
@@ -214,13 +218,13 @@ async def test_tls_from_certificate_files(tmp_path):
             assert len((await client.sessions()).sessions) == 1
 
 
-async def test_the_token_command_makes_one_that_a_browser_socket_can_use(tmp_path):
+async def test_the_token_command_makes_one_that_a_browser_socket_can_use(served, tmp_path):
     made = cli(
         "token", "s", "--agent", "bot", "--ttl", "5m", env={"CELLKEEP_TOKEN": ADMIN}
     ).stdout.strip()
     offered = ["cellkeep", "cellkeep.token." + jwt.utils.base64url_encode(made.encode()).decode()]
     async with served(tmp_path, AGENTS, token=ADMIN) as (_, server):
-        url = f"ws://127.0.0.1:{server.port}/v1/sessions/s/ws"
+        url = f"ws{server.url[4:]}/v1/sessions/s/ws"
         async with trio_websocket.open_websocket_url(url, subprotocols=offered) as socket:
             assert (socket.subprotocol, "hello" in await socket.get_message()) == ("cellkeep", True)
     assert (

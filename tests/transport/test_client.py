@@ -1,4 +1,5 @@
 import contextlib
+from urllib.parse import urlsplit
 
 import pytest
 import trio
@@ -21,7 +22,6 @@ from tests.support.helpers import (
     hangs_on,
     preview_of,
     scripted,
-    served,
     stored_events,
     transcript,
     until,
@@ -32,21 +32,21 @@ AGENTS = [scripted(hangs_on("wait", "half ", otherwise="hi there"), each_turn=Tr
 
 
 @contextlib.asynccontextmanager
-async def through_relay(path, agents=AGENTS, timeout=120, **options):
+async def through_relay(served, path, agents=AGENTS, timeout=120, **options):
     async with (
         served(path, agents, **options) as (runtime, server),
         relay_to(server.port) as relay,
-        connect(relay.url, timeout=timeout) as client,
+        connect(relay.url + urlsplit(server.url).path, timeout=timeout) as client,
     ):
         await client.session("s").snapshot()
         yield runtime.session("s"), client.session("s"), relay
 
 
-async def test_remote_handles_give_what_local_ones_do(tmp_path):
+async def test_remote_handles_give_what_local_ones_do(served, tmp_path):
     gated = tool(name="gated", approval=True)(lambda: "ran")
     child = scripted(call("gated"), "found", name="kid", tools=[gated])
     agent = scripted(call("kid", input="x"), "all done", tools=[child.as_tool()])
-    async with through_relay(tmp_path, [agent]) as (local, remote, _):
+    async with through_relay(served, tmp_path, [agent]) as (local, remote, _):
         turn = await remote.execute("go")
         seen = [event async for event in turn.events()]
         assert "call_pending" in [e.event.type for e in seen if e.type == "child_event"]
@@ -67,7 +67,7 @@ async def test_remote_handles_give_what_local_ones_do(tmp_path):
         assert (await anext(events)).type == "reset"
 
 
-async def test_p1_fifty_clients_race_and_one_wins(tmp_path):
+async def test_p1_fifty_clients_race_and_one_wins(served, tmp_path):
     winners, losers = [], []
 
     async def race(url, number):
@@ -85,7 +85,7 @@ async def test_p1_fifty_clients_race_and_one_wins(tmp_path):
         assert await transcript(runtime.session("s")) == [("user", "wait")]
 
 
-async def test_p3_one_run_id_from_two_tabs_is_one_run(tmp_path):
+async def test_p3_one_run_id_from_two_tabs_is_one_run(served, tmp_path):
     async with served(tmp_path, AGENTS) as (runtime, server):
         replayed = []
         for _ in range(2):
@@ -96,10 +96,12 @@ async def test_p3_one_run_id_from_two_tabs_is_one_run(tmp_path):
         assert len(await transcript(runtime.session("s"))) == 2
 
 
-async def test_p3_an_entry_whose_answer_was_lost_is_sent_again_and_followed(tmp_path, nursery):
+async def test_p3_an_entry_whose_answer_was_lost_is_sent_again_and_followed(
+    served, tmp_path, nursery
+):
     proceed = trio.Event()
     agent = scripted([lambda *_: proceed.wait(), "hi there"])
-    async with through_relay(tmp_path, [agent]) as (local, remote, relay):
+    async with through_relay(served, tmp_path, [agent]) as (local, remote, relay):
 
         async def cut_once_accepted():
             await until(local.events(), "message")
@@ -115,8 +117,8 @@ async def test_p3_an_entry_whose_answer_was_lost_is_sent_again_and_followed(tmp_
         assert len(await transcript(local)) == 2
 
 
-async def test_a_run_outlives_its_socket_and_can_then_be_stopped(tmp_path):
-    async with through_relay(tmp_path) as (_, remote, relay):
+async def test_a_run_outlives_its_socket_and_can_then_be_stopped(served, tmp_path):
+    async with through_relay(served, tmp_path) as (_, remote, relay):
         turn = await remote.execute("wait")
         events = turn.events()
         seen = await until(events, "text_delta")
@@ -127,8 +129,8 @@ async def test_a_run_outlives_its_socket_and_can_then_be_stopped(tmp_path):
         assert [event.type async for event in events] == ["message", "run_finished"]
 
 
-async def test_p6_a_subscriber_gets_what_happened_while_it_was_away(tmp_path):
-    async with through_relay(tmp_path) as (local, remote, relay):
+async def test_p6_a_subscriber_gets_what_happened_while_it_was_away(served, tmp_path):
+    async with through_relay(served, tmp_path) as (local, remote, relay):
         events, seen = remote.events(), []
         for _ in range(3):
             await finish(local)
@@ -149,8 +151,9 @@ def stalling(*operations):
     return authorize
 
 
-async def test_the_fail_safe_abandons_an_entry_that_never_started(tmp_path):
-    async with through_relay(tmp_path, timeout=1, authorize=stalling("execute")) as (
+@pytest.mark.own_server
+async def test_the_fail_safe_abandons_an_entry_that_never_started(served, tmp_path):
+    async with through_relay(served, tmp_path, timeout=1, authorize=stalling("execute")) as (
         local,
         remote,
         _,
@@ -162,8 +165,9 @@ async def test_the_fail_safe_abandons_an_entry_that_never_started(tmp_path):
             await local.execute("go", run_id="r")
 
 
-async def test_the_fail_safe_returns_a_run_that_did_start(tmp_path):
-    async with through_relay(tmp_path, timeout=1, authorize=stalling("execute")) as (
+@pytest.mark.own_server
+async def test_the_fail_safe_returns_a_run_that_did_start(served, tmp_path):
+    async with through_relay(served, tmp_path, timeout=1, authorize=stalling("execute")) as (
         local,
         remote,
         _,
@@ -172,16 +176,16 @@ async def test_the_fail_safe_returns_a_run_that_did_start(tmp_path):
         assert (await (await remote.execute("go", run_id="r")).result()).text == "hi there"
 
 
-async def test_the_fail_safe_admits_when_it_cannot_tell(tmp_path):
-    async with through_relay(tmp_path, timeout=1) as (_, remote, relay):
+async def test_the_fail_safe_admits_when_it_cannot_tell(served, tmp_path):
+    async with through_relay(served, tmp_path, timeout=1) as (_, remote, relay):
         relay.drops_requests = True
         with pytest.raises(RunStartOutcomeUnknownError) as unknown:
             await remote.execute("go")
         assert not unknown.value.retryable
 
 
-async def test_a_write_that_is_not_safe_to_repeat_is_not_repeated(tmp_path, nursery):
-    async with through_relay(tmp_path) as (local, remote, relay):
+async def test_a_write_that_is_not_safe_to_repeat_is_not_repeated(served, tmp_path, nursery):
+    async with through_relay(served, tmp_path) as (local, remote, relay):
 
         async def cut_once_saved():
             await until(local.events(), "state_changed")
@@ -193,7 +197,7 @@ async def test_a_write_that_is_not_safe_to_repeat_is_not_repeated(tmp_path, nurs
             await remote.save_state(1, 0)
 
 
-async def test_a_server_that_was_never_reached_is_reported_at_once(tmp_path):
+async def test_a_server_that_was_never_reached_is_reported_at_once(served, tmp_path):
     async with served(tmp_path, AGENTS) as (_, server):
         pass
     async with connect(server.url) as client:
@@ -203,11 +207,11 @@ async def test_a_server_that_was_never_reached_is_reported_at_once(tmp_path):
             await client.pending()
 
 
-async def test_a_list_is_asked_for_again_when_its_connection_breaks(tmp_path, nursery):
+async def test_a_list_is_asked_for_again_when_its_connection_breaks(served, tmp_path, nursery):
     async with (
         served(tmp_path, []) as (runtime, server),
         relay_to(server.port) as relay,
-        connect(relay.url) as client,
+        connect(relay.url + urlsplit(server.url).path) as client,
     ):
 
         async def cut_once_asked():
@@ -221,7 +225,8 @@ async def test_a_list_is_asked_for_again_when_its_connection_breaks(tmp_path, nu
         assert [info.id for info in (await client.sessions()).sessions] == ["s"]
 
 
-async def test_p3_an_overloaded_resend_is_not_reported_as_nothing_done(tmp_path, nursery):
+@pytest.mark.own_server
+async def test_p3_an_overloaded_resend_is_not_reported_as_nothing_done(served, tmp_path, nursery):
     attempts = []
 
     def authorize(request):
@@ -230,7 +235,7 @@ async def test_p3_an_overloaded_resend_is_not_reported_as_nothing_done(tmp_path,
             raise OverloadedError("Busy.")
         return True
 
-    async with through_relay(tmp_path, authorize=authorize) as (local, remote, relay):
+    async with through_relay(served, tmp_path, authorize=authorize) as (local, remote, relay):
 
         async def cut_once_accepted():
             await until(local.events(), "message")

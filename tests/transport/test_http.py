@@ -8,14 +8,14 @@ import trio_websocket
 
 import cellkeep
 from cellkeep import InvalidRequestError, Limits, TransportError
-from tests.support.helpers import finish, hangs_on, scripted, served
+from tests.support.helpers import finish, hangs_on, scripted
 
 AGENTS = [scripted(hangs_on("wait", "half ", otherwise="hi there"), each_turn=True)]
 LIMITS = Limits(request_bytes=100_000, shutdown_grace_seconds=0)
 
 
 @pytest.fixture
-async def site(tmp_path):
+async def site(served, tmp_path):
     async with served(
         tmp_path, AGENTS, LIMITS, allowed_origins=["https://App.example:443/"]
     ) as both:
@@ -29,7 +29,7 @@ async def http(site):
 
 
 def socket_to(server, path="s/ws", **options):
-    url = f"ws://127.0.0.1:{server.port}/v1/sessions/{path}"
+    url = f"ws{server.url[4:]}/v1/sessions/{path}"
     return trio_websocket.open_websocket_url(url, **options)
 
 
@@ -128,6 +128,7 @@ UPGRADE = b"GET /v1/sessions/s/ws HTTP/1.1\r\nhost: localhost\r\nupgrade: websoc
     ],
     ids=range(7),
 )
+@pytest.mark.own_server
 async def test_malformed_http_is_refused_and_the_server_goes_on(site, http, caplog, raw):
     async with await trio.open_tcp_stream("127.0.0.1", site[1].port) as stream:
         await stream.send_all(raw)
@@ -189,6 +190,7 @@ async def test_requests_on_one_socket_are_applied_in_order(site):
         assert all(["result" in await frame(websocket, "id") for _ in range(100)])
 
 
+@pytest.mark.own_server
 async def test_a_busy_port_and_an_open_address_are_refused(site):
     runtime, server = site
     with pytest.raises(TransportError, match="in use"):

@@ -12,12 +12,13 @@ import trio_websocket
 from cellkeep import ForbiddenError, InvalidRequestError, Limits, connect, create_token, tool
 from cellkeep.actors.background import open_background
 from cellkeep.testing import call
-from tests.support.helpers import eventually, finish, forever, scripted, served, until
+from tests.support.helpers import eventually, finish, forever, scripted, until
 
 who = contextvars.ContextVar("who", default=None)
 
 
-async def test_what_authorize_sets_reaches_no_later_request_and_no_tool(tmp_path):
+@pytest.mark.own_server
+async def test_what_authorize_sets_reaches_no_later_request_and_no_tool(served, tmp_path):
     seen = []
 
     async def look() -> None:
@@ -38,7 +39,8 @@ async def test_what_authorize_sets_reaches_no_later_request_and_no_tool(tmp_path
     assert set(seen) == {None}
 
 
-async def test_a_socket_s_writes_keep_their_order_behind_a_slow_authorize(tmp_path):
+@pytest.mark.own_server
+async def test_a_socket_s_writes_keep_their_order_behind_a_slow_authorize(served, tmp_path):
     dice = random.Random(0)
 
     async def authorize(request):
@@ -64,7 +66,8 @@ async def test_a_socket_s_writes_keep_their_order_behind_a_slow_authorize(tmp_pa
         assert (await runtime.session("s").snapshot()).state == 9
 
 
-async def test_p10_waiting_and_trickling_requests_hold_no_room(tmp_path):
+@pytest.mark.own_server
+async def test_p10_waiting_and_trickling_requests_hold_no_room(served, tmp_path):
     pay = tool(name="pay", approval=True)(lambda: None)
     limits = Limits(request_bytes=200_000, shutdown_grace_seconds=0)
     photo = {
@@ -104,7 +107,7 @@ async def test_p10_waiting_and_trickling_requests_hold_no_room(tmp_path):
                 assert (await stream.receive_some()).startswith(b"HTTP/1.1 200")
 
 
-async def test_p10_a_new_socket_can_stop_a_sleeping_turn_when_every_place_is_busy(tmp_path):
+async def test_p10_a_new_socket_can_stop_a_sleeping_turn_when_every_place_is_busy(served, tmp_path):
     pay = tool(name="pay", approval=True)(lambda: None)
     agents = [scripted(call("pay"), tools=[pay]), scripted(forever, name="busy")]
     limits = Limits(awake_sessions=2, shutdown_grace_seconds=0)
@@ -117,7 +120,7 @@ async def test_p10_a_new_socket_can_stop_a_sleeping_turn_when_every_place_is_bus
             assert (await client.session("s").interrupt()).run.status == "interrupted"
 
 
-async def test_a_chat_token_can_neither_take_nor_withdraw_an_alarm_s_run(tmp_path):
+async def test_a_chat_token_can_neither_take_nor_withdraw_an_alarm_s_run(served, tmp_path):
     async with served(tmp_path, [scripted(forever)], token="admin" * 8) as (runtime, server):
         own = runtime.session("s")
         await own.execute("go")
@@ -133,7 +136,7 @@ async def test_a_chat_token_can_neither_take_nor_withdraw_an_alarm_s_run(tmp_pat
         assert (await own.abandon(run_id)).abandoned
 
 
-async def test_a_filter_that_the_list_lacks_is_refused(tmp_path):
+async def test_a_filter_that_the_list_lacks_is_refused(served, tmp_path):
     async with served(tmp_path, []) as (_, server), httpx2.AsyncClient(trust_env=False) as http:
         refusal = await http.get(f"{server.url}/v1/sessions?colour=red")
     assert (refusal.status_code, "'colour'" in refusal.text) == (400, True)

@@ -18,9 +18,9 @@ from cellkeep.transport.adapters.ag_ui_stream import Translator
 from cellkeep.transport.adapters.chat_body import chat_body, whole
 from cellkeep.transport.adapters.files import Files
 from cellkeep.transport.adapters.following import HISTORY_LIMIT, Chunk
-from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import EventSourceResponse
 from cellkeep.transport.server.routes import guarded
+from cellkeep.transport.server.visitor import Visitor
 
 # Bytes of files. The stock client gives up at 10 MB, and a stream may repeat the history.
 _IN_A_HISTORY, _IN_A_REPLY = 512 * 1024, 4 * 1024 * 1024
@@ -31,10 +31,10 @@ _APPROVAL_SCHEMA = {
 }
 
 
-async def run_agent(request: Request, access: Access) -> Response:
-    async with chat_body(request) as body:
+async def run_agent(request: Request, visitor: Visitor) -> Response:
+    async with chat_body(request, visitor, "threadId") as body:
         asked = following.read_request(body, RunInput, "AG-UI")
-        session, props = access.session(asked["threadId"]), asked.get("forwardedProps") or {}
+        session, props = visitor.session(asked["threadId"]), asked.get("forwardedProps") or {}
         # State sent without the version that it came from would be a blind write.
         if props.get("stateVersion") is not None and "state" in asked:
             await session.save_state(asked["state"], props["stateVersion"])
@@ -46,13 +46,13 @@ async def run_agent(request: Request, access: Access) -> Response:
     await following.until_started(turn)
     snapshot = await session.snapshot(HISTORY_LIMIT)
     history = await ag_ui_messages.history(
-        snapshot.messages, Files(access, session.id, _IN_A_HISTORY)
+        snapshot.messages, Files(visitor, session.id, _IN_A_HISTORY)
     )
     frames = following.as_frames(
-        _chunks(access, session, snapshot, Translator(history, held), ids),
+        _chunks(visitor, session, snapshot, Translator(history, held), ids),
         lambda error: {"type": "RUN_ERROR", "message": error.message, "code": error.code},
     )
-    return EventSourceResponse(frames, access.until_expiry())
+    return EventSourceResponse(frames, visitor)
 
 
 async def _submit_answers(session: Session, asked: RunInput) -> bool:
@@ -85,7 +85,7 @@ def _answer_in(entry: Resume, call: PendingCall) -> dict[str, Any]:
 
 
 async def _chunks(
-    access: Access, session: Session, snapshot: Snapshot, translator: Translator, ids: Chunk
+    visitor: Visitor, session: Session, snapshot: Snapshot, translator: Translator, ids: Chunk
 ) -> AsyncIterator[list[Chunk]]:
     yield [
         {"type": "RUN_STARTED", **ids},
@@ -96,7 +96,7 @@ async def _chunks(
         yield translator.event(event)
         if isinstance(event, MessageAdded):
             about = {"messageId": event.message.id}
-            made = await Files(access, session.id, _IN_A_REPLY).made_by_the_model(event.message)
+            made = await Files(visitor, session.id, _IN_A_REPLY).made_by_the_model(event.message)
             yield [{"type": "CUSTOM", "name": "file", "value": about | file} for file in made]
     result = (await session.read_turn(snapshot.run.id)).result if snapshot.run else None
     now = await session.snapshot(0)
@@ -138,4 +138,4 @@ def _interrupt(call: PendingCall) -> Chunk:
     return interrupt
 
 
-ROUTES = [guarded("POST", "/v1/ag-ui/{agent}", run_agent)]
+ROUTES = [guarded("POST", "/v1/ag-ui/{agent}", run_agent, signs_in=False)]

@@ -23,9 +23,9 @@ from cellkeep.transport.adapters.ai_sdk_stream import Translator
 from cellkeep.transport.adapters.chat_body import chat_body
 from cellkeep.transport.adapters.files import Files
 from cellkeep.transport.adapters.following import HISTORY_LIMIT, Chunk
-from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import EventSourceResponse, json_response
 from cellkeep.transport.server.routes import guarded, whole_number
+from cellkeep.transport.server.visitor import Visitor
 
 _REMEMBERED_PAGES = 10_000
 
@@ -38,16 +38,16 @@ class _ChatRequest(TypedDict):
     onBusy: NotRequired[Literal["reject", "enqueue", "interrupt", "supersede", "steer"]]
 
 
-async def chat(request: Request, access: Access) -> Response:
-    async with chat_body(request) as body:
+async def chat(request: Request, visitor: Visitor) -> Response:
+    async with chat_body(request, visitor, "id") as body:
         asked = following.read_request(body, _ChatRequest, "the AI SDK's chat protocol")
-        session, last = access.session(asked["id"]), asked["messages"][-1]
+        session, last = visitor.session(asked["id"]), asked["messages"][-1]
         if (agent := request.path_params["agent"]) not in request.app.state.gate.agents:
             raise NotFoundError(f"There is no agent {agent!r}.", cause="unknown_agent")
         if last["role"] == "assistant":
             before = await session.snapshot(HISTORY_LIMIT)
             await _submit_answers(session, before, last)
-            return _stream(access, session, before, None, last)
+            return _stream(visitor, session, before, None, last)
         if last["role"] != "user":
             raise InvalidRequestError(
                 "The last message must be the user's, or a reply with answers."
@@ -56,11 +56,11 @@ async def chat(request: Request, access: Access) -> Response:
         turn, message_id = await _enter(session, agent, asked, context), last["id"]
         del asked, last, context
     await following.until_started(turn)
-    return _stream(access, session, await session.snapshot(HISTORY_LIMIT), message_id)
+    return _stream(visitor, session, await session.snapshot(HISTORY_LIMIT), message_id)
 
 
-async def resume(request: Request, access: Access) -> Response:
-    session = access.session(request.path_params["id"])
+async def resume(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
     snapshot = await session.snapshot(HISTORY_LIMIT)
     # After a recovery, a client may be holding half of a reply that has since been finished.
     lacked = _lacking(request).pop(_page_of(request), None)
@@ -68,11 +68,11 @@ async def resume(request: Request, access: Access) -> Response:
         run.live or run.entry == "recover" or run.turn_id == lacked
     ):
         return Response(status_code=204)
-    return _stream(access, session, snapshot, None)
+    return _stream(visitor, session, snapshot, None)
 
 
-async def messages(request: Request, access: Access) -> Response:
-    session = access.session(request.path_params["id"])
+async def messages(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
     snapshot = await session.snapshot(whole_number(request, "limit", HISTORY_LIMIT))
     # The turn may end before the page asks for the stream, and the page must still get its reply.
     (lacking := _lacking(request)).pop(_page_of(request), None)
@@ -80,7 +80,7 @@ async def messages(request: Request, access: Access) -> Response:
         lacking[_page_of(request)] = snapshot.run.turn_id
     if len(lacking) > _REMEMBERED_PAGES:
         del lacking[next(iter(lacking))]
-    return json_response({"messages": await ui.history(snapshot, Files(access, session.id))})
+    return json_response({"messages": await ui.history(snapshot, Files(visitor, session.id))})
 
 
 def _lacking(request: Request) -> dict[int, str]:
@@ -92,11 +92,11 @@ def _lacking(request: Request) -> dict[int, str]:
 
 
 def _page_of(request: Request) -> int:
-    return hash((request.path_params["id"], request.headers.get("authorization")))
+    return hash((request.path_params["id"], *map(request.headers.get, ("authorization", "cookie"))))
 
 
-async def stop(request: Request, access: Access) -> Response:
-    return json_response(await access.session(request.path_params["id"]).interrupt())
+async def stop(request: Request, visitor: Visitor) -> Response:
+    return json_response(await visitor.session(request.path_params["id"]).interrupt())
 
 
 async def _enter(
@@ -126,7 +126,7 @@ async def _submit_answers(session: Session, snapshot: Snapshot, reply: ui.UIMess
 
 
 def _stream(
-    access: Access,
+    visitor: Visitor,
     session: Session,
     snapshot: Snapshot,
     user_message_id: str | None,
@@ -140,17 +140,17 @@ def _stream(
             cause="expected_mismatch_idle",
         )
     chunks = _chunks(
-        access, session, snapshot, user_message_id, ui.parts_of(copy) if copy else None
+        visitor, session, snapshot, user_message_id, ui.parts_of(copy) if copy else None
     )
     frames = following.as_frames(
         chunks, lambda error: {"type": "error", "errorText": error.message}, b"data: [DONE]\n\n"
     )
     headers = {"x-vercel-ai-ui-message-stream": "v1"}
-    return EventSourceResponse(frames, access.until_expiry(), headers)
+    return EventSourceResponse(frames, visitor, headers)
 
 
 async def _chunks(
-    access: Access,
+    visitor: Visitor,
     session: Session,
     snapshot: Snapshot,
     user_message_id: str,
@@ -168,7 +168,9 @@ async def _chunks(
             return
         steps_held -= message.role == "assistant"
         if message.role == "tool" or steps_held < 0:
-            yield await _with_files(Files(access, session.id), message, translator.message(message))
+            yield await _with_files(
+                Files(visitor, session.id), message, translator.message(message)
+            )
     known = {part.get("toolCallId") for part in held or ()}
     for pending in snapshot.pending:
         yield [] if pending.call_id in known else translator.pending(pending)
@@ -179,7 +181,7 @@ async def _chunks(
             return
         if isinstance(event, MessageAdded):
             yield await _with_files(
-                Files(access, session.id), event.message, translator.event(event)
+                Files(visitor, session.id), event.message, translator.event(event)
             )
         else:
             yield translator.event(event)
@@ -194,7 +196,7 @@ async def _with_files(files: Files, message: Message, chunks: list[Chunk]) -> li
 
 
 ROUTES = [
-    guarded("POST", "/v1/chat/{agent}", chat),
+    guarded("POST", "/v1/chat/{agent}", chat, signs_in=False),
     guarded("GET", "/v1/chat/{agent}/{id}/stream", resume),
     guarded("GET", "/v1/chat/{agent}/{id}/messages", messages),
     guarded("POST", "/v1/chat/{agent}/{id}/stop", stop),

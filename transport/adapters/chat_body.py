@@ -5,7 +5,9 @@ reduced to their outlines.
 """
 
 import contextlib
+import itertools
 import mmap
+import re
 import tempfile
 from collections.abc import AsyncIterator, Mapping
 from typing import IO, Any, TypeVar
@@ -19,6 +21,7 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, OverloadedError, TooLargeError
 from cellkeep.transport.server.gate import Gate
 from cellkeep.transport.server.responses import json_body
+from cellkeep.transport.server.visitor import Visitor
 
 M = TypeVar("M", bound=Mapping[str, Any])
 
@@ -35,11 +38,15 @@ class _Outline(msgspec.Struct):
 
 
 @contextlib.asynccontextmanager
-async def chat_body(request: Request) -> AsyncIterator[dict[str, Any]]:
+async def chat_body(
+    request: Request, visitor: Visitor, id_field: str
+) -> AsyncIterator[dict[str, Any]]:
+    """It signs the visitor in for the session that `id_field` names, if that is still to do."""
     gate: Gate = request.app.state.gate
     limit, size = gate.host.limits.request_bytes, request.headers.get("content-length")
     if size is not None and int(size) <= limit:
         async with json_body(request) as body:
+            await _sign_in(visitor, body, id_field)
             yield body
         return
     _check_size(int(size or 0), limit)
@@ -48,10 +55,11 @@ async def chat_body(request: Request) -> AsyncIterator[dict[str, Any]]:
         durable.make_directory(staging)
         file = tempfile.TemporaryFile(dir=staging)  # noqa: SIM115
     with file:
-        await _receive(request, gate, file)
+        await _receive(request, gate, file, visitor, id_field)
         with gate.holding(room := min(file.tell(), _NEWEST_MESSAGES * limit)):
             body = await trio.to_thread.run_sync(_newest_in, file, room)
             file.close()
+            await _sign_in(visitor, body, id_field)
             yield body
             body.clear()
 
@@ -65,13 +73,33 @@ def whole(message: M) -> M:
     return message
 
 
-async def _receive(request: Request, gate: Gate, file: IO[bytes]) -> None:
-    limits, size = gate.host.limits, 0
+async def _sign_in(visitor: Visitor, body: Mapping[str, Any], id_field: str) -> None:
+    if not visitor.is_signed_in:
+        if not isinstance(session_id := body.get(id_field), str):
+            raise InvalidRequestError(f"The request needs the session's id, as {id_field}.")
+        await visitor.sign_in(session_id)
+
+
+def _fields_before_the_messages(start: bytes, id_field: str) -> dict[str, Any]:
+    """Stock clients put the id first. So a stranger is refused before filling the disk."""
+    for found in itertools.islice(re.finditer(rb',\s*"messages"\s*:', start), 8):
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(start[: found.start()] + b"}", type=dict[str, Any])
+    raise TooLargeError(f"In a chat of this size, {id_field} must come before the messages.")
+
+
+async def _receive(
+    request: Request, gate: Gate, file: IO[bytes], visitor: Visitor, id_field: str
+) -> None:
+    limits, size, start = gate.host.limits, 0, b""
     try:
         with trio.fail_after(limits.stall_seconds) as patience:
             async for chunk in request.stream():
                 size, gate.bytes_on_disk = size + len(chunk), gate.bytes_on_disk + len(chunk)
                 _check_size(size, limits.request_bytes)
+                start += chunk[: _SMALL_PART - len(start)]
+                if size > limits.request_bytes and not visitor.is_signed_in:
+                    await _sign_in(visitor, _fields_before_the_messages(start, id_field), id_field)
                 if gate.bytes_on_disk > _ALL_BODIES * limits.request_bytes:
                     raise OverloadedError("Too many long chats at once. Try again.", cause="memory")
                 patience.deadline += limits.stall_seconds * len(chunk) / limits.request_bytes

@@ -8,7 +8,7 @@ from cellkeep.store_sqlite.values.arguments import InputPart
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError, StorageError
 from cellkeep.store_sqlite.values.records import Message, Part
 from cellkeep.transport import wire
-from cellkeep.transport.server.gate import Access
+from cellkeep.transport.server.visitor import Visitor
 
 _INLINE_BYTES = 8 * 1024 * 1024
 _STORED = re.compile(r"/v1/sessions/([^/]+)/artifacts/(\w+)$")
@@ -29,9 +29,9 @@ def as_input(session_id: str, url: str, media_type: str | None, name: str | None
 class Files:
     """An <img> can send no token, so files travel inside a history while there is room."""
 
-    def __init__(self, access: Access, session_id: str, room: int = _INLINE_BYTES) -> None:
-        self._session, self._largest = access.session(session_id), access.limits.request_bytes
-        self._room = room
+    def __init__(self, visitor: Visitor, session_id: str, room: int = _INLINE_BYTES) -> None:
+        self._session, self._largest = visitor.session(session_id), visitor.limits.request_bytes
+        self._room, self._prefix = room, visitor.prefix
 
     async def made_by_the_model(self, message: Message) -> list[dict[str, str | None]]:
         parts = message.parts if message.role == "assistant" else ()
@@ -56,4 +56,4 @@ class Files:
         return base64.b64encode(read.data).decode()
 
     def address(self, part: Part) -> str:
-        return f"{wire.session_path(self._session.id)}/artifacts/{part.artifact_id}"
+        return f"{self._prefix}{wire.session_path(self._session.id)}/artifacts/{part.artifact_id}"

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import secrets
 import ssl
-from collections.abc import AsyncIterator
+import urllib.parse
+import weakref
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import msgspec
@@ -26,9 +28,11 @@ from cellkeep.store_sqlite.values.errors import (
     RunStartOutcomeUnknownError,
     TransportError,
 )
+from cellkeep.transport import wire
 from cellkeep.transport.client import artifacts
 from cellkeep.transport.client.endpoint import Endpoint
 from cellkeep.transport.client.link import ConnectionLostError, Link
+from cellkeep.transport.tokens import check_fits_a_header
 
 _DEEPEST_JSON = 500
 _LONGEST_ABANDON = 30.0
@@ -41,6 +45,16 @@ class RemoteBackend:
         self._nursery = nursery
         self._timeout = timeout
         self._links: dict[str, Link] = {}
+        # Each lasts while it has a handle or a socket.
+        self._for_users = weakref.WeakValueDictionary[str, RemoteBackend]()
+
+    def acting_for(self, subject: str | None, claims: dict[str, Any] | None) -> "RemoteBackend":
+        check_fits_a_header(claims)
+        user = urllib.parse.quote(codec.encode({"caller": subject, "claims": claims}))
+        endpoint = self.endpoint.with_header(wire.ACTING_FOR, user)
+        return self._for_users.setdefault(
+            user, RemoteBackend(endpoint, self._nursery, self._timeout)
+        )
 
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
         if (operation := find_operation(name)).policy.transfer is not None:
@@ -91,7 +105,7 @@ class RemoteBackend:
         while True:
             try:
                 async with self.endpoint.http("GET", path, params=parameters) as response:
-                    self.endpoint.was_reached = True
+                    self.endpoint.note_reached()
                     return await response.aread()
             except CellkeepError as error:
                 is_away = isinstance(error, TransportError) or error.cause == "shutting_down"
@@ -176,12 +190,14 @@ async def connect(
     *,
     timeout: float = 120.0,
     ssl_context: ssl.SSLContext | None = None,
+    headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Client]:
     """Use a server's sessions. Each one reconnects by itself, and resumes from its cursor.
 
     `timeout` bounds each operation, in seconds. An entry that gets no answer by then is abandoned.
+    `headers` go with every request, such as the cookie of an app that has cellkeep mounted.
     """
-    async with connect_to(Endpoint(url, token, ssl_context), timeout) as client:
+    async with connect_to(Endpoint(url, token, ssl_context, headers=headers), timeout) as client:
         yield client
 
 

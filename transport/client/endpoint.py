@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ssl
 import urllib.parse
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -36,6 +37,7 @@ class Endpoint:
         ssl_context: ssl.SSLContext | None,
         *,
         is_unseen: bool = False,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         url = url.strip()
         try:
@@ -48,13 +50,30 @@ class Endpoint:
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise InvalidRequestError("The token holds characters that no token has.")
-        self.was_reached = False
+        self._reached: set[bool] = set()
         # Its sockets ask not to count among a cell's connections.
         self.is_unseen = is_unseen
         self._is_secure = _IS_SECURE[parts.scheme]
         self._rest = f"{'s' * self._is_secure}://{parts.netloc}{parts.path.rstrip('/')}"
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
+        for name, text in (headers or {}).items():
+            if not ((line := f"{name}: {text}").isascii() and line.isprintable()):
+                raise InvalidRequestError(f"The header {name!r} must be printable ASCII.")
+            self._headers[name.lower()] = str(text).strip()
         self._ssl = ssl_context or (ssl.create_default_context() if self._is_secure else None)
+
+    @property
+    def was_reached(self) -> bool:
+        """By it, or by any of its copies."""
+        return bool(self._reached)
+
+    def note_reached(self) -> None:
+        self._reached.add(True)
+
+    def with_header(self, name: str, text: str) -> Endpoint:
+        other = copy.copy(self)
+        other._headers = self._headers | {name: text}
+        return other
 
     def unreachable(self, reason: str) -> TransportError:
         return TransportError(

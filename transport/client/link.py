@@ -145,7 +145,7 @@ class Link:
             raise TransportError(
                 f"The server speaks protocol {hello['protocol']}. Upgrade cellkeep."
             )
-        self._endpoint.was_reached = True
+        self._endpoint.note_reached()
         self._max_request_bytes = hello.get("max_request_bytes", _LARGEST_FRAME)
         self.stream.move_to(hello["epoch"], hello["seq"])
         self._websocket = websocket

@@ -16,10 +16,10 @@ from cellkeep.actors.api import long_operations
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
-from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.request_heads import tokens_in
 from cellkeep.transport.server.responses import error_response, json_response
 from cellkeep.transport.server.routes import guarded
+from cellkeep.transport.server.visitor import Visitor
 
 _CHUNK = 256 * 1024
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})", re.IGNORECASE)
@@ -32,13 +32,13 @@ _INERT = {
 }
 
 
-async def upload(request: Request, access: Access) -> Response:
+async def upload(request: Request, visitor: Visitor) -> Response:
     query = request.query_params
     media_type = request.headers.get("content-type") or artifacts.BYTES
     if media_type.startswith("multipart/"):
         raise InvalidRequestError("Send the file's bytes as the body, not as a form.")
     labels = media_type, query.get("description"), query.get("name")
-    call = await access.permitted(request.path_params["id"], "add_artifact", dict(query))
+    call = await visitor.permitted(request.path_params["id"], "add_artifact", dict(query))
     if "if-match" in request.headers:  # The address of an upload has no representation.
         return Response(None, 412)
     limit, storage = call.kernel.limits.artifact_bytes, call.kernel.platform.in_storage_thread
@@ -55,10 +55,10 @@ async def upload(request: Request, access: Access) -> Response:
     return json_response(artifact)
 
 
-async def download(request: Request, access: Access) -> Response:
+async def download(request: Request, visitor: Visitor) -> Response:
     artifact_id = request.path_params["artifact_id"]
     arguments = {"artifact_id": artifact_id}
-    call = await access.permitted(request.path_params["id"], "read_artifact", arguments)
+    call = await visitor.permitted(request.path_params["id"], "read_artifact", arguments)
     artifact, file = await long_operations.open_artifact(call, artifact_id)
     name = urllib.parse.quote(artifact.name or artifact.id, safe="")
     headers = {

@@ -1,4 +1,4 @@
-"""One TCP connection: h11 reads each request, and hands it to the ASGI app or to the websocket."""
+"""One TCP connection: h11 reads each request, and hands it to the ASGI app, or to `upgrade`."""
 
 import contextlib
 import email.utils
@@ -57,9 +57,6 @@ class Connection:
     async def refuse(self, error: CellkeepError) -> None:
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             response = error_response(error)
-            if isinstance(error, request_heads.BadHeadError):
-                response.status_code = error.status
-                response.headers.update(dict(error.headers))
             is_upgrade = "upgrade" in response.headers
             response.headers["connection"] = "upgrade, close" if is_upgrade else "close"
             await response({"type": "http"}, self._receive, self._send)

@@ -8,9 +8,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
-from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import json_body, json_response
 from cellkeep.transport.server.routes import guarded
+from cellkeep.transport.server.visitor import Visitor
 
 # markdown.js asks for no more at once.
 _MOST_CHARACTERS = 100_000
@@ -19,8 +19,8 @@ _DEEPEST = 40
 _SAFE_LINKS = ("http://", "https://", "mailto:")
 
 
-async def markdown(request: Request, access: Access) -> Response:
-    await access.permit("read", "_markdown", access.grant.session_id)
+async def markdown(request: Request, visitor: Visitor) -> Response:
+    await visitor.permit("read", "_markdown", visitor.grant.session_id)
     async with json_body(request) as body:
         texts = body.get("texts")
     if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):

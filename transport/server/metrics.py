@@ -10,8 +10,9 @@ from starlette.responses import Response
 from cellkeep.store_sqlite.disk import census
 from cellkeep.store_sqlite.incremental.workplace import age_of_last_good
 from cellkeep.store_sqlite.values.errors import StorageError
-from cellkeep.transport.server.gate import Access, Gate
+from cellkeep.transport.server.gate import Gate
 from cellkeep.transport.server.routes import guarded
+from cellkeep.transport.server.visitor import Visitor
 
 # name: its label, if it has one, and what it counts
 _COUNTERS = {
@@ -24,8 +25,8 @@ _COUNTERS = {
 }
 
 
-async def metrics(request: Request, access: Access) -> Response:
-    await access.permit("admin", "metrics")
+async def metrics(request: Request, visitor: Visitor) -> Response:
+    await visitor.permit("admin", "metrics")
     gate = request.app.state.gate
     damaged = await gate.host.platform.in_storage_thread(_count_damaged, gate)
     return Response(_exposition(gate, damaged), media_type="text/plain; version=0.0.4")

@@ -15,9 +15,9 @@ from cellkeep.actors.api.operations import OPERATIONS
 from cellkeep.actors.runtime.node.listing import PendingPage, SessionPage
 from cellkeep.store_sqlite.values.events import AnyEvent
 from cellkeep.store_sqlite.values.records import Failure, TurnResult
-from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import json_response
 from cellkeep.transport.server.routes import guarded
+from cellkeep.transport.server.visitor import Visitor
 
 _JSON, _BYTES, _STREAM = "application/json", "*/*", "text/event-stream"
 
@@ -102,8 +102,8 @@ _OTHER_ROUTES = [
 ]
 
 
-async def openapi(request: Request, access: Access) -> Response:
-    await access.permit("read", "openapi", access.grant.session_id)
+async def openapi(request: Request, visitor: Visitor) -> Response:
+    await visitor.permit("read", "openapi", visitor.grant.session_id)
     return json_response(document())
 
 

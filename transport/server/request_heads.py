@@ -41,19 +41,13 @@ def scope_of(request: h11.Request) -> Scope:
         headers = [(b"host", absolute[1]), *(each for each in headers if each[0] != b"host")]
         _check_headers(dict(headers), request.http_version)
     raw_path, _, query = target.partition(b"?")
-    try:
-        path = urllib.parse.unquote_to_bytes(raw_path).decode()
-    except UnicodeError:
-        raise InvalidRequestError("The path is not UTF-8.") from None
-    if b"%2f" in raw_path.lower() or (not path.isprintable() and min(path) < " "):
-        raise InvalidRequestError("A name in the path has a '/' or a control character.")
     return {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.4"},
         "http_version": request.http_version.decode(),
         "method": request.method.decode(),
         "scheme": "http",
-        "path": path,
+        "path": urllib.parse.unquote_to_bytes(raw_path).decode(errors="replace"),
         "raw_path": raw_path,
         "query_string": query,
         "headers": headers,
@@ -65,7 +59,18 @@ def _check_headers(headers: dict[bytes, bytes], version: bytes) -> None:
         raise InvalidRequestError("The header Host is not a host's name.")
     if b"transfer-encoding" in headers and (b"content-length" in headers or version == b"1.0"):
         raise InvalidRequestError("Transfer-Encoding needs HTTP/1.1, and no Content-Length.")
-    if headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+
+
+def check_target(scope: Scope) -> None:
+    """The checks that must hold under any ASGI server."""
+    raw_path, path = scope.get("raw_path") or b"", scope["path"]
+    try:
+        urllib.parse.unquote_to_bytes(raw_path).decode()
+    except UnicodeError:
+        raise InvalidRequestError("The path is not UTF-8.") from None
+    if b"%2f" in raw_path.lower() or (not path.isprintable() and min(path) < " "):
+        raise InvalidRequestError("A name in the path has a '/' or a control character.")
+    if Headers(scope=scope).get("content-encoding", "").lower() not in ("", "identity"):
         raise refusal(415, "Send the body uncompressed.", ("accept-encoding", "identity"))
 
 

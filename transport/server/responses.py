@@ -18,6 +18,8 @@ from cellkeep.store_sqlite.values.errors import (
     TooLargeError,
     error_to_wire,
 )
+from cellkeep.transport.server.request_heads import BadHeadError
+from cellkeep.transport.server.visitor import Visitor
 
 _KEEP_ALIVE_SECONDS = 15
 
@@ -36,7 +38,10 @@ def error_body(error: Exception) -> dict[str, Any]:
 def error_response(error: Exception) -> Response:
     status = error.http_status if isinstance(error, CellkeepError) else 500
     response = json_response(error_body(error), status)
-    if status == 401:
+    if isinstance(error, BadHeadError):
+        response.status_code = error.status
+        response.headers.update(dict(error.headers))
+    elif status == 401:
         response.headers["www-authenticate"] = "Bearer"
     elif status == 429:
         response.headers["retry-after"] = "1"
@@ -69,12 +74,12 @@ async def json_body(request: Request, spare_bytes: int = 0) -> AsyncIterator[dic
 
 
 class EventSourceResponse(Response):
-    """Sends what `frames` yields until it ends or `scope` does, with comments while it is quiet."""
+    """Sends what `frames` yields until it or the visitor's access ends, and comments meanwhile."""
 
     def __init__(
         self,
         frames: AsyncGenerator[bytes, None],
-        scope: trio.CancelScope,
+        visitor: Visitor,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         self.status_code = 200
@@ -83,7 +88,7 @@ class EventSourceResponse(Response):
             {"cache-control": "no-store", "x-accel-buffering": "no", **(headers or {})}
         )
         self._frames = frames
-        self._scope = scope
+        self._visitor = visitor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         lock = trio.Lock()
@@ -98,12 +103,15 @@ class EventSourceResponse(Response):
                 await write(b":\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        if scope["method"] == "HEAD":
-            self._scope.cancel()
         await write(b"")
-        with self._scope:
-            async with open_background() as nursery, contextlib.aclosing(self._frames):
-                nursery.start_soon(keep_alive)
-                async for frame in self._frames:
-                    await write(frame)
+        if scope["method"] != "HEAD":
+            with contextlib.suppress(CellkeepError):  # The client's next request is told why.
+                async with (
+                    self._visitor.while_allowed(),
+                    open_background() as nursery,
+                    contextlib.aclosing(self._frames),
+                ):
+                    nursery.start_soon(keep_alive)
+                    async for frame in self._frames:
+                        await write(frame)
         await send({"type": "http.response.body"})

@@ -1,18 +1,14 @@
 """The HTTP routes. They translate; the rules are elsewhere."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 import attrs
 import h11
 import msgspec
 import trio
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
@@ -27,7 +23,6 @@ from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestErr
 from cellkeep.store_sqlite.values.events import NumberedEvent, Reset
 from cellkeep.store_sqlite.values.session_ids import check_session_id
 from cellkeep.transport.server import peers
-from cellkeep.transport.server.gate import Access, Gate
 from cellkeep.transport.server.responses import (
     EventSourceResponse,
     error_body,
@@ -35,23 +30,35 @@ from cellkeep.transport.server.responses import (
     json_body,
     json_response,
 )
+from cellkeep.transport.server.visitor import Visitor
 
-Handler = Callable[[Request, Access], Awaitable[Response]]
+Handler = Callable[[Request, Visitor], Awaitable[Response]]
 
 CONNECTION_ERRORS = (
     trio.BrokenResourceError,
     trio.ClosedResourceError,
     trio.TooSlowError,
     h11.RemoteProtocolError,
+    ClientDisconnect,
 )
+# The user of any one session may call these, and names it with `?session=`.
+_ABOUT_ANY_SESSION = ("/v1/agents", "/v1/openapi.json", "/inspector/_markdown")
 
 
-def guarded(method: str, path: str, handler: Handler) -> Route:
-    """A route whose handler can reach the runtime only as the request's token allows."""
+def guarded(method: str, path: str, handler: Handler, *, signs_in: bool = True) -> Route:
+    """A route whose handler can reach the runtime only as its caller may.
+
+    If the body names the session, a mount's visitor can sign in only once `chat_body` has read it.
+    """
 
     async def endpoint(request: Request) -> Response:
+        gate = request.app.state.gate
         try:
-            return await handler(request, request.app.state.gate.admit(request.headers))
+            visitor = Visitor(gate, request)
+            if signs_in or not gate.is_mounted:
+                named = request.query_params.get("session") if path in _ABOUT_ANY_SESSION else None
+                await visitor.sign_in(request.path_params.get("id", named))
+            return await handler(request, visitor)
         except CONNECTION_ERRORS:
             return error_response(
                 InvalidRequestError("The request's body is malformed or stalled.")
@@ -86,8 +93,8 @@ async def health(request: Request) -> Response:
     return json_response(report, 200 if report["ok"] else 503)
 
 
-async def agents(request: Request, access: Access) -> Response:
-    await access.permit("read", "agents", access.grant.session_id)
+async def agents(request: Request, visitor: Visitor) -> Response:
+    await visitor.permit("read", "agents", visitor.grant.session_id)
     listed = [
         {
             "name": agent.name,
@@ -95,20 +102,22 @@ async def agents(request: Request, access: Access) -> Response:
             "tools": [tool.spec for tool in agent._own_tools],
         }
         for agent in request.app.state.gate.agents.values()
-        if access.grant.agent in (None, agent.name)
+        if visitor.grant.agent in (None, agent.name)
     ]
-    return json_response({"agents": listed})
+    grant = visitor.grant
+    access = {"session": grant.session_id, "scopes": sorted(grant.scopes)}
+    return json_response({"agents": listed, "access": access})
 
 
-async def sessions(request: Request, access: Access) -> Response:
-    return await _listing(request, access, "sessions", ["search", "status", "agent", "after"])
+async def sessions(request: Request, visitor: Visitor) -> Response:
+    return await _listing(request, visitor, "sessions", ["search", "status", "agent", "after"])
 
 
-async def pending(request: Request, access: Access) -> Response:
-    return await _listing(request, access, "pending", ["search", "agent", "after"])
+async def pending(request: Request, visitor: Visitor) -> Response:
+    return await _listing(request, visitor, "pending", ["search", "agent", "after"])
 
 
-async def _listing(request: Request, access: Access, of: Any, names: list[str]) -> Response:
+async def _listing(request: Request, visitor: Visitor, of: Any, names: list[str]) -> Response:
     given: dict[str, Any] = {}
     labels = {}
     # A filter that was ignored would pass for one that matched everything.
@@ -125,37 +134,37 @@ async def _listing(request: Request, access: Access, of: Any, names: list[str]) 
                 " label.NAME."
             )
     query = Query(of=of, labels=labels, limit=whole_number(request, "limit", 100), **given)
-    return json_response(await peers.with_peers(request, query, await access.listing(query)))
+    return json_response(await peers.with_peers(request, query, await visitor.listing(query)))
 
 
-async def snapshot(request: Request, access: Access) -> Response:
-    session = access.session(request.path_params["id"])
+async def snapshot(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
     found = await session.snapshot(whole_number(request, "limit", 200))
     if found.epoch is None:
         raise NotFoundError(f"There is no session {session.id!r}.")
     return json_response(found)
 
 
-async def operation(request: Request, access: Access) -> Response:
-    session, name = access.session(request.path_params["id"]), request.path_params["operation"]
+async def operation(request: Request, visitor: Visitor) -> Response:
+    session, name = visitor.session(request.path_params["id"]), request.path_params["operation"]
     is_entry = find_operation(name).starts_a_turn
     async with json_body(request) as arguments:
         wait = arguments.pop("wait", False) if is_entry else False
         if not isinstance(wait, bool):
             raise InvalidRequestError(f"wait must be true or false, not {wait!r:.40}.")
         if wait:
-            await access.permit("read", "read_turn", session.id)
-        answer = await access.call(session.id, name, arguments)
+            await visitor.permit("read", "read_turn", session.id)
+        answer = await visitor.call(session.id, name, arguments)
     if wait:
         result = await (await session.turn(answer.run.id)).result()
         answer = {**attrs.asdict(answer, recurse=False), "result": result}
     return json_response(answer)
 
 
-async def sends(request: Request, access: Access) -> Response:
+async def sends(request: Request, visitor: Visitor) -> Response:
     """Between the nodes of a cluster only."""
     host = request.app.state.gate.host
-    await access.permit("admin", "sends")
+    await visitor.permit("admin", "sends")
     if host.pool.shard is None:
         raise NotFoundError("This server is not a node of a cluster.")
     # A send that is just within the limit grows a little when it is forwarded.
@@ -167,14 +176,14 @@ async def sends(request: Request, access: Access) -> Response:
     return json_response(await host.deliver_here(check_session_id(forwarded.to), forwarded.calls))
 
 
-async def events(request: Request, access: Access) -> Response:
-    session = access.session(request.path_params["id"])
+async def events(request: Request, visitor: Visitor) -> Response:
+    session = visitor.session(request.path_params["id"])
     after = request.headers.get("last-event-id") or request.query_params.get("after")
     if "text/event-stream" not in ", ".join(request.headers.getlist("accept")).lower():
         limit = whole_number(request, "limit", 500)
         return json_response(await session.read_events(after, limit=limit))
-    feed = await access.subscribe(session.id, after)
-    return EventSourceResponse(_event_frames(feed), access.until_expiry())
+    feed = await visitor.subscribe(session.id, after)
+    return EventSourceResponse(_event_frames(feed), visitor)
 
 
 async def _event_frames(feed: Feed) -> AsyncGenerator[bytes, None]:
@@ -195,16 +204,6 @@ async def _event_frames(feed: Feed) -> AsyncGenerator[bytes, None]:
             yield b"".join(frames)
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    asked = f"{request.method} {request.scope['path']!r:.300}"
-    if isinstance(error, HTTPException) and error.status_code == 405:
-        response = error_response(InvalidRequestError(f"{asked} uses the wrong method."))
-        response.status_code = 405
-        response.headers.update(error.headers or {})
-        return response
-    return error_response(NotFoundError(f"There is no route for {asked}."))
-
-
 ROUTES: list[BaseRoute] = [
     Route("/healthz", health),
     guarded("GET", "/v1/agents", agents),
@@ -215,21 +214,3 @@ ROUTES: list[BaseRoute] = [
     guarded("POST", "/v1/sessions/{id}/{operation}", operation),
     guarded("POST", peers.SENDS_PATH, sends),
 ]
-
-
-def build_app(gate: Gate, routes: Sequence[BaseRoute]) -> Starlette:
-    cors = Middleware(
-        CORSMiddleware,
-        allow_origins=gate.origins,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=["x-vercel-ai-ui-message-stream"],
-    )
-    app = Starlette(
-        routes=routes,
-        middleware=[cors] if gate.origins else [],
-        exception_handlers={HTTPException: _no_such_route},
-    )
-    app.router.redirect_slashes = False
-    app.state.gate = gate
-    return app

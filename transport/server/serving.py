@@ -9,9 +9,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 import trio
 import trio_websocket
-from starlette.datastructures import Headers
 from starlette.routing import BaseRoute
-from starlette.types import Receive, Scope, Send
 
 from cellkeep.actors.logs import log
 from cellkeep.actors.opening import Runtime
@@ -19,27 +17,15 @@ from cellkeep.actors.runtime.node.pool import spare_descriptors
 from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, OverloadedError, TransportError
 from cellkeep.transport import wire
-from cellkeep.transport.adapters import ag_ui, ai_sdk
-from cellkeep.transport.server import (
-    artifact_routes,
-    markdown_route,
-    metrics,
-    openapi,
-    routes,
-    static_routes,
-)
+from cellkeep.transport.server.app import build_app
 from cellkeep.transport.server.connection import Connection
 from cellkeep.transport.server.gate import Authorize, Gate
 from cellkeep.transport.server.peers import Forwarder
-from cellkeep.transport.server.routes import CONNECTION_ERRORS, build_app
-from cellkeep.transport.server.sockets import serve_socket
+from cellkeep.transport.server.routes import CONNECTION_ERRORS
+from cellkeep.transport.server.upgrade import serve_websocket
 
 # Connections over the limit that are told so; any more are just closed.
 _POLITE_REFUSALS = 16
-
-# `routes` follows `artifact_routes`, or it would take "artifacts" for an operation's name.
-_MODULES = (artifact_routes, routes, ai_sdk, ag_ui, metrics, openapi, markdown_route, static_routes)
-ALL_ROUTES: list[BaseRoute] = [route for module in _MODULES for route in module.ROUTES]
 
 FilePath = str | os.PathLike[str]
 
@@ -79,21 +65,17 @@ async def serve(
     """
     gate = Gate(runtime, host, token, allowed_origins, allowed_hosts, authorize)
     tls = _tls_context(tls_cert, tls_key)
-    app = build_app(gate, [*_routes, *ALL_ROUTES])
+    app = build_app(gate, _routes)
     limits = gate.host.limits
     most_connections = limits.connections or spare_descriptors() - _POLITE_REFUSALS // 4
-
-    async def checked_app(scope: Scope, receive: Receive, send: Send) -> None:
-        gate.check_site(Headers(scope=scope))
-        await app(scope, receive, send)
 
     async def handle(socket: trio.SocketStream) -> None:
         keep_from_children(socket.socket)
         stream: trio.abc.Stream = socket
         if tls is not None:
             stream = trio.SSLStream(socket, tls, server_side=True, https_compatible=True)
-        upgrade = functools.partial(serve_socket, gate, None if tls else socket.socket)
-        connection = Connection(stream, checked_app, upgrade, limits.stall_seconds)
+        upgrade = functools.partial(serve_websocket, app, limits, None if tls else socket.socket)
+        connection = Connection(stream, app, upgrade, limits.stall_seconds)
         gate.connections += 1
         try:
             if gate.connections <= most_connections:

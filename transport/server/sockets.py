@@ -1,13 +1,13 @@
 """The websocket: a session's events out, and operations in."""
 
 import contextlib
-import email.utils
 import re
+from collections.abc import Awaitable
 from typing import Any
 
 import trio
-import trio_websocket
 from starlette.requests import HTTPConnection
+from starlette.types import Receive, Scope, Send
 
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.operations import find_operation
@@ -20,136 +20,109 @@ from cellkeep.store_sqlite.values.errors import (
     InvalidRequestError,
     NotFoundError,
     TooLargeError,
-    UnauthorizedError,
 )
 from cellkeep.transport import wire
-from cellkeep.transport.server.connection import AsgiMessage
-from cellkeep.transport.server.gate import Access, Gate
-from cellkeep.transport.server.outlet import Outlet
+from cellkeep.transport.server.gate import Gate
 from cellkeep.transport.server.responses import error_body, error_response
+from cellkeep.transport.server.visitor import Visitor
 
 _PATH = re.compile(r"/v1/sessions/([^/]+)/ws")
 _REQUESTS_AT_ONCE = 64
 _FRAME_BYTES = 1000 * 1000
 _FRAME = b'{"events":[%b],"cursor":"%b"}'
-_GOING_AWAY = 1001
 _POLICY_VIOLATION = 1008
 _TRY_AGAIN_LATER = 1013
 
 
-async def serve_socket(
-    gate: Gate, socket: trio.socket.SocketType | None, scope: AsgiMessage, stream: trio.abc.Stream
-) -> None:
-    """An error that is raised before the handshake becomes an HTTP response."""
+async def serve_socket(gate: Gate, scope: Scope, receive: Receive, send: Send) -> None:
     request = HTTPConnection(scope)
-    gate.check_site(request.headers)
-    access = gate.admit(request.headers)
-    access.is_welcome = True  # It is sent nothing until `present` has admitted it.
-    if (match := _PATH.fullmatch(scope["path"])) is None:
-        raise NotFoundError("The websocket is at /v1/sessions/{id}/ws.")
-    query = request.query_params
-    session_id, after = match[1], query.get("after")
-    feed = await access.subscribe(session_id, None if after == wire.END else after)
+    visitor, query = Visitor(gate, request), request.query_params
+    protocol = "cellkeep" if "cellkeep" in scope.get("subprotocols", ()) else None
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            match = _PATH.fullmatch(scope["path"])
+            await visitor.sign_in(match[1] if match else None)
+            if match is None:
+                raise NotFoundError("The websocket is at /v1/sessions/{id}/ws.")
+            visitor.is_welcome = True  # It is sent nothing until `present` has admitted it.
+            session_id, after = match[1], query.get("after")
+            feed, hello = await _follow(gate, visitor, session_id, after)
+        except CellkeepError as error:
+            await refuse(scope, send, error)
+            return
+        stack.callback(feed.close)
+        try:
+            # An operator's tools look on without being seen, or refused.
+            if query.get("presence") != "false" or not visitor.grant.is_admin:
+                cell = query.get("cell") or None
+                await stack.enter_async_context(visitor.present(session_id, cell))
+        except CellkeepError as error:
+            if protocol is None:
+                await refuse(scope, send, error)
+            else:  # A browser hides from its page why a handshake failed.
+                await send({"type": "websocket.accept", "subprotocol": protocol})
+                await _say_farewell(send, error)
+            return
+        await send({"type": "websocket.accept", "subprotocol": protocol})
+        await send({"type": "websocket.send", "text": codec.to_text({"hello": hello})})
+        await _Socket(gate, visitor, session_id, receive, send).serve(feed)
+
+
+async def _follow(
+    gate: Gate, visitor: Visitor, session_id: str, after: str | None
+) -> tuple[Feed, dict[str, Any]]:
+    feed = await visitor.subscribe(session_id, None if after == wire.END else after)
     events = gate.host.stream(session_id)
     if events.head is None:
-        await access.session(session_id).read_events(limit=0)
+        await visitor.session(session_id).read_events(limit=0)
     epoch, seq = events.head or (None, 0)
     if after == wire.END:
         feed.close()
-        feed = await access.subscribe(session_id, format_cursor(epoch, seq))
-    limits = gate.host.limits
-    hello = {
-        "protocol": wire.PROTOCOL,
-        "epoch": epoch,
-        "seq": seq,
-        "max_request_bytes": limits.request_bytes,
-    }
-    outlet = Outlet(stream, socket)
-    with contextlib.closing(feed), contextlib.suppress(trio_websocket.ConnectionClosed):
-        async with open_background() as nursery:
-            with trio.fail_after(min(2, limits.stall_seconds)):
-                handshake = await trio_websocket.wrap_server_stream(
-                    nursery,
-                    outlet,
-                    # A little over the limit earns an error; far over it, a closed socket.
-                    max_message_size=2 * limits.request_bytes,
-                    receive_buffer_size=32 * 1024,
-                )
-            protocol = "cellkeep" if "cellkeep" in handshake.proposed_subprotocols else None
-            async with contextlib.AsyncExitStack() as presence:
-                try:
-                    # An operator's tools look on without being seen, or refused.
-                    if query.get("presence") != "false" or access.grant.session_id is not None:
-                        cell = query.get("cell") or None
-                        await presence.enter_async_context(access.present(session_id, cell))
-                except CellkeepError as error:
-                    await _refuse(handshake, protocol, error)
-                    return
-                websocket = await handshake.accept(subprotocol=protocol)
-                await outlet.send_text(codec.encode({"hello": hello}))
-                await _Socket(gate, access, session_id, websocket, outlet).serve(feed)
+        feed = await visitor.subscribe(session_id, format_cursor(epoch, seq))
+    most = gate.host.limits.request_bytes
+    return feed, {"protocol": wire.PROTOCOL, "epoch": epoch, "seq": seq, "max_request_bytes": most}
 
 
-async def _refuse(
-    handshake: trio_websocket.WebSocketRequest, protocol: str | None, error: CellkeepError
-) -> None:
-    if protocol is not None:
-        # A browser hides from its page why a handshake failed.
-        await _say_farewell(await handshake.accept(subprotocol=protocol), error)
+async def refuse(scope: Scope, send: Send, error: CellkeepError) -> None:
+    """Before the handshake. A server that cannot send a response of ours sends a 403."""
+    if "websocket.http.response" not in (scope.get("extensions") or ()):
+        await send({"type": "websocket.close", "code": _POLICY_VIOLATION, "reason": error.code})
         return
-    response = error_response(error)
-    headers = [each for each in response.raw_headers if each[0] != b"content-length"]
-    headers.append((b"date", email.utils.formatdate(usegmt=True).encode()))
-    await handshake.reject(response.status_code, extra_headers=headers, body=bytes(response.body))
+    response, kind = error_response(error), "websocket.http.response"
+    status, headers = response.status_code, response.raw_headers
+    await send({"type": f"{kind}.start", "status": status, "headers": headers})
+    await send({"type": f"{kind}.body", "body": bytes(response.body)})
 
 
-async def _say_farewell(
-    websocket: trio_websocket.WebSocketConnection, error: CellkeepError
-) -> None:
+async def _say_farewell(send: Send, error: CellkeepError) -> None:
+    text = codec.to_text({"id": None, **error_body(error)})
+    code = _TRY_AGAIN_LATER if error.retryable else _POLICY_VIOLATION
     with trio.move_on_after(1):
-        await websocket.send_message(codec.to_text({"id": None, **error_body(error)}))
-        await websocket.aclose(
-            _TRY_AGAIN_LATER if error.retryable else _POLICY_VIOLATION, error.code
-        )
+        await send({"type": "websocket.send", "text": text})
+        await send({"type": "websocket.close", "code": code, "reason": error.code})
 
 
 class _Socket:
     def __init__(
-        self,
-        gate: Gate,
-        access: Access,
-        session_id: str,
-        websocket: trio_websocket.WebSocketConnection,
-        outlet: Outlet,
+        self, gate: Gate, visitor: Visitor, session_id: str, receive: Receive, send: Send
     ) -> None:
-        self._outlet = outlet
         self._gate = gate
-        self._visitor = access
+        self._visitor = visitor
         self._session_id = session_id
-        self._websocket = websocket
+        self._receive, self._send_message = receive, send
         self._reading = trio.Lock()
         self._slots = trio.Semaphore(_REQUESTS_AT_ONCE)
 
     async def serve(self, feed: Feed) -> None:
-        farewell: CellkeepError = UnauthorizedError("The token has expired.", cause="expired")
         try:
-            with self._visitor.until_expiry():
-                async with open_background() as nursery:
-                    nursery.start_soon(self._read_requests, nursery)
-                    nursery.start_soon(self._check_pulse)
-                    try:
-                        await self._send_events(feed)
-                    except CellkeepError as error:
-                        farewell = error
-            await _say_farewell(self._websocket, farewell)
-        finally:
-            if self._websocket.closed is None:
-                await self._outlet.send_close(_GOING_AWAY)
+            async with self._visitor.while_allowed(), open_background() as nursery:
+                nursery.start_soon(self._read_requests, nursery)
+                await self._send_events(feed)
+        except CellkeepError as error:
+            await _say_farewell(self._send_message, error)
 
-    async def _send(self, text: bytes) -> None:
-        if self._websocket.closed is not None:
-            raise trio_websocket.ConnectionClosed(self._websocket.closed)
-        await self._outlet.send_text(text)
+    def _send(self, text: bytes) -> Awaitable[None]:
+        return self._send_message({"type": "websocket.send", "text": text.decode()})
 
     async def _send_events(self, feed: Feed) -> None:
         cursor = feed.cursor
@@ -158,16 +131,9 @@ class _Socket:
             for frame in _frames(items, before, cursor):
                 await self._send(frame)
 
-    async def _check_pulse(self) -> None:
-        stall_seconds = self._gate.host.limits.stall_seconds
-        while True:
-            await trio.sleep(stall_seconds)
-            with trio.fail_after(2 * stall_seconds):
-                await self._websocket.ping()
-
     async def _read_requests(self, nursery: trio.Nursery) -> None:
-        while True:
-            frame = await self._websocket.get_message()
+        while (message := await self._receive())["type"] == "websocket.receive":
+            frame = message.pop("text", None) or message.pop("bytes", None) or ""
             try:
                 self._slots.acquire_nowait()
             except trio.WouldBlock:
@@ -175,6 +141,7 @@ class _Socket:
             # Each task reaches the mailbox before the next is started, which keeps their order.
             nursery.start_soon(self._answer, frame)
             del frame
+        nursery.cancel_scope.cancel()
 
     async def _answer(self, frame: str | bytes) -> None:
         held: list[trio.Lock | trio.Semaphore] = [self._slots]

@@ -205,7 +205,8 @@ export interface Filters {
 }
 
 export interface Client {
-  session(id: string): Session;
+  /** With a `caller` or `claims`, an admin acts for that user. */
+  session(id: string, user?: { caller?: string | number; claims?: Record<string, unknown> }): Session;
   sessions(query?: Filters & { status?: SessionStatus }): Promise<{
     sessions: { id: string; status: SessionStatus; labels: Record<string, string>; [field: string]: unknown }[];
     next: string | null;
@@ -225,6 +226,10 @@ export function connect(
   url: string | URL,
   options?: {
     token?: string | (() => string | Promise<string>);
+    /** They go with every request. The client then follows server-sent events, and opens no socket. */
+    headers?: Record<string, string>;
+    /** "include" sends cookies to an app on another origin. */
+    credentials?: "omit" | "same-origin" | "include";
     timeout?: number;
     parse?: (text: string) => unknown;
   },

@@ -33,16 +33,22 @@ export function connect(url, options = {}) {
 }
 
 class Client {
-  constructor(url, { token, timeout = 120_000, parse = JSON.parse }) {
+  constructor(url, { token, headers, credentials, timeout = 120_000, parse = JSON.parse }) {
     this.url = String(url).replace(/\/+$/, "");
     this.token = token;
+    this.headers = headers;
+    this.credentials = credentials;
     this.timeout = timeout;
     this.parse = parse;
     lastWrites.set(this, new Map());
   }
 
-  session(id) {
-    return new Session(this, id);
+  session(id, { caller, claims } = {}) {
+    if (caller == null && claims == null) return new Session(this, id);
+    const user = encodeURIComponent(JSON.stringify({ caller: caller == null ? null : String(caller), claims }));
+    const acting = Object.assign(Object.create(this), { headers: { ...this.headers, "cellkeep-acting-for": user } });
+    lastWrites.set(acting, lastWrites.get(this));
+    return new Session(acting, id);
   }
 
   sessions(query = {}) {
@@ -63,8 +69,8 @@ class Client {
 
   async fetch(path, { headers, ...init } = {}) {
     const token = typeof this.token === "function" ? await this.token() : this.token;
-    headers = { ...headers, ...(token && { authorization: `Bearer ${token}` }) };
-    const response = await fetch(this.url + path, { ...init, headers }).catch(() => {
+    headers = { ...this.headers, ...headers, ...(token && { authorization: `Bearer ${token}` }) };
+    const response = await fetch(this.url + path, { ...init, headers, credentials: this.credentials }).catch(() => {
       throw transportError("TransportError", `Cannot reach ${this.url}.`, true);
     });
     if (response.ok) return response;
@@ -136,7 +142,8 @@ class Session {
 
   subscribe({ after = 0, onEvents, onStatus = () => {}, cell, presence = true }) {
     const stopped = new AbortController();
-    const follow = typeof WebSocket === "function" ? this.#followSocket : this.#followResponse;
+    // A socket can carry no headers of ours.
+    const follow = typeof WebSocket === "function" && !this.client.headers ? this.#followSocket : this.#followResponse;
     let failures = 0;
     const feed = {
       cursor: after,

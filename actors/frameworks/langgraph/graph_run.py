@@ -28,7 +28,7 @@ from cellkeep.actors.frameworks.langgraph.calls import CallBook, result_from
 from cellkeep.actors.frameworks.langgraph.saver import SessionSaver, space_of
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES, Settings
 from cellkeep.actors.frameworks.langgraph.streaming import GraphStream, is_for_lack_of_async
-from cellkeep.actors.frameworks.langgraph.watching import Watching
+from cellkeep.actors.frameworks.langgraph.watching import WaitForTheBudget, Watching
 from cellkeep.actors.frameworks.mirror import Said
 from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.runtime.session.port import Port
@@ -129,6 +129,8 @@ class GraphRun(FrameworkRun):
         watching = self._watching = Watching(self, self._guard, self._book, settings.has_messages)
         starts = tool_start.handlers_for(self._guard, self.link)
         self._callbacks: list[BaseCallbackHandler] = [watching, self._guard, *starts]
+        if self.mirror.has_a_budget:
+            self._callbacks.append(WaitForTheBudget(self.link))
         self._graph = copy.copy(settings.graph)
         self._graph.checkpointer = SessionSaver(
             self.link, self.row_maker, watching, serde, self._read_ahead, settings.runs_code_next

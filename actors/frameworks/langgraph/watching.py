@@ -25,6 +25,7 @@ from cellkeep.actors.frameworks.langgraph.calls import CallBook
 from cellkeep.actors.frameworks.langgraph.saver import Writes
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES
 from cellkeep.actors.frameworks.langgraph.tool_guard import ToolGuard, namespace_of, task_of
+from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.mirror import Draft, Request, Said
 from cellkeep.actors.frameworks.past import origin_of
 from cellkeep.actors.models.model import ToolSpec
@@ -41,6 +42,18 @@ class _Reply:
     task: str
     is_shown: bool
     message: Any = None
+
+
+class WaitForTheBudget(BaseCallbackHandler):
+    """LangChain runs it after the plain callbacks. If a budget refuses, it is cancelled."""
+
+    raise_error = ignore_chain = ignore_agent = True
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def on_chat_model_start(self, *arguments: Any, **named: Any) -> None:
+        await self._link.call(self._link.commit)
 
 
 class Watching(BaseCallbackHandler):

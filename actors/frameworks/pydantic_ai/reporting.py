@@ -9,13 +9,12 @@ from typing import Any
 import pydantic_ai as ai
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 
-from cellkeep.actors.frameworks.framework_run import FrameworkRun
 from cellkeep.actors.frameworks.mirror import Said
 from cellkeep.actors.frameworks.pydantic_ai import messages
 from cellkeep.actors.frameworks.pydantic_ai.units import Units
 from cellkeep.actors.frameworks.questions import Kind
+from cellkeep.actors.frameworks.replayed_run import ReplayedRun
 from cellkeep.store_sqlite.rules.transcript.framework_history import Row
-from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.stored import CallEnding
 
 
@@ -25,7 +24,7 @@ class WaitsForAnswers(BaseException):
 
 class Reporting(AbstractCapability[Any]):
     def __init__(
-        self, run: FrameworkRun, units: Units, history_row: Callable[[list[ai.ModelMessage]], Row]
+        self, run: ReplayedRun, units: Units, history_row: Callable[[list[ai.ModelMessage]], Row]
     ) -> None:
         self._run, self._units, self._history_row = run, units, history_row
 
@@ -90,15 +89,9 @@ class Reporting(AbstractCapability[Any]):
     def _answer(
         self, ctx: ai.RunContext[Any], call: ai.ToolCallPart, kind: Kind
     ) -> CallEnding | None:
-        """It is recorded, since the call's result will take the answer's place in the session."""
-        run, path = self._run, self._units.path(f"{kind} {ctx.run_step} {call.tool_call_id}")
-        if (recorded := run.past.records.get(path)) is not None:
-            return CallEnding(*recorded)
+        path = self._units.path(f"{kind} {ctx.run_step} {call.tool_call_id}")
         key = self._units.call_key(ctx, call.tool_call_id)
-        answer = run.questions.about_call(key, kind, call.tool_name, call.args)
-        if answer is not None:
-            run.link.post(run.mirror.record, path, codec.copy([answer.outcome, answer.result]))
-        return answer
+        return self._run.answer(path, key, kind, call.tool_name, call.args)
 
     def _store(self, said: Said, history: Row) -> None:
         self._run.mirror.say(said)

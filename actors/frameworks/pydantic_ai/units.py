@@ -8,26 +8,26 @@ units start, since parallel calls may start in another order the second time.
 import collections
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import attrs
 import pydantic_ai as ai
 from pydantic_ai import durable_exec as durable
 
-from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy, FrameworkRun
+from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy
 from cellkeep.actors.frameworks.mirror import Draft, Request
 from cellkeep.actors.frameworks.past import call_key
 from cellkeep.actors.frameworks.pydantic_ai import messages
+from cellkeep.actors.frameworks.replayed_run import STARTED, ReplayedRun
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.actors.workflows import errors
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
-from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
+from cellkeep.store_sqlite.values.records import NO_USAGE
 from cellkeep.store_sqlite.values.user import user_values
-
-_STARTED = "started"
 
 # The reply that the model request of this task is writing.
 writing = contextvars.ContextVar[Draft]("writing")
@@ -36,18 +36,14 @@ refusal = contextvars.ContextVar[Exception | None]("refusal", default=None)
 
 
 class Units:
-    """`attempt` names the records. It changes when a caller retries or resumes the turn."""
-
     # The operation that asks a model without streaming.
     whole_request: durable.DurableOperation[Any, Any, Any]
 
-    def __init__(self, run: FrameworkRun, attempt: str, policy: CrashPolicy) -> None:
-        self._run, self._attempt, self._policy = run, attempt, policy
+    def __init__(self, run: ReplayedRun, policy: CrashPolicy) -> None:
+        self._run, self._attempt, self._policy = run, run.attempt, policy
         self._counts: collections.Counter[str] = collections.Counter()
         self.drafts: list[Draft] = []
         self.cut_off: set[str] = set()
-        self.has_asked_a_model = False
-        self._running_tools, self._counted = 0, NO_USAGE
 
     def message_key(self, ctx: ai.RunContext[Any]) -> str:
         return f"{self._attempt}/{ctx.run_step}"
@@ -64,9 +60,9 @@ class Units:
         path = self.path(_name_of(operation, params))
         record = self._run.past.records.get(path)
         is_new = not isinstance(record, dict)
-        self.has_asked_a_model |= isinstance(operation.operation_id, durable.ModelRequestId)
+        self._run.has_asked_a_model |= isinstance(operation.operation_id, durable.ModelRequestId)
         if isinstance(operation.operation_id, durable.ToolsetCallToolId) and is_new:
-            record = await self._call_tool(path, operation, params, was_cut_off=record == _STARTED)
+            record = await self._call_tool(path, operation, params, was_cut_off=record == STARTED)
         elif isinstance(operation.operation_id, durable.ModelRequestId) and is_new:
             record = await self._ask_model(path, operation, params)
         elif is_new:
@@ -92,8 +88,7 @@ class Units:
         is_refused = was_cut_off and not self._policy.reruns(params.name)
         if not is_refused:
             link.post(mirror.start_call, self.call_key(params.ctx, params.ctx.tool_call_id))
-            link.post(mirror.record, path, _STARTED)
-            await link.call(link.commit)
+            await self._run.note_start(path)
         token = refusal.set(ai.ToolFailed(CUT_OFF_BY_A_RESTART) if is_refused else None)
         try:
             with self._counting_delegates(params.ctx):
@@ -112,42 +107,32 @@ class Units:
                 raise errors.load(record["raised"], path)
             return user_values.load(record["is"], "The output") if "is" in record else output
         if function is not None:
-            if record == _STARTED and not self._policy.reruns(function):
+            if record == STARTED and not self._policy.reruns(function):
                 raise RunFailedError(
                     f"A crash cut off the output function {function}. Check what it did, and then"
                     " retry the turn. If it is always safe to repeat, pass"
                     f" on_crash={{{function!r}: 'rerun'}}.",
                     cause=TOOL_CUT_OFF,
                 )
-            run.link.post(run.mirror.record, path, _STARTED)
-            await run.link.call(run.link.commit)
+            await run.note_start(path)
         limits = run.port.kernel.limits
         try:
             with self._counting_delegates(ctx):
                 result = await handler(output)
         except Exception as error:
-            self._store(path, {"raised": errors.dump(error, path, limits)[0]})
+            self._run.store(path, {"raised": errors.dump(error, path, limits)[0]})
             raise
         # One that cannot be stored has no record, and so counts as cut off.
         with contextlib.suppress(CellkeepError):
             is_same = type(output) is str and result is output
-            self._store(path, {} if is_same else {"is": user_values.dump(result, "", limits)[0]})
+            self._run.store(
+                path, {} if is_same else {"is": user_values.dump(result, "", limits)[0]}
+            )
         return result
 
-    @contextlib.contextmanager
-    def _counting_delegates(self, ctx: ai.RunContext[Any]) -> Iterator[None]:
-        """An agent that is run with `usage=ctx.usage` adds to it, and shows in no other way."""
-        if not self._running_tools:
-            self._counted = messages.usage_of(ctx)
-        self._running_tools += 1
-        try:
-            yield
-        finally:
-            self._running_tools -= 1
-            before, self._counted = self._counted, messages.usage_of(ctx)
-            if self._counted != before:
-                pairs = zip(attrs.astuple(self._counted), attrs.astuple(before), strict=True)
-                self._run.link.post(self._run.mirror.spend, Usage(*(a - b for a, b in pairs)))
+    def _counting_delegates(self, ctx: ai.RunContext[Any]) -> AbstractContextManager[None]:
+        """For an agent that is run with `usage=ctx.usage`."""
+        return self._run.counting_delegates(lambda: messages.usage_of(ctx))
 
     async def _ask_model(
         self, path: str, operation: Any, params: durable.ModelRequestParams
@@ -159,6 +144,8 @@ class Units:
             await link.call(link.commit)
         self.drafts.append(draft := Draft(_request_of(operation.operation_id, params)))
         link.post(mirror.begin, draft)
+        if mirror.has_a_budget:
+            await link.call(link.commit)
 
         async def ask(params: durable.ModelRequestParams) -> Any:
             try:
@@ -205,14 +192,12 @@ class Units:
         except Exception as error:
             if isinstance(params, durable.ToolsetCallToolParams):
                 self._run.port.work_log.failed("tool", params.ctx.tool_call_id or "", error)
-            self._store(path, {"raised": errors.dump(error, path, self._run.port.kernel.limits)[0]})
+            self._run.store(
+                path, {"raised": errors.dump(error, path, self._run.port.kernel.limits)[0]}
+            )
             raise
-        self._store(path, record)
+        self._run.store(path, record)
         return record
-
-    def _store(self, path: str, record: dict[str, Any]) -> None:
-        self._run.link.post(self._run.mirror.record_all, self._run.deps.note(path) | {path: record})
-        self._run.link.post(self._run.mirror.note_progress)
 
 
 @attrs.frozen

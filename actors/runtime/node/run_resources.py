@@ -1,5 +1,6 @@
 """What runs share: the user's `deps`, limits on threads, and connections such as HTTP clients."""
 
+import math
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
@@ -17,6 +18,7 @@ class _Service:
     def __init__(self) -> None:
         self.ready = trio.Event()
         self.finished = trio.Event()
+        self.patience = trio.CancelScope()
         self.value: Any = None
         self.error: Exception | None = None
 
@@ -33,12 +35,18 @@ class Services:
         """The one limiter for `key`. It lasts while anything holds it, even an abandoned thread."""
         return self._limiters.get(key) or self._limiters.setdefault(key, trio.CapacityLimiter(size))
 
-    async def get(self, key: Hashable, opener: Callable[[], AbstractAsyncContextManager[T]]) -> T:
-        """The one connection for `key`. It is opened on first use, and closed at shutdown."""
+    async def get(
+        self,
+        key: Hashable,
+        opener: Callable[[], AbstractAsyncContextManager[T]],
+        idle_seconds: float = math.inf,
+    ) -> T:
+        """The one connection for `key`. It is opened on first use, and closed when it is idle."""
         if (service := self._running.get(key)) is None:
             service = self._running[key] = _Service()
             self._tasks.start(self._keep, key, service, opener)
         await service.ready.wait()
+        service.patience.deadline = trio.current_time() + idle_seconds
         if service.error is not None:
             raise service.error
         value: T = service.value
@@ -62,7 +70,9 @@ class Services:
         try:
             async with opener() as service.value:
                 service.ready.set()
-                await service.finished.wait()
+                with service.patience:
+                    await service.finished.wait()
+                self.discard(key, service.value)
         except Exception as error:
             if service.ready.is_set():
                 self._observer.service_failed(error)

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
+import attrs
 import trio
 
 from cellkeep.actors.runtime.node.run_resources import Services
@@ -75,4 +76,5 @@ class Screener:
         return await self._screens[given.agent](given)
 
     def from_thread(self, given: NewInput) -> Screened:
-        return self._platform.wait_from_thread(functools.partial(self.screen, given), self._token)
+        screen = functools.partial(self.screen, attrs.evolve(given, holds_its_session=True))
+        return self._platform.wait_from_thread(screen, self._token)

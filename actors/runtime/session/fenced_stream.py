@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import attrs
 
-from cellkeep.actors.runtime.session.stream import Burst, Stream
+from cellkeep.actors.runtime.session.stream import Burst, Item, Stream
 from cellkeep.store_sqlite.disk.session_file import View
 from cellkeep.store_sqlite.rules.runs.fence import fence
-from cellkeep.store_sqlite.values.cell_code import Socket
+from cellkeep.store_sqlite.values.cell_code import Addressed, Socket
 from cellkeep.store_sqlite.values.errors import RunSupersededError
 from cellkeep.store_sqlite.values.events import (
     Broadcast,
@@ -43,7 +43,7 @@ class FencedStream(Stream):
         self,
         view: View,
         events: Sequence[NumberedEvent] = (),
-        broadcasts: Sequence[Broadcast] = (),
+        broadcasts: Sequence[Broadcast | Addressed] = (),
         size: int | None = None,
     ) -> None:
         """Publish what is now durable, then the held previews that the fence still allows."""
@@ -51,10 +51,19 @@ class FencedStream(Stream):
         self.has_had_an_agent |= view.head.agent is not None
         self.move_to(view.head.epoch, view.head.seq - len(events))
         held, self._held = self._held or (), None
-        if events or broadcasts:
-            self._send([*events, *broadcasts], None if broadcasts else size)
+        if events:
+            self._send(events, size)
+        if broadcasts:
+            self.broadcast(broadcasts)
         for preview in held:
             self.preview(preview)
+
+    def broadcast(self, broadcasts: Sequence[Broadcast | Addressed]) -> None:
+        for each in broadcasts:
+            if isinstance(each, Addressed):
+                self._send_to_some(each)
+            else:
+                self._send((each,))
 
     def disown(self) -> None:
         """The outcome of a commit is unknown, so nobody passes until the file is read again."""
@@ -86,6 +95,14 @@ class FencedStream(Stream):
             except RunSupersededError:
                 return
             self._send([event])
+
+    def _send_to_some(self, addressed: Addressed) -> None:
+        item = Item(addressed.event)
+        for reader in self.readers:
+            who = reader.caller
+            if who.connection in addressed.connections or who.subject in addressed.callers:
+                reader.offer([item], len(item.json))
+        self._moved.notify()
 
     def _send(self, events: Sequence[Event], size: int | None = None) -> None:
         self.publish(events, size)

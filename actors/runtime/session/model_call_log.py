@@ -54,6 +54,19 @@ class CallNotes:
         self._attempt_began, self._first_token = self._now(), None
         self.output_size, self._usage_before, self.has_reported = 0, self.usage, False
 
+    def withdraw_attempt(self) -> None:
+        """For one that was only noted, and that will now be made afresh or not at all."""
+        self._attempt_began = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._attempt_began is not None or bool(self._failures)
+
+    @property
+    def spent_if_whole(self) -> Usage:
+        """For an attempt that has just succeeded, in a call that is not yet over."""
+        return self.usage + self._estimate if self.has_reported else self.spent
+
     @property
     def spent(self) -> Usage:
         """An attempt is paid for, even if it is cut off or its model reports nothing."""

@@ -14,7 +14,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import attrs
 import trio
@@ -71,6 +71,8 @@ class Port:
         self.is_cancelled = False
         # The agent's middleware, outermost first.
         self.middleware: Sequence[object] = ()
+        # The `Meter` that its model calls must pass, if a budget with an account binds it.
+        self.meter: Any = None
         # The model calls that no commit has stored yet.
         self.model_calls: list[CallNotes] = []
         # Those that a commit is taking to the file. A stop that overtakes it stores them instead.

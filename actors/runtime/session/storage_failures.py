@@ -51,7 +51,7 @@ async def on_full_disk(kernel: Kernel, file: SessionFile, requests: list[Request
         elif batch.wrote:
             left.refused.append(request)
         else:
-            stream.publish(batch.broadcasts)
+            stream.broadcast(batch.broadcasts)
             request.give(batch.answers[0])
     return left
 

@@ -8,6 +8,7 @@ import msgspec
 
 from cellkeep.actors.runtime.session.notifier import Notifier
 from cellkeep.store_sqlite.rules.reads import EventPage
+from cellkeep.store_sqlite.transaction import ANYONE, Caller
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
 from cellkeep.store_sqlite.values.events import (
@@ -186,8 +187,13 @@ class Subscription:
     """One reader. It is live, with a bounded buffer, or behind, and reading stored events."""
 
     def __init__(
-        self, stream: Stream, read: Callable[[str], Awaitable[EventPage]], after: str | int | None
+        self,
+        stream: Stream,
+        read: Callable[[str], Awaitable[EventPage]],
+        after: str | int | None,
+        caller: Caller = ANYONE,
     ) -> None:
+        self.caller = caller
         self._stream = stream
         self._read = read
         self.epoch, self.seq = parse_cursor(after)

@@ -23,9 +23,9 @@ from cellkeep.store_sqlite.values.errors import (
 )
 from cellkeep.store_sqlite.values.events import Event, TextDelta
 from cellkeep.transport.client.client import connect
-from cellkeep.transport.server.gate import Access
 from cellkeep.transport.server.responses import json_response
 from cellkeep.transport.server.routes import guarded
+from cellkeep.transport.server.visitor import Visitor
 
 _STORY = (
     "This reply is written one word at a time by a script, not by a language model, so that there"
@@ -180,14 +180,14 @@ _STOPS: dict[str, tuple[str, str, Callable[[Sessions, str], Awaitable[Outcome]] 
 }
 
 
-async def describe_tour(request: Request, access: Access) -> Response:
+async def describe_tour(request: Request, visitor: Visitor) -> Response:
     stops = [
         {"name": name, "title": title, "text": text} for name, (title, text, _) in _STOPS.items()
     ]
     return json_response({"pid": os.getpid(), "stops": stops})
 
 
-async def run_stop(request: Request, access: Access) -> Response:
+async def run_stop(request: Request, visitor: Visitor) -> Response:
     if (name := request.path_params["name"]) not in _STOPS:
         raise NotFoundError(f"The tour's stops are {', '.join(_STOPS)}.")
     if (stop := _STOPS[name][2]) is None:

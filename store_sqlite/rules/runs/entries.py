@@ -193,7 +193,7 @@ def _enter(
     caller, claims = tx.caller.subject, tx.caller.claims
     if (run := earlier or tx.run) and options.get("continues_turn"):
         options |= {"agent": run.agent, "retries": run.id} if earlier else {}
-        if not tx.caller.has_session_token:
+        if not (tx.caller.has_session_token or (messages and caller is not None)):
             caller, claims = run.caller, run.claims  # An operator acts for the turn's own caller.
     entry = Entry(
         run_id=run_id or tx.env.new_id(),

@@ -10,7 +10,14 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules import telemetry_spans
-from cellkeep.store_sqlite.rules.runs import endings, failed_turns, queue, run_table, screening
+from cellkeep.store_sqlite.rules.runs import (
+    endings,
+    failed_turns,
+    handoffs,
+    queue,
+    run_table,
+    screening,
+)
 from cellkeep.store_sqlite.rules.transcript import message_log, rewinds
 from cellkeep.store_sqlite.rules.waits import earlier_reads, journal, suspension, wait_table
 from cellkeep.store_sqlite.transaction import Transaction
@@ -46,6 +53,7 @@ def start_run(tx: Transaction, entry: Entry) -> Started:
     # 1. Replay. A run id that is sent again with the same request is the same run.
     if known := _replay(tx, entry):
         return Started(known, replayed=True)
+    _undo_later_handoffs(tx, entry)
     agent = _choose_agent(tx, entry)
 
     # 2. Expectation. The current run must be the one that the entry says it saw.
@@ -110,10 +118,20 @@ def check_not_abandoned(tx: Transaction, run_id: str) -> None:
         )
 
 
+def _undo_later_handoffs(tx: Transaction, entry: Entry) -> None:
+    if entry.checkpoint_id is not None and handoffs.listed(tx):
+        count, _ = message_log.locate(tx, entry.checkpoint_id)
+        handoffs.store(tx, *handoffs.as_of(tx, count))
+
+
 def _choose_agent(tx: Transaction, entry: Entry) -> str:
     confined_to = tx.caller.agent if entry.kind == "execute" else None
     own = tx.run.agent if entry.continues_turn and tx.run else None
     agent = entry.agent or own or confined_to or tx.head.agent or next(iter(tx.env.agents), "")
+    if entry.checkpoint_id is not None and own and tx.run and tx.run.handed_from:
+        agent = tx.head.agent or agent
+    if not entry.continues_turn:
+        agent = handoffs.follow(tx, agent)
     # What was accepted earlier is never dropped: it waits for its agent to come back.
     if not entry.accepted:
         check_agent(tx, agent)
@@ -121,7 +139,8 @@ def _choose_agent(tx: Transaction, entry: Entry) -> str:
 
 
 def check_agent(tx: Transaction, agent: str) -> None:
-    if tx.caller.agent not in (None, agent):
+    named = tx.caller.agent
+    if named not in (None, agent) and handoffs.follow(tx, named or "") != agent:
         raise ForbiddenError(f"This token is for the agent {tx.caller.agent!r}, not {agent!r}.")
     if agent not in tx.env.agents:
         raise NotFoundError(
@@ -260,6 +279,7 @@ def _create(tx: Transaction, entry: Entry, agent: str, previous: StoredRun | Non
         usage=entry.usage,
         is_a_loop=agent in tx.env.loop_agents,
         began_in=journal.FORMAT,
+        handed_from=handoffs.givers(tx, agent),
         # They name messages by position, and a rewind gives the positions to new messages.
         omissions=tx.run.omissions if tx.run and entry.checkpoint_id is None else None,
     )
@@ -267,13 +287,14 @@ def _create(tx: Transaction, entry: Entry, agent: str, previous: StoredRun | Non
         run_table.save(tx, run_table.without_what_was_lent(replace(previous, continued_by=run.id)))
         run = _carry_on(previous, run, entry)
         if entry.checkpoint_id is None:
-            run = replace(run, began_in=previous.began_in)
+            run = _with_handoffs_of(previous, run)
         if entry.kind in ("retry", "resume"):
             journal.prepare_another_try(tx, previous, has_new_input=bool(entry.messages))
     run_table.create(tx, run)
     # An alarm's turn does not change whom the user is talking to.
-    if not tx.head.agent or not (entry.kind == "alarm" or entry.continues_turn):
-        tx.head.agent = agent
+    is_a_new_turn = not (entry.kind == "alarm" or entry.continues_turn)
+    if agent != tx.head.agent and (is_a_new_turn or not tx.head.agent):
+        handoffs.store(tx, [], agent)
     run_table.set_session_status(tx, "active")
     tx.emit(
         RunStarted(
@@ -285,6 +306,18 @@ def _create(tx: Transaction, entry: Entry, agent: str, previous: StoredRun | Non
         )
     )
     return run
+
+
+def _with_handoffs_of(previous: StoredRun, run: StoredRun) -> StoredRun:
+    if run.agent != previous.agent:
+        givers = handoffs.after(previous.handed_from, previous.agent, run.agent)
+        return replace(run, handed_from=givers)
+    return replace(
+        run,
+        began_in=previous.began_in,
+        handed_from=previous.handed_from,
+        hands_to=previous.hands_to,
+    )
 
 
 def _carry_on(previous: StoredRun, run: StoredRun, entry: Entry) -> StoredRun:

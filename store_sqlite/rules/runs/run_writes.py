@@ -10,7 +10,7 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
 from cellkeep.store_sqlite.rules import state, telemetry_spans, work_notes
-from cellkeep.store_sqlite.rules.runs import endings, run_table, screening
+from cellkeep.store_sqlite.rules.runs import endings, handoffs, run_table, screening
 from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.rules.runs.run_start import start_queued
 from cellkeep.store_sqlite.rules.transcript import message_log, tool_calls
@@ -124,6 +124,8 @@ def record_result(
     if effects.exact is not None and call.plan.path is not None:
         wait_table.change(tx, call.plan.path, exact=effects.exact)
     tool_calls.close(tx, call, outcome, result)
+    if call.plan.handoff is not None and outcome == "ok" and refusal is None:
+        handoffs.give(tx, fence(tx.run, run_id), call.plan.handoff)
     if refusal is not None:
         end(tx, run, "failed", refusal)
 

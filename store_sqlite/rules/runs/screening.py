@@ -2,12 +2,12 @@
 
 import attrs
 
-from cellkeep.store_sqlite.rules.runs import spending
+from cellkeep.store_sqlite.rules.runs import handoffs, spending
 from cellkeep.store_sqlite.rules.transcript import message_log
 from cellkeep.store_sqlite.rules.transcript.inputs import messages_from
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
-from cellkeep.store_sqlite.values.records import Alarm, Message
+from cellkeep.store_sqlite.values.records import NO_USAGE, Alarm, Message
 from cellkeep.store_sqlite.values.stored import Entry, NewInput, StoredRun
 
 # Someone who has the file could find a redacted number by trying each against a whole digest.
@@ -18,7 +18,11 @@ def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
     if (done := entry.screened) is not None:
         return attrs.evolve(entry, messages=done.messages, usage=done.usage, screened=None)
     was_screened = entry.accepted and entry.kind != "spawn"
-    if agent not in tx.env.screening_agents or was_screened or not entry.messages:
+    # A handoff must not let input past the middleware of the agent that the caller named.
+    agents = [
+        name for name in (*handoffs.givers(tx, agent), agent) if name in tx.env.screening_agents
+    ]
+    if not agents or was_screened or not entry.messages:
         return entry
     context = entry.context
     if context is None and entry.continues_turn and tx.run is not None:
@@ -32,9 +36,12 @@ def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
         claims=entry.claims,
         context=context,
     )
-    done = (tx.screen or tx.env.screen)(given)
-    entry = attrs.evolve(entry, usage=done.usage)
-    if (messages := done.messages) == entry.messages:
+    messages, usage = entry.messages, NO_USAGE
+    for name in agents:
+        done = (tx.screen or tx.env.screen)(attrs.evolve(given, agent=name, messages=messages))
+        messages, usage = done.messages, usage + done.usage
+    entry = attrs.evolve(entry, usage=usage)
+    if messages == entry.messages:
         return entry
     kept = {id for message in messages for id in message_log.artifact_ids(message)}
     return attrs.evolve(

@@ -1,7 +1,7 @@
-"""Input that joins the live turn between two steps.
+"""What changes a live turn between two steps: a handoff, or input that joins it.
 
-It waits in the queue, so it is as safe as any queued input, and starts a turn of its own if this
-one ends first. It lands as a run that continues the turn, under the id that its caller gave.
+Such input waits in the queue, so it is as safe as any queued input, and starts a turn of its own if
+this one ends first. It lands as a run that continues the turn, under the id that its caller gave.
 """
 
 from typing import Any
@@ -22,8 +22,17 @@ def land(tx: Transaction, run_id: str) -> bool:
         assert tx.run is not None
         queue.remove(tx, entry.run_id)
         endings.step_aside(tx, tx.run)
-        start_run(tx, attrs.evolve(entry, expect=None, accepted=True, continues_turn=True))
+        joining = attrs.evolve(entry, agent=tx.run.agent, expect=None, continues_turn=True)
+        start_run(tx, attrs.evolve(joining, accepted=True))
     return bool(entries)
+
+
+def hand_off(tx: Transaction, run_id: str) -> None:
+    """For a run with no open call, whose `hands_to` is set. That agent continues the turn."""
+    run = fence(tx.run, run_id)
+    endings.step_aside(tx, run)
+    entry = Entry(run_id=tx.env.new_id(), kind="continue", continues_turn=True, accepted=True)
+    start_run(tx, attrs.evolve(entry, agent=run.hands_to))
 
 
 def complete_or_land(tx: Transaction, run_id: str, written: Written, output: Any) -> None:
@@ -36,4 +45,5 @@ def complete_or_land(tx: Transaction, run_id: str, written: Written, output: Any
 
 
 def _waiting_for(tx: Transaction, run: StoredRun) -> list[Entry]:
-    return [e for e in queue.waiting(tx) if e.on_busy == "steer" and e.agent == run.agent]
+    agents = run.agent, *run.handed_from
+    return [e for e in queue.waiting(tx) if e.on_busy == "steer" and e.agent in agents]

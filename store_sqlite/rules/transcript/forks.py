@@ -9,11 +9,12 @@ from typing import Any
 
 import attrs
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.cells import tables
 from cellkeep.store_sqlite.rules import state
-from cellkeep.store_sqlite.rules.runs import run_table
+from cellkeep.store_sqlite.rules.runs import handoffs, run_table
 from cellkeep.store_sqlite.rules.transcript import framework_history, message_log, middleware_memory
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
@@ -53,6 +54,7 @@ class SessionCopy:
     # How many messages came before each artifact, and each key that no rewind undoes.
     artifact_positions: dict[str, int]
     key_positions: dict[str, int]
+    handed: list[handoffs.Handoff]
 
 
 def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
@@ -78,11 +80,12 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         named = "".join([*messages, codec.to_text(then)])
         positions |= {id: 0 for id in doubtful if id in named}
     keys = state.kept_keys(tx, 0).items()
+    handed, agent = handoffs.as_of(tx, count)
     return SessionCopy(
         tuple(messages),
         _checkpoints_before(tx, count, dropped),
         then,
-        tx.head.agent,
+        agent,
         tuple(each for each in artifacts.list_artifacts(tx).artifacts if each.id in positions),
         tables.read_copy(tx),
         tuple(
@@ -93,6 +96,7 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         framework_history.up_to(tx, count, dropped),
         {id: 0 if added[id] == tx.head.trimmed_seq else at for id, at in positions.items()},
         {key: bisect.bisect(seqs, seq) for key, seq in keys if seq <= state_seq},
+        [replace(each, position=max(0, each.position - dropped)) for each in handed],
     )
 
 
@@ -118,7 +122,8 @@ def write_copy(tx: Transaction, copy: SessionCopy, source_blobs: Path) -> Forked
         raise InvalidRequestError(
             f"The session {tx.head.id!r} already exists. Fork to a new id.", cause="session_exists"
         )
-    tx.head.agent, tx.head.labels = copy.agent, copy.labels
+    tx.head.labels = copy.labels
+    handoffs.store(tx, copy.handed, copy.agent)
     if copy.tables is not None:
         tables.write_copy(tx, copy.tables)
     for note in copy.notes:

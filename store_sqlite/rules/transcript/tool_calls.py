@@ -132,6 +132,7 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
             run_id=run.id,
             is_wrapped=call.plan.is_wrapped,
             budget=call.plan.budget,
+            accounts=call.plan.accounts,
         ),
     }
     # Unless the parent's middleware has changed the input since.

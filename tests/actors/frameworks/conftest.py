@@ -9,7 +9,7 @@ from tests.fakes.server import fake_provider
 
 @pytest.fixture(autouse=True)
 def _frameworks():
-    for package in ("pydantic_ai", "langchain", "langchain_openai"):
+    for package in ("pydantic_ai", "langchain", "langchain_openai", "agents"):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"needs {package}, from the dev extra")
 

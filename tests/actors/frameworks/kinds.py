@@ -6,7 +6,7 @@ need approval. The imports are inside, so that a server process loads only what 
 
 import os
 
-from cellkeep.frameworks import from_langgraph, from_pydantic_ai
+from cellkeep.frameworks import from_langgraph, from_openai_agents, from_pydantic_ai
 
 PROMPT = "Use the tool to answer."
 MODEL = os.environ.get("MODEL", "tiny")
@@ -39,6 +39,27 @@ def pydantic_ai(url, tools=(), approve=(), **options):
     tools = [Tool(each, requires_approval=each.__name__ in approve) for each in tools]
     agent = Agent(pydantic_model(url), system_prompt=PROMPT, tools=tools)
     return from_pydantic_ai(agent, **{"name": "bot"} | options)
+
+
+def sdk_model(url):
+    from agents import OpenAIChatCompletionsModel, set_tracing_disabled
+    from openai import AsyncOpenAI
+
+    set_tracing_disabled(True)  # Its traces go to OpenAI.
+    return OpenAIChatCompletionsModel(
+        MODEL, AsyncOpenAI(base_url=url, api_key="sk-secret", max_retries=0)
+    )
+
+
+def openai_agents(url, tools=(), approve=(), **options):
+    from agents import Agent, function_tool
+
+    tools = [
+        function_tool(each, needs_approval=each.__name__ in approve, failure_error_function=None)
+        for each in tools
+    ]
+    agent = Agent(name="bot", instructions=PROMPT, model=sdk_model(url), tools=tools)
+    return from_openai_agents(agent, **options)
 
 
 def create_agent(url, tools=(), approve=(), **options):
@@ -97,5 +118,5 @@ def loop_around(url, tools, node, state=None, **compile_options):
     return graph.add_conditional_edges("chat", tools_condition).compile(**compile_options)
 
 
-WITH_APPROVALS = [pydantic_ai, create_agent, with_plain_middleware]
+WITH_APPROVALS = [pydantic_ai, openai_agents, create_agent, with_plain_middleware]
 ALL = [*WITH_APPROVALS, tool_node, by_hand]

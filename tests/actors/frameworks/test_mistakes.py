@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from cellkeep import Agent, Budget, ForbiddenError, Hooks, InvalidRequestError
+from cellkeep import Agent, ForbiddenError, Hooks, InvalidRequestError, Summarize
 from cellkeep.actors.frameworks.wrapping import SUPPORTED
 from cellkeep.frameworks import from_langgraph, from_pydantic_ai
 from cellkeep.testing import open_test_runtime
@@ -60,7 +60,7 @@ def test_the_wrong_kind_of_object_or_option():
         "cannot name": lambda: from_langgraph(graph, name="my graph"),
         "on_crash is": lambda: from_langgraph(graph, on_crash={"pay": True}),
         "input takes a function": lambda: from_langgraph(graph, input="topic"),
-        "Budget would never run": lambda: from_langgraph(graph, middleware=[Budget(tokens=5)]),
+        "Summarize would never run": lambda: from_langgraph(graph, middleware=[Summarize("demo")]),
     }.items():
         with pytest.raises(InvalidRequestError, match=complaint):
             attempt()

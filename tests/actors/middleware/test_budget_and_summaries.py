@@ -217,7 +217,7 @@ async def test_a_fallback_goes_from_one_provider_to_another_in_mid_chat():
     [
         lambda: Budget(0),
         lambda: Budget("5"),
-        lambda: Budget(5, per="day"),
+        lambda: Budget(5, per="week"),
         lambda: Summarize("demo", after_chars=500, keep_chars=500),
         lambda: Summarize(5),
         Fallback,

@@ -3,10 +3,10 @@
 import httpx2
 import trio
 
-from tests.support.helpers import scripted, served
+from tests.support.helpers import scripted
 
 
-async def test_a_reply_that_ends_between_the_two_requests_of_a_reload_is_streamed(tmp_path):
+async def test_a_reply_that_ends_between_the_two_requests_of_a_reload_is_streamed(served, tmp_path):
     may_end = trio.Event()
     agent = scripted(["It is ", lambda *_: may_end.wait(), "forty-two"])
     async with (

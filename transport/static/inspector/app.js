@@ -39,6 +39,7 @@ function readAddress() {
 function viewFor([page, id]) {
   const own = app.ownSession;
   if (own && id !== own) return { draw: () => empty("Your token opens only ", sessionLink(own), ". Sign out to use another.") };
+  if (!own && !app.can("admin")) return { draw: () => empty("You may open only your own sessions. Add #/s/ and the id of one to the address, and reload.") };
   if (page === "s" && id) return sessionView(app, id);
   if (page === "inbox" && app.inbox) return app.inbox;
   if (page === "tour" && app.hasTour) return tourView(app);
@@ -91,9 +92,10 @@ document.documentElement.dataset.theme = localStorage.theme ?? "";
 addEventListener("unhandledrejection", ({ reason }) => notify(reason));
 try {
   const health = await (await fetch("healthz")).json(); // With trouble, it comes as a 503.
-  Object.assign(app, { hasTour: health.demo, needsToken: health.needs_token }, await signIn(client, health.needs_token));
+  const wanted = readAddress()[0] === "s" && readAddress()[1];
+  Object.assign(app, { hasTour: health.demo, needsToken: health.needs_token }, await signIn(client, health.needs_token, wanted));
   if (app.can("admin")) Object.assign(app, { list: listView(app), inbox: inboxView(app) });
-  startMarkdown(client);
+  startMarkdown(client, app.ownSession);
   outbox.start(client);
   onRedraw(draw);
   addEventListener("hashchange", route);

@@ -11,9 +11,13 @@ const PAUSE_MS = 100;
 const parsed = new Map();
 const wanted = new Map();
 let client;
+let path;
 let isAsking = false;
 
-export const startMarkdown = (given) => void (client = given);
+export function startMarkdown(given, session) {
+  client = given;
+  path = `/inspector/_markdown${session ? `?session=${encodeURIComponent(session)}` : ""}`;
+}
 
 /** It changes when `markdown` has something new to give for this message. */
 export const markdownOf = (id) => parsed.get(id);
@@ -39,7 +43,7 @@ async function askForAll() {
     let room = MOST_CHARACTERS;
     const batch = [...wanted].slice(-MOST_TEXTS).reverse().filter(([, text]) => text.length <= room && (room -= text.length) >= 0);
     const texts = batch.map(([, text]) => text.toWellFormed());
-    const answer = await client.request("/inspector/_markdown", { texts }).catch((error) => (error.retryable ? null : { trees: [] }));
+    const answer = await client.request(path, { texts }).catch((error) => (error.retryable ? null : { trees: [] }));
     hasFailed = !answer;
     for (const [index, [id, text]] of answer ? batch.entries() : []) {
       parsed.delete(id);

@@ -1,0 +1,1 @@
+"""The driver for an agent of the OpenAI Agents SDK."""

@@ -1,0 +1,107 @@
+"""Entering each model call in the accounts of the budgets that bind it."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import attrs
+import trio
+
+from cellkeep.actors.models.prices import Priced, cost_of
+from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.actors.runtime.session.mailbox import Lane
+from cellkeep.store_sqlite.rules.runs import ledger
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
+from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
+from cellkeep.store_sqlite.values.stored import Account
+
+T = TypeVar("T")
+Amounts = dict[str, list[tuple[Account, float]]]
+
+
+@attrs.define(eq=False)
+class Charge:
+    """A call that has been entered. `usage` gives what it has spent so far."""
+
+    call: ledger.Call
+    model: Priced
+    usage: Callable[[], Usage]
+
+
+class Meter:
+    """For one run, or for one input that middleware is looking at."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        session_id: str,
+        run_id: str | None,
+        find_accounts: Callable[[], Awaitable[Sequence[Account]]],
+    ) -> None:
+        self._kernel, self._session_id, self._run_id = kernel, session_id, run_id
+        self._find_accounts = find_accounts
+        self._accounts: Sequence[Account] | None = None
+        self._open: list[Charge] = []
+
+    async def accounts(self) -> Sequence[Account]:
+        if self._accounts is None:
+            self._accounts = await self._find_accounts()
+        return self._accounts
+
+    async def begin(self, model: Priced, input_tokens: int, usage: Callable[[], Usage]) -> Charge:
+        """Raises `RunFailedError` if a budget is spent, or is in money and the price is unknown."""
+        await self.accounts()
+        estimates = self._amounts(model, Usage(input_tokens))
+        call = ledger.Call(self._kernel.platform.new_id(), self._session_id, self._run_id)
+        self._open.append(charge := Charge(call, model, lambda: NO_USAGE))
+        for keeper, amounts in estimates.items():
+            rule = functools.partial(ledger.enter, call=call, estimates=amounts)
+            if (spent := await self._ask(keeper, rule)) is not None:
+                raise RunFailedError(f"The budget for this {spent.per} is spent.", cause="budget")
+        charge.usage = usage
+        return charge
+
+    async def end(self, charge: Charge) -> None:
+        for keeper, rule in self._settling(charge):
+            await self._ask(keeper, rule)
+        with contextlib.suppress(ValueError):
+            self._open.remove(charge)
+
+    async def add(self, model: Priced, usage: Usage) -> None:
+        await self.accounts()
+        for keeper, amounts in self._amounts(model, usage).items():
+            await self._ask(keeper, functools.partial(ledger.add, amounts=amounts))
+
+    def close(self) -> None:
+        """Settle the calls that were stopped or refused."""
+        while self._open:
+            for keeper, rule in self._settling(self._open.pop()):
+                self._kernel.ask_later(keeper, rule)
+
+    def _settling(self, charge: Charge) -> list[tuple[str, Callable[[Transaction], None]]]:
+        return [
+            (keeper, functools.partial(ledger.settle, call=charge.call, amounts=amounts))
+            for keeper, amounts in self._amounts(charge.model, charge.usage()).items()
+        ]
+
+    def _amounts(self, model: Priced, usage: Usage) -> Amounts:
+        amounts: Amounts = {}
+        for account in self._accounts or ():
+            amount: float = usage.input_tokens + usage.output_tokens
+            if account.prices is not None:
+                amount = cost_of(model, usage, account.prices, self._kernel.platform.now())
+            amounts.setdefault(account.keeper, []).append((account, amount))
+        return amounts
+
+    async def _ask(self, keeper: str, rule: Callable[[Transaction], T]) -> T:
+        while True:
+            try:
+                return await self._kernel.ask(
+                    keeper, rule, Lane.UNBOUNDED, is_urgent=True, is_small=True
+                )
+            except CellkeepError as error:
+                if not error.retryable:
+                    raise
+            await trio.sleep(0.2)

@@ -1,0 +1,65 @@
+"""What a model call costs, in dollars."""
+
+import contextlib
+import datetime
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
+from cellkeep.store_sqlite.values.records import Usage
+
+# By a model's name: dollars for a million tokens of input, of output and of cached input.
+Prices = dict[str, tuple[float, float, float]]
+
+
+class Priced(NamedTuple):
+    """What a price is looked up by."""
+
+    name: str
+    provider: str | None = None
+    url: str | None = None
+
+
+def checked_prices(given: Mapping[str, Sequence[float]] | None) -> Prices | None:
+    if given is None:
+        return None
+    example = 'as in prices={"gpt-4o": (2.5, 10)}, in dollars for a million tokens'
+    if not isinstance(given, Mapping):
+        raise InvalidRequestError(f"Give the prices by the model's name, {example}.")
+    for name, row in given.items():
+        is_a_row = isinstance(name, str) and isinstance(row, tuple | list) and len(row) in (2, 3)
+        if not (is_a_row and all(isinstance(n, int | float) and 0 <= n < math.inf for n in row)):
+            raise InvalidRequestError(
+                f"Give the prices of input and output for {name!r}, {example}."
+            )
+    return {name: (row[0], row[1], (*row[2:], row[0])[0]) for name, row in given.items()}
+
+
+def cost_of(model: Priced, usage: Usage, own: Prices, now: float) -> float:
+    """By the user's `own` table, or else by that of genai-prices."""
+    cached = min(usage.cached_tokens, usage.input_tokens)
+    if (row := own.get(model.name)) is not None:
+        tokens = usage.input_tokens - cached, usage.output_tokens, cached
+        return sum(count * price for count, price in zip(tokens, row, strict=True)) / 1e6
+    with contextlib.suppress(ImportError):
+        import genai_prices
+
+        counts = genai_prices.Usage(
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cache_read_tokens=cached,
+        )
+        at = datetime.datetime.fromtimestamp(now, datetime.UTC)
+        places: list[dict[str, Any]] = [{"provider_api_url": model.url}] * bool(model.url)
+        for place in (*places, {"provider_id": model.provider}, {}):
+            with contextlib.suppress(LookupError):
+                found = genai_prices.calc_price(
+                    counts, model.name, genai_request_timestamp=at, **place
+                )
+                return float(found.total_price)
+    raise RunFailedError(
+        f"The model {model.name!r} has no known price, so a budget in dollars cannot allow it."
+        " Give its price in the Budget's prices.",
+        cause="unknown_price",
+    )
