@@ -168,7 +168,7 @@ test("many photos do not jam a chat, and the oldest come back as addresses", asy
   await say(agent, "hi");
   assert.equal(contents(agent).at(-1), "hi 15");
   const { type, value } = agent.messages[0].content[1].source;
-  assert.deepEqual([type, (await (await fetch(url + value)).arrayBuffer()).byteLength], ["url", 1_600_000]);
+  assert.deepEqual([type, (await (await fetch(new URL(value, url))).arrayBuffer()).byteLength], ["url", 1_600_000]);
 });
 
 const events = async (agent) => (await (await fetch(`${url}/v1/sessions/${agent.threadId}/events`)).json()).events;

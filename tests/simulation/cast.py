@@ -5,8 +5,9 @@ import itertools
 
 import trio
 
-from cellkeep import Agent, CellkeepError, Hooks, ModelError, ToolContext, ToolResult, tool
+from cellkeep import Agent, Budget, CellkeepError, Hooks, ModelError, ToolContext, ToolResult, tool
 from tests.simulation import ledger, middleware
+from tests.simulation.checker.handoffs import TEAM_BUDGET
 from tests.simulation.job import Job
 
 DEPLOYS = [
@@ -58,6 +59,8 @@ class Cast:
         if "middleware" in self.features:
             tools.append(self.effect("withheld"))
             around = middleware.build(self)
+        if "shared budgets" in self.features:
+            around = [*around, Budget(TEAM_BUDGET, "month", key=self.payer)]
         has_children = "families" in self.features and deploy != "child gone"
         grandchild = Agent("grandchild", self, tools=tools[:3], max_steps=3, middleware=around)
         job = Agent(
@@ -72,6 +75,10 @@ class Cast:
                 "child", self, tools=[*tools, grandchild.as_tool()], max_steps=3, middleware=around
             )
             tools += [each.as_tool() for each in (*jobs, child)]
+        hooks = Hooks(on_complete=self.on_complete)
+        second = Agent("second", self, tools=tools, max_steps=4, middleware=around, hooks=hooks)
+        if has_second := "handoffs" in self.features:
+            tools = [*tools, second.as_handoff(may_return=True)]
         root = Agent(
             "root",
             self,
@@ -79,11 +86,14 @@ class Cast:
             max_steps=4,
             model_retries=1,
             middleware=around,
-            hooks=(hooks := Hooks(on_complete=self.on_complete)),
+            hooks=hooks,
         )
         if deploy == "root as a job":
             root = Agent("root", run=job.run, tools=job.tools, middleware=around[:1], hooks=hooks)
-        return [root] * (deploy != "root gone") + jobs
+        return [root] * (deploy != "root gone") + jobs + [second] * has_second
+
+    def payer(self, ctx):
+        return "calm" if self.is_calm else "team"
 
     async def on_complete(self, result):
         if not self.is_calm:
@@ -145,13 +155,20 @@ class Cast:
 
     async def generate(self, request, reply):
         self.checker.model_asked(request, reply._run_id)
+        is_budgeted = "shared budgets" in self.features
+        # A clock that goes back may reach the month before.
+        if is_budgeted and not self.is_calm and "clock changes" not in self.features:
+            self.checker.handoffs.model_asked(self.checker.logs[request.session_id], reply._run_id)
+        elif is_budgeted:
+            self.checker.met(request.session_id, "shared budgets")
         if "middleware" in self.features:
             self.checker.loop.model_asked(self.checker.logs[request.session_id], reply._run_id)
         if any(message.role == "user" for message in request.messages[self.context + 1 :]):
             raise ModelError("Too long.", cause="context_length")
         await self.read_files(request)
         # No estimate adds to the cached tokens, so they are the exact part of a sum.
-        await reply.usage(tokens := self.dice.randint(1, 1000), cached_tokens=tokens)
+        tokens = 1 if is_budgeted and self.is_calm else self.dice.randint(1, 1000)
+        await reply.usage(tokens, cached_tokens=tokens)
         self.checker.spending.reported(request.session_id, reply._run_id, tokens)
         if self.is_calm:
             await reply.text(f"<{request.session_id}>")

@@ -3,7 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
+import os
+import runpy
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -15,6 +20,8 @@ from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.bridges.bridged_backend import BridgedBackend
 from cellkeep.actors.bridges.portal import Portal
 from cellkeep.transport.tokens import read_token
+from tests.support.helpers import ROOT
+from tests.support.processes import ServerProcess, free_port
 
 PREFIX = "/my/agents"
 
@@ -107,3 +114,38 @@ async def mounted(path, agents, *, token=None, **options):
     with mounted_in_a_thread(path, agents, **options) as (runtime, server):
         portal = _FromAnotherTrio(runtime._portal._token)
         yield Sessions(BridgedBackend(runtime._inner._backend, portal)), server
+
+
+class MountedProcess(ServerProcess):
+    """As `ServerProcess`, with the app's agents and cells mounted in `host`."""
+
+    def __init__(self, app, folder, host, env):
+        super().__init__(app, folder, env=env | {"PYTHONPATH": str(ROOT)})
+        self._command = [sys.executable, "-m", __name__, host.__name__, app, self.data]
+        self.port = free_port()
+
+    def start(self):
+        super().start()
+        self.url += PREFIX
+
+    def _spawn(self, arguments, stdout, stderr):
+        streams = {"stdout": stdout, "stderr": stderr, "start_new_session": True}
+        return subprocess.Popen(
+            [*self._command, str(self.port)], cwd=self.folder, env=self.env, **streams
+        )
+
+
+async def _serve(host, app, data, port):
+    found, token = runpy.run_path(app).values(), os.environ.get("CELLKEEP_TOKEN") or None
+    agents = [each for each in found if isinstance(each, cellkeep.Agent)]
+    cells = [each for each in found if isinstance(each, cellkeep.Cell)]
+    async with aio.open_runtime(data, agents, cells=cells) as runtime:
+        listener = socket.create_server(("127.0.0.1", int(port)))
+        ready = functools.partial(print, f"http://127.0.0.1:{port}", flush=True)
+        await globals()[host](
+            aio.asgi(runtime, authenticate=by_token(token)), listener, ready, asyncio.Event()
+        )
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(*sys.argv[1:]))

@@ -1,4 +1,5 @@
 import contextlib
+import threading
 from urllib.parse import urlsplit
 
 import pytest
@@ -18,6 +19,7 @@ from cellkeep import (
 )
 from cellkeep.testing import call
 from tests.support.helpers import (
+    eventually,
     finish,
     hangs_on,
     preview_of,
@@ -99,8 +101,8 @@ async def test_p3_one_run_id_from_two_tabs_is_one_run(served, tmp_path):
 async def test_p3_an_entry_whose_answer_was_lost_is_sent_again_and_followed(
     served, tmp_path, nursery
 ):
-    proceed = trio.Event()
-    agent = scripted([lambda *_: proceed.wait(), "hi there"])
+    proceed = threading.Event()  # A mount runs its agents on a loop of its own.
+    agent = scripted([lambda *_: eventually(proceed.is_set), "hi there"])
     async with through_relay(served, tmp_path, [agent]) as (local, remote, relay):
 
         async def cut_once_accepted():

@@ -137,6 +137,7 @@ async def test_malformed_http_is_refused_and_the_server_goes_on(site, http, capl
     assert "Traceback" not in caplog.text
 
 
+@pytest.mark.own_server
 async def test_other_sites_and_rebound_names_are_kept_out(site, http):
     for headers, status in [
         ({"origin": "https://other.example"}, 403),

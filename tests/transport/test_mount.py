@@ -100,7 +100,8 @@ async def test_no_route_reaches_another_user_s_session(tmp_path, host):
     users = Users()
     async with (
         mounted(tmp_path, AGENTS, host=host, authenticate=users.authenticate) as (runtime, server),
-        browser_of("bob", server) as bob,
+        # Hypercorn drops a connection whose request was answered before it was read.
+        browser_of("bob", server, headers={"connection": "close"}) as bob,
     ):
         await finish(runtime.session("ann-1"), "a secret")
         before = await runtime.session("ann-1").snapshot()

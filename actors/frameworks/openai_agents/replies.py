@@ -24,6 +24,7 @@ from cellkeep.store_sqlite.values.records import NO_USAGE, Outcome, Usage
 in_a_tool = contextvars.ContextVar("in_a_tool", default=False)
 
 _SIGNATURE = inspect.signature(functools.partial(agents.Model.get_response, None))
+_TEXT = "response.output_text.delta"
 _REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 
 
@@ -111,27 +112,21 @@ class Replies:
         return record
 
     async def _streamed(self, model: agents.Model, asked: dict[str, Any], draft: Draft) -> Item:
-        whole: Any = None
-        if not self.is_guarded:
-            settings = asked["model_settings"]
-            if (
-                settings.include_usage is None
-            ):  # Only OpenAI's own server is asked for it otherwise.
-                settings = settings.resolve(agents.ModelSettings(include_usage=True))
-            try:
-                async for event in model.stream_response(**asked | {"model_settings": settings}):
-                    if event.type == "response.output_text.delta" or event.type in _REASONING:
-                        self._run.mirror.write(draft, event.delta, event.type in _REASONING)
-                    elif event.type == "response.completed":
-                        whole = event.response
-            except NotImplementedError:
-                pass
-            else:
-                if whole is None:
-                    raise agents.ModelBehaviorError("The model's stream ended with no whole reply.")
-                return items.record_of(whole.output, whole.usage, whole.id)
-        whole = await model.get_response(**asked)
-        return items.record_of(whole.output, whole.usage, whole.response_id)
+        whole, settings = None, asked["model_settings"]
+        if settings.include_usage is None:  # Only OpenAI's own server is asked for it otherwise.
+            settings = settings.resolve(agents.ModelSettings(include_usage=True))
+        try:
+            async for event in model.stream_response(**asked | {"model_settings": settings}):
+                if event.type == "response.completed":
+                    whole = event.response
+                elif event.type in (_TEXT, *_REASONING) and not self.is_guarded:
+                    self._run.mirror.write(draft, event.delta, event.type != _TEXT)
+        except NotImplementedError:
+            whole = await model.get_response(**asked)
+            return items.record_of(whole.output, whole.usage, whole.response_id)
+        if whole is None:
+            raise agents.ModelBehaviorError("The model's stream ended with no whole reply.")
+        return items.record_of(whole.output, whole.usage, whole.id)
 
 
 class RecordingProvider(agents.ModelProvider):  # type: ignore[misc]

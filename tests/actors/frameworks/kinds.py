@@ -42,13 +42,19 @@ def pydantic_ai(url, tools=(), approve=(), **options):
 
 
 def sdk_model(url):
-    from agents import OpenAIChatCompletionsModel, set_tracing_disabled
+    import agents
     from openai import AsyncOpenAI
 
-    set_tracing_disabled(True)  # Its traces go to OpenAI.
-    return OpenAIChatCompletionsModel(
-        MODEL, AsyncOpenAI(base_url=url, api_key="sk-secret", max_retries=0)
-    )
+    class AlwaysStreaming(agents.OpenAIChatCompletionsModel):
+        """An agent that is used as a tool asks for a whole reply, and the fake only streams."""
+
+        async def get_response(self, *arguments, **named):
+            *_, last = [event async for event in self.stream_response(*arguments, **named)]
+            usage = agents.Usage(requests=1, input_tokens=7)
+            return agents.ModelResponse(last.response.output, usage, None)
+
+    agents.set_tracing_disabled(True)  # Its traces go to OpenAI.
+    return AlwaysStreaming(MODEL, AsyncOpenAI(base_url=url, api_key="sk-secret", max_retries=0))
 
 
 def openai_agents(url, tools=(), approve=(), **options):

@@ -298,7 +298,8 @@ async def test_sends_at_once_each_get_their_turn_and_a_loser_writes_nothing(prov
         assert (await transcript(session))[:-2] == before
 
 
-@each_framework
+# The OpenAI Agents SDK itself refuses a reply that uses a call's id again.
+@pytest.mark.parametrize("kind", [k for k in kinds.WITH_APPROVALS if k is not kinds.openai_agents])
 async def test_call_ids_that_a_model_repeats_and_results_too_large_to_keep_inline(provider, kind):
     def big(what: str) -> str:
         """Give much."""

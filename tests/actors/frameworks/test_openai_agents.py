@@ -65,7 +65,7 @@ async def test_a_handoff_with_input_an_approval_a_context_and_typed_output(provi
         return f"{amount} for {ctx.context.reason or 'late'}"
 
     class Audit(agents.AgentHooks):
-        async def on_start(self, context, agent):
+        async def on_tool_start(self, context, agent, tool):
             effects.append("started")
 
     model = by_instructions(

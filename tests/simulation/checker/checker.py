@@ -7,7 +7,9 @@ import itertools
 import json
 import sqlite3
 
+from cellkeep.store_sqlite.values.session_ids import LEDGER_PREFIX
 from tests.simulation.checker.boards import Boards
+from tests.simulation.checker.handoffs import Handoffs
 from tests.simulation.checker.ledger import Ledger
 from tests.simulation.checker.loop import Loop
 from tests.simulation.checker.session_log import SessionLog
@@ -31,6 +33,7 @@ class Checker:
         self.problems, self.on_problem = [], lambda: None
         self.logs, self.steps, self.boards = _Logs(self), Steps(self), Boards(self)
         self.ledger, self.waits, self.loop = Ledger(self), Waits(self), Loop(self)
+        self.handoffs = Handoffs(self)
         self.attempts = collections.Counter()
         self.on_busy, self.agents, self.accepted = {}, {}, {}
         self.sends, self.refusals = collections.Counter(), collections.Counter()
@@ -52,6 +55,7 @@ class Checker:
     def landed(self, session_id, events, first_position, trimmed_seq, notes):
         self.logs[session_id].add(events, first_position, trimmed_seq)
         self.ledger.committed(self.logs[session_id], events)
+        self.handoffs.committed(self.logs[session_id], events)
         self.loop.committed_to(self.logs[session_id], events, notes)
 
     def met(self, session_id, feature):
@@ -179,6 +183,7 @@ class Checker:
     def check_only_file_is(self, session_id):
         # A deletion that failed may have left a paused session, which retention rightly keeps.
         found = [id for id, _, _ in self._each_file() if not self._is_in(id, self.doomed)]
+        found = [id for id in found if not id.startswith(LEDGER_PREFIX)]  # kept for its month
         self.require(found == [session_id], "retention", f"{found} outlived keep_days")
 
     def _check_events(self, db, log):
@@ -203,7 +208,8 @@ class Checker:
         self.require(not owes, "P7", f"{session_id} still owes work")
         log = self.logs[session_id]
         for event in log.of_type("run_finished"):
-            if (event["status"], log.runs[event["run_id"]]["agent"]) == ("completed", "root"):
+            has_hook = log.runs[event["run_id"]]["agent"] in ("root", "second")
+            if event["status"] == "completed" and has_hook:
                 self.require(
                     (session_id, event["run_id"]) in self.hooks_heard, "hooks", "one was lost"
                 )

@@ -141,7 +141,13 @@ class SessionLog:
             self.rung[name := message["text"]] += 1
             self.require(name == "ring" or self.rung[name] == 1, "alarms", f"{name} rang twice")
             setter, agent = self.alarm_agents.get(name), self.runs[run_id]["agent"]
-            self.require(setter in (None, agent), "alarms", f"{setter}'s alarm ran {agent}")
+            was_handed_on = {setter, agent} == {
+                "root",
+                "second",
+            } and self.checker.handoffs.was_given(self)
+            self.require(
+                setter in (None, agent) or was_handed_on, "alarms", f"{setter}'s alarm ran {agent}"
+            )
 
     def on_state_changed(self, event):
         self.state = event["state"]

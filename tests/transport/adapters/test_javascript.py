@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.helpers import ROOT
+from tests.support.mounted import HOSTS, MountedProcess
 from tests.support.processes import restarted_when_killed
 
 
@@ -31,6 +32,24 @@ from tests.support.processes import restarted_when_killed
 )
 def test_suite(node, server_process, file, flags, env):
     server = server_process(ROOT / "tests/js/app.py", env={"CELLKEEP_TOKEN": env.get("TOKEN", "")})
+    run_suite(node, server, file, flags, env)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize(
+    ("file", "env"),
+    [("ai_sdk", {"AI_PACKAGE": "ai"}), ("ag_ui", {}), ("client", {"TOKEN": "s3cret/+"})],
+)
+def test_suite_in_a_mount(node, tmp_path, host, file, env):
+    token = {"CELLKEEP_TOKEN": env.get("TOKEN", "")}
+    (server := MountedProcess(ROOT / "tests/js/app.py", tmp_path, host, token)).start()
+    try:
+        run_suite(node, server, file, ["--experimental-websocket"], env)
+    finally:
+        server.kill()
+
+
+def run_suite(node, server, file, flags, env):
     where = {"SERVER_URL": server.url, "SERVER_FOLDER": str(server.folder)}
     with restarted_when_killed(server):
         report = node(*flags, "--test-reporter=tap", f"{file}.test.js", env=env | where)
