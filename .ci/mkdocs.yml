@@ -27,6 +27,7 @@ nav:
       - guides/shared-state.md
       - guides/testing.md
       - guides/integrations.md
+      - guides/embedding.md
       - guides/front-ends.md
       - guides/inspector.md
       - guides/observing.md

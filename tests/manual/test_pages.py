@@ -11,7 +11,7 @@ import pytest
 from cellkeep import Limits, open_runtime
 from cellkeep.actors.api.operations import OPERATIONS
 from cellkeep.store_sqlite.values import codec
-from cellkeep.transport.server import serving
+from cellkeep.transport.server import app
 from tests.manual import reference
 from tests.manual.pages import PAGES
 from tests.support.helpers import finish, scripted
@@ -50,7 +50,7 @@ def test_every_limit_is_in_the_manual():
 def test_the_openapi_document_is_valid_and_has_every_public_route():
     validator = pytest.importorskip("openapi_spec_validator", reason="needs its validator")
     validator.validate(document := json.loads((reference.FOLDER / "openapi.json").read_text()))
-    served = {route.path for module in serving._MODULES for route in module.ROUTES}
+    served = {route.path for route in app.ALL_ROUTES}
     served = {path for path in served if re.match("/(v1|healthz|metrics)", path)}
     served -= {"/v1/sends", "/v1/sessions/{id}/{operation}"}
     assert set(document["paths"]) == served | {f"/v1/sessions/{{id}}/{name}" for name in OPERATIONS}

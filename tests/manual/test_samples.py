@@ -19,6 +19,7 @@ NEEDS = {
     "MCPServer": "mcp",
     "from_pydantic_ai": "pydantic_ai",
     "from_langgraph": "langgraph",
+    "from_openai_agents": "agents",
 }
 
 

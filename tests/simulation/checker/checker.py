@@ -7,7 +7,6 @@ import itertools
 import json
 import sqlite3
 
-from cellkeep.store_sqlite.values.session_ids import LEDGER_PREFIX
 from tests.simulation.checker.boards import Boards
 from tests.simulation.checker.handoffs import Handoffs
 from tests.simulation.checker.ledger import Ledger
@@ -183,7 +182,7 @@ class Checker:
     def check_only_file_is(self, session_id):
         # A deletion that failed may have left a paused session, which retention rightly keeps.
         found = [id for id, _, _ in self._each_file() if not self._is_in(id, self.doomed)]
-        found = [id for id in found if not id.startswith(LEDGER_PREFIX)]  # kept for its month
+        found = [id for id in found if not id.startswith("cellkeep-budget:")]  # Kept for a month.
         self.require(found == [session_id], "retention", f"{found} outlived keep_days")
 
     def _check_events(self, db, log):
