@@ -144,7 +144,7 @@ PLANTS = [
     Plant("P8", "a graph's tool guard", "tests/actors/frameworks/test_every_kind follows and report-tool_node",
           "actors/frameworks/langgraph/tool_guard.py", "if self._policy.reruns(name) else", "if True else", False),
     Plant("P8", "an agent's cut-off tool", "tests/actors/frameworks/test_every_kind follows and report-pydantic",
-          "actors/frameworks/pydantic_ai/units.py", "was_cut_off=record == _STARTED", "was_cut_off=False", False),
+          "actors/frameworks/pydantic_ai/units.py", "was_cut_off=record == STARTED", "was_cut_off=False", False),
     Plant("backup", "awake sessions", "tests/store_sqlite/backups/test_rounds is_awake",
           "store_sqlite/disk/census.py", "None if is_mark(wake_at) else time", "time"),
     Plant("backup", "owner of a backup", "tests/store_sqlite/backups/test_ownership first_to_write",
@@ -171,4 +171,8 @@ PLANTS = [
           "actors/api/visibility.py", "isinstance(event, events.LabelsChanged) or", "False or", False),
     Plant("safety", "a lost call is counted", "tests/actors/middleware/test_budget_and_summaries cut_off_by_a_crash",
           "store_sqlite/rules/runs/recovery.py", "    run = spending.add_lost_call(tx, run)\n", ""),
+    Plant("safety", "a spent account", "tests/actors/middleware/test_shared_budgets own_dollars",
+          "store_sqlite/rules/runs/ledger.py", "9) >= account.limit:", "9) < 0:"),
+    Plant("safety", "access is checked again", "tests/transport/test_mount end_with_their",
+          "transport/server/visitor.py", "self._about) != self.grant:", "self._about) is None:", False),
 ]  # fmt: skip

@@ -23,6 +23,11 @@ async def pay(cents: int) -> str:
     return f"paid {cents}"
 
 
+@tool
+async def who(ctx: ToolContext) -> list:
+    return [ctx.caller, ctx.claims]
+
+
 @tool(client=True)
 def locate() -> str: ...
 
@@ -56,6 +61,7 @@ def opening(request, reply):
         "add": [lambda *_: reply.reasoning("Hmm."), "Adding. ", call("add", a=1, b=2)],
         "pay": call("pay", cents=5),
         "locate": call("locate"),
+        "who": call("who"),
         "delegate": call("helper", input="pay"),
         "slow": ["one ", until_go, "two"],
         "fail": ModelError("No credit."),
@@ -72,7 +78,7 @@ def closing(request, reply):
 
 model = ScriptedModel(opening, closing, each_turn=True)
 helper = Agent("helper", model, tools=[pay]).as_tool()
-bot = Agent("bot", model, tools=[add, pay, locate, helper], client_tools=["paint"])
+bot = Agent("bot", model, tools=[add, pay, locate, who, helper], client_tools=["paint"])
 
 counter = Cell("counter", migrations=["CREATE TABLE hits (time)"])
 

@@ -40,6 +40,15 @@ test("the reducer agrees with the snapshot through tools, approvals, a queue and
   await assertMatchesSnapshot(session, seen);
 });
 
+test("an admin acts for a user, and headers stand in for a token", async (t) => {
+  const client = connect(url, { headers: { authorization: `Bearer ${process.env.TOKEN}` } });
+  const session = client.session(newId(), { caller: "Zoë", claims: { tenant: "a;b" } });
+  const seen = watch(session, t);
+  await session.result((await session.send("who")).run.id);
+  await until(() => seen.view?.messages.length === 4);
+  assert.deepEqual(seen.view.messages[2].result, ["Zoë", { tenant: "a;b" }]);
+});
+
 test("a kill in mid-reply is followed from the cursor, and a send in the outage lands once", async (t) => {
   const session = open();
   const seen = watch(session, t);

@@ -18,20 +18,22 @@ def draws_most_of(pairs, seed):
 def test_a_quick_batch_holds_every_promise_and_if_thorough_brings_every_two_features_together():
     unmet = set(itertools.combinations(FEATURES, 2) if THOROUGH else ())
     fewest, fingerprints = 100 if THOROUGH else 20, []
+    short_cuts = {"commits on the loop", "jobs in groups"}
     logging.disable()
     try:
         for seed in range(5000):
             if seed < 100 or draws_most_of(unmet, seed):
                 # Rare pairs meet sooner by themselves, unless they need a third feature.
                 others = set(FEATURES).difference(*unmet) if seed >= 100 and seed % 2 else ()
-                fingerprint, _, pairs = simulate(seed, others)
+                fingerprint, counts, pairs = simulate(seed, others)
+                short_cuts -= {name for name, count in counts.items() if count}
                 fingerprints.append(fingerprint)
                 unmet -= pairs
             if len(fingerprints) >= (400 if unmet else fewest):
                 break
     finally:
         logging.disable(logging.NOTSET)
-    assert (unmet, len(set(fingerprints))) == (set(), len(fingerprints))
+    assert (unmet | short_cuts, len(set(fingerprints))) == (set(), len(fingerprints))
 
 
 @pytest.mark.parametrize("seed", range(5))

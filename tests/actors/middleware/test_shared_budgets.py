@@ -5,7 +5,17 @@ import random
 import pytest
 import trio
 
-from cellkeep import Agent, Budget, Cell, Fallback, InvalidRequestError, Limits, ModelError, tool
+from cellkeep import (
+    Agent,
+    Budget,
+    Cell,
+    CellkeepError,
+    Fallback,
+    InvalidRequestError,
+    Limits,
+    ModelError,
+    tool,
+)
 from cellkeep.testing import call, crash_everywhere, open_test_runtime
 from tests.support.helpers import finish, scripted
 
@@ -180,3 +190,21 @@ async def test_middleware_reaches_boards_and_a_tool_s_writes_land_once():
 
     bot = scripted(call("again"), "ok", tools=[tool(on_crash="rerun")(again)], middleware=[Count()])
     assert await crash_everywhere(scenario, [bot], cells=[counter]) >= 6
+
+
+async def test_on_input_cannot_wait_for_the_session_that_waits_for_it():
+    desk = Cell("desk")
+
+    @desk.method
+    def ask(ctx) -> None:
+        ctx.execute("hello")
+
+    class Look:
+        async def on_input(self, ctx, messages):
+            await ctx.board().fact_log()
+            return messages
+
+    async with open_test_runtime([scripted("ok", middleware=[Look()])], cells=[desk]) as runtime:
+        assert (await finish(runtime.session("direct"))).text == "ok"
+        with pytest.raises(CellkeepError, match="only other sessions' boards"):
+            await ask(runtime.session("s"))

@@ -52,5 +52,12 @@ async def dump(ctx: Context) -> str:
     return "x" * 2**21
 
 
+@server.tool()
+def whoami(ctx: Context) -> str:
+    """The request's credential, and the connection that it came on."""
+    headers = ctx.request_context.request.headers
+    return f"{headers['authorization']} {ctx.request_context.request.client.port}"
+
+
 if __name__ == "__main__":
     server.run("streamable-http", port=int(sys.argv[1])) if sys.argv[1:] else server.run()

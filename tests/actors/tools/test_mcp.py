@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import trio
 
 from cellkeep import MCPServer, open_runtime
 from cellkeep.testing import call
@@ -62,6 +63,34 @@ async def test_streamable_http_across_a_restart_of_the_server(tmp_path):
                 assert (await finish(session)).text == "done"
         assert [result.outcome for result in await results(session)] == ["ok", "unknown"] * 2
     assert len(agent.model.requests[0].tools) == 2
+
+
+async def test_each_user_s_calls_carry_their_own_credential_which_is_never_stored(tmp_path):
+    port, secrets, heard = free_port(), {"ann": "key-a1", "bob": "key-b1"}, {}
+
+    async def credential(ctx):
+        return {"Authorization": secrets[ctx.caller]}
+
+    class Listen:
+        async def around_tool(self, ctx, call, call_next):
+            heard.setdefault(ctx.caller, []).append((await call_next(call)).split())
+            return "heard"
+
+    server = MCPServer(url=f"http://127.0.0.1:{port}/mcp", only=["whoami"], headers=credential)
+    agent = scripted(call("whoami"), "done", each_turn=True, tools=[server], middleware=[Listen()])
+    with service([*COMMAND, port], port, tmp_path):
+        async with open_runtime(data := tmp_path / "data", [agent]) as runtime:
+            async with trio.open_nursery() as nursery:
+                for number, user in enumerate(["ann", "bob"] * 3):
+                    nursery.start_soon(finish, runtime.session(str(number), caller=user))
+            secrets["ann"] = "key-a2"
+            await finish(runtime.session("0", caller="ann"))
+            failed = await finish(runtime.session("0", caller="eve"))
+    assert [key for key, _ in heard["ann"]] == ["key-a1"] * 3 + ["key-a2"]
+    assert [key for key, _ in heard["bob"]] == ["key-b1"] * 3
+    assert {port for _, port in heard["ann"]}.isdisjoint(port for _, port in heard["bob"])
+    assert failed.error.cause == "mcp_headers"
+    assert not any(b"key-" in file.read_bytes() for file in data.rglob("*") if file.is_file())
 
 
 async def test_a_misspelt_approval_fails_the_run_instead_of_skipping_the_approval(tmp_path):
