@@ -69,7 +69,9 @@ def _watch_a_server(folder, options, env, idle_seconds):
                 break
             assert "failed" not in next(folder.glob("python*.log")).read_text()
             time.sleep(0.02)
-        took, cpu = time.monotonic() - began, cpu_seconds(server.pid)
+        took = time.monotonic() - began
+        time.sleep(idle_seconds / 2)  # The second round does the hourly check of the target.
+        cpu = cpu_seconds(server.pid)
         time.sleep(idle_seconds)
         return {
             "the first round, s": took,

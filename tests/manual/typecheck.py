@@ -19,7 +19,9 @@ def main():
     folder.mkdir(parents=True)
     for name, source in sources.items():
         (folder / name).write_text(source)
-    return subprocess.call([sys.executable, "-m", "mypy", *sorted(folder.iterdir())], cwd=ROOT)
+    # The OpenAI Agents SDK is not followed, for speed, so its decorators have no types.
+    check = ["-m", "mypy", "--allow-untyped-decorators"]
+    return subprocess.call([sys.executable, *check, *sorted(folder.iterdir())], cwd=ROOT)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def sizes():
 folder, total, buckets, *changes = sys.argv[1:]
 fill_with_sessions(Path(folder), int(total) + 1)
 backup = Backup(Folder(Path(folder)), target_at(f"store:bucket/{total}"))
-backup.run(lambda done, total: None)
+for _ in range(2):  # The second does the hourly check of the target.
+    backup.run(lambda done, total: None)
 for count in map(int, changes):
     with open_runtime_blocking(folder) as runtime:
         for number in range(count):
