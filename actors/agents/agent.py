@@ -186,6 +186,11 @@ class Agent:
         may_return: this agent gets a tool that gives the session back.
         """
 
+        if may_return and self.model is None:
+            raise InvalidRequestError(
+                f"{self.name} is a workflow or a framework's agent, and cannot give a session back."
+            )
+
         async def hand_off() -> str:
             return f"The conversation is now with the {self.name} agent."
 

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import contextvars
 import os
 import sys
 import threading
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from cellkeep.actors.bridges.portal import Portal
+from cellkeep.actors.bridges.portal import Portal, embedding_loop
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.store_sqlite.disk import forking
@@ -21,9 +20,6 @@ T = TypeVar("T")
 
 _THREADS = 256
 _SECONDS_TO_END = 3
-
-# The asyncio loop of the program that opened the runtime, if it has one.
-embedding_loop = contextvars.ContextVar[asyncio.AbstractEventLoop | None]("loop", default=None)
 
 
 async def run_on_asyncio(kernel: Kernel, function: Callable[[], Coroutine[Any, Any, T]]) -> T:

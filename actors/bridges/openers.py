@@ -12,7 +12,7 @@ import trio
 from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.bridges.blocking import BlockingSessions
 from cellkeep.actors.bridges.bridged_backend import BridgedBackend
-from cellkeep.actors.bridges.portal import AsyncioPortal, Portal
+from cellkeep.actors.bridges.portal import AsyncioPortal, Portal, embedding_loop
 from cellkeep.actors.bridges.trio_thread import TrioThread
 
 P = ParamSpec("P")
@@ -43,8 +43,6 @@ def for_asyncio(
     @contextlib.asynccontextmanager
     async def bridged(*arguments: P.args, **named: P.kwargs) -> AsyncIterator[Sessions]:
         import asyncio  # Programs that never use asyncio are spared loading it.
-
-        from cellkeep.actors.bridges.asyncio_loop import embedding_loop
 
         loop = asyncio.get_running_loop()
 

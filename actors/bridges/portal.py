@@ -2,15 +2,19 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
 from cellkeep.store_sqlite.values.errors import TransportError
 
 T = TypeVar("T")
+
+# The asyncio loop of the program that opened the runtime, if it has one.
+embedding_loop = contextvars.ContextVar[Any]("loop", default=None)
 
 
 def is_on_asyncio() -> bool:

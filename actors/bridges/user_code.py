@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import time
@@ -12,6 +13,8 @@ from typing import Any, TypeVar
 import trio
 
 from cellkeep.actors import logs
+from cellkeep.actors.awaiting import resolved
+from cellkeep.actors.bridges.portal import embedding_loop
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.store_sqlite.disk.forking import unless_forked
 from cellkeep.store_sqlite.values.errors import describe
@@ -68,6 +71,13 @@ async def on_asyncio(kernel: Kernel, function: Callable[[], Coroutine[Any, Any, 
 
     with kernel.platform.working_elsewhere():
         return await run_on_asyncio(kernel, function)
+
+
+async def on_the_program_s_loop(kernel: Kernel, returned: Any) -> Any:
+    """What a callback returned, awaited on asyncio if the program uses that, and else on trio."""
+    if inspect.isawaitable(returned) and embedding_loop.get() is not None:
+        return await on_asyncio(kernel, functools.partial(resolved, returned))
+    return await resolved(returned)
 
 
 async def _no_check() -> None:

@@ -6,6 +6,7 @@ import datetime
 from collections.abc import Callable, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Protocol
+from uuid import UUID
 
 import attrs
 
@@ -24,6 +25,7 @@ from cellkeep.store_sqlite.values.arguments import Input
 from cellkeep.store_sqlite.values.cell_code import Addressed, Connection
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, MethodError
 from cellkeep.store_sqlite.values.events import Broadcast, CustomEvent
+from cellkeep.store_sqlite.values.identities import checked_subject
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.session_ids import check_session_id
 from cellkeep.store_sqlite.values.user import user_values
@@ -31,7 +33,8 @@ from cellkeep.store_sqlite.values.user import user_values
 _ALARM_ARGUMENTS = arguments_of(alarms.set_alarm, hidden=["tx", "input", "agent"])
 _SIGNAL_ARGUMENTS = arguments_of(signals.signal, hidden=["tx"])
 _TURN_ARGUMENTS = arguments_of(entries.execute, hidden=["tx"])
-_Audience = Connection | str | Iterable[Connection | str] | None
+_Listener = Connection | str | int | UUID
+_Audience = _Listener | Iterable[_Listener] | None
 
 
 class _Named(Protocol):
@@ -112,13 +115,13 @@ class CellContext:
             tx.broadcasts.append(event)
             return
         wanted = list(to) if isinstance(to, Iterable) and not isinstance(to, str) else [to]
-        if others := [each for each in wanted if not isinstance(each, str | Connection)]:
+        if others := [each for each in wanted if not isinstance(each, _Listener)]:
             raise InvalidRequestError(
                 f"to takes connections or callers, not {others[0]!r:.80}. To reach everyone, leave"
                 " it out."
             )
         ids = {each.id for each in wanted if isinstance(each, Connection)}
-        names = {each for each in wanted if isinstance(each, str)}
+        names = {str(checked_subject(each)) for each in wanted if not isinstance(each, Connection)}
         ids |= names & {socket.connection.id for socket in tx.sockets}
         tx.broadcasts.append(Addressed(event, frozenset(ids), frozenset(names - ids)))
 

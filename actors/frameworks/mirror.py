@@ -29,7 +29,7 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules.runs import mirroring, run_writes, spending
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.board_records import Artifact
-from cellkeep.store_sqlite.values.errors import ModelError, describe
+from cellkeep.store_sqlite.values.errors import ModelError, RunFailedError, describe
 from cellkeep.store_sqlite.values.events import Partial, ReasoningDelta, TextDelta
 from cellkeep.store_sqlite.values.model_calls import Sent
 from cellkeep.store_sqlite.values.records import (
@@ -118,17 +118,14 @@ class Mirror:
 
     async def begin(self, draft: Draft, *, is_shown: bool = True) -> None:
         """A budget may refuse the call. If it `has_a_budget`, wait for this before making it."""
-        request, port = draft.request, self._port
+        request = draft.request
         assert request is not None
-        if self.has_a_budget:
-            await budget.check_tokens(port)
-        if port.meter is not None:
-            self._model = Priced(request.model, request.provider)
-            draft.charge = await port.meter.begin(
-                self._model,
-                tokens_in(request.size()),
-                lambda: draft.notes.spent if draft.notes else NO_USAGE,
-            )
+        try:
+            await self._pass_the_budgets(draft, request)
+        except RunFailedError:
+            self.close()
+            await self._link.commit()  # The results of the step before must not be lost.
+            raise
         platform = self._port.kernel.platform
         draft.message_id, self.has_asked_a_model = platform.new_id(), True
         notes = CallNotes(platform.now, draft.message_id if is_shown else None, None)
@@ -138,6 +135,17 @@ class Mirror:
         self._port.model_calls.append(notes)
         draft.notes = notes
         self.record(_ASKING + draft.message_id, tokens_in(request.size()))
+
+    async def _pass_the_budgets(self, draft: Draft, request: Request) -> None:
+        if self.has_a_budget:
+            await budget.check_tokens(self._port)
+        if (meter := self._port.meter) is not None:
+            self._model = Priced(request.model, request.provider)
+            draft.charge = await meter.begin(
+                self._model,
+                tokens_in(request.size()),
+                lambda: draft.notes.spent if draft.notes else NO_USAGE,
+            )
 
     def write(self, draft: Draft, text: str, is_reasoning: bool) -> None:
         """From any thread. Pieces that come while the trio loop is busy are shown as one."""

@@ -73,10 +73,12 @@ class ReplayedRun(FrameworkRun):
         known = {message.id for message in recent[:saved_count]}
         new = past.as_the_framework_names_them([m for m in ordered if m.id not in known])
         prompt = new.pop() if new and new[-1].role == "user" else None
-        self._prompt_id = prompt.id if prompt else None
+        # After a handoff, the turn's input is followed by the call that handed it over.
+        handed = [m for m in new if m.role == "user" and self.port.run.handed_from]
+        self._prompt_id = prompt.id if prompt else handed[-1].id if handed else None
         # With no prompt this is a retry, which sends the turn's results as it did before.
         results = {message.id for message in new if message.role == "tool" and prompt is None}
-        refused = set(self._refused) - results
+        refused = set(self._refused) - results - {self._prompt_id}
         new = [
             attrs.evolve(message, result=REFUSED_RESULT) if message.id in refused else message
             for message in new

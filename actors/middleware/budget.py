@@ -13,18 +13,16 @@ from typing import Any, Literal
 import attrs
 
 from cellkeep.actors import extras
-from cellkeep.actors.awaiting import resolved
-from cellkeep.actors.middleware.context import Context, MiddlewareContext, spent_by
+from cellkeep.actors.middleware import payers
+from cellkeep.actors.middleware.context import MiddlewareContext, spent_by
 from cellkeep.actors.models.metering import Meter
 from cellkeep.actors.models.model import ModelRequest
 from cellkeep.actors.models.prices import checked_prices
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.rules.runs import spending
-from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, RunFailedError
-from cellkeep.store_sqlite.values.identities import checked_subject
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
 from cellkeep.store_sqlite.values.records import Message, Usage
-from cellkeep.store_sqlite.values.session_ids import ledger_id
 from cellkeep.store_sqlite.values.stored import Account, NewInput, StoredRun
 
 # For the sub-agent of one that has no budget, but whose parent has.
@@ -95,29 +93,18 @@ class Budget:
                 cause="budget",
             )
 
-    async def _account(self, ctx: Context, turn_id: str | None) -> Account:
-        name = f"{'tokens' if self.cost is None else 'dollars'} {self.per}"
+    def _account(self, keeper: str, turn_id: str | None) -> Account:
         return Account(
-            keeper=ctx.session_id if self.key is None else ledger_id(await self._payer(ctx)),
-            name=f"{name} {turn_id}" if self.per == "turn" else name,
+            keeper=keeper,
+            name=f"{self._name} {turn_id}" if self.per == "turn" else self._name,
             per=self.per,
             limit=min(float(self.cost or self.tokens or 0), _NONE_OF_ITS_OWN),
             prices=None if self.cost is None else checked_prices(self.prices) or {},
         )
 
-    async def _payer(self, ctx: Context) -> str:
-        assert self.key is not None
-        try:
-            payer = checked_subject(await resolved(self.key(ctx)))
-        except Exception as error:
-            is_ours = isinstance(error, CellkeepError)
-            why = error if is_ours else f"It raised {type(error).__name__}."
-            message = f"The key of a Budget did not say who pays. {why}"
-            raise RunFailedError(message, cause="no_payer") from error
-        if not payer:
-            message = f"The key of a Budget did not say who pays. It gave {payer!r}."
-            raise RunFailedError(message, cause="no_payer")
-        return payer
+    @property
+    def _name(self) -> str:
+        return f"{'tokens' if self.cost is None else 'dollars'} {self.per}"
 
 
 def budgets_in(middleware: Iterable[object]) -> list[Budget]:
@@ -133,17 +120,17 @@ def meter_for(
     budgets = [b for b in budgets_in(middleware) if b._has_an_account and (run or b.per != "turn")]
 
     async def accounts() -> list[Account]:
-        ctx = Context(kernel, session_id, asker)
-        own = [await budget._account(ctx, run.turn_id if run else None) for budget in budgets]
+        keepers = await payers.keepers(kernel, session_id, asker, [b.key for b in budgets])
+        turn_id = run.turn_id if run else None
+        own = [b._account(keeper, turn_id) for b, keeper in zip(budgets, keepers, strict=True)]
         # Budgets may share an account, and then the smallest binds.
         by_size = sorted([*inherited, *own], key=lambda account: -account.limit)
         return list({(each.keeper, each.name): each for each in by_size}.values())
 
-    return (
-        Meter(kernel, session_id, run.id if run else None, accounts)
-        if budgets or inherited
-        else None
-    )
+    if not (budgets or inherited):
+        return None
+    is_held = isinstance(asker, NewInput) and asker.holds_its_session
+    return Meter(kernel, session_id, run.id if run else None, accounts, is_held=is_held)
 
 
 async def check_tokens(port: Port) -> None:

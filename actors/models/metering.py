@@ -39,7 +39,11 @@ class Meter:
         session_id: str,
         run_id: str | None,
         find_accounts: Callable[[], Awaitable[Sequence[Account]]],
+        *,
+        is_held: bool = False,
     ) -> None:
+        """`is_held`: the session waits for this input, so its own accounts are written later."""
+        self._held = session_id if is_held else None
         self._kernel, self._session_id, self._run_id = kernel, session_id, run_id
         self._find_accounts = find_accounts
         self._accounts: Sequence[Account] | None = None
@@ -95,7 +99,10 @@ class Meter:
             amounts.setdefault(account.keeper, []).append((account, amount))
         return amounts
 
-    async def _ask(self, keeper: str, rule: Callable[[Transaction], T]) -> T:
+    async def _ask(self, keeper: str, rule: Callable[[Transaction], T]) -> T | None:
+        if keeper == self._held:
+            self._kernel.ask_later(keeper, rule)
+            return None
         while True:
             try:
                 return await self._kernel.ask(

@@ -184,4 +184,7 @@ async def open_on(
     survivor = Survivor(platform, new_runtime)
     async with open_background() as nursery:
         await nursery.start(survivor.keep_running)
-        yield TestRuntime(survivor, platform)
+        try:
+            yield TestRuntime(survivor, platform)
+        finally:
+            survivor.is_closed = True

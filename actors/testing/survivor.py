@@ -19,14 +19,14 @@ from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.store_sqlite.rules.runs.run_start import Started
 from cellkeep.store_sqlite.transaction import ANYONE, Caller
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
-from cellkeep.store_sqlite.values.errors import TransportError
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, TransportError
 
 T = TypeVar("T")
 
 
 class Survivor:
     def __init__(self, platform: VirtualPlatform, new_runtime: Callable[[], Runtime]) -> None:
-        self.crashes = 0
+        self.crashes, self.is_closed = 0, False
         self.down_for = 0.0
         self.runtime: Runtime
         self.platform = platform
@@ -61,6 +61,8 @@ class Survivor:
         self.runtime._host.stop()
 
     async def host(self) -> Host:
+        if self.is_closed:
+            raise InvalidRequestError("The test runtime has closed. Use it inside its block.")
         while not self._up.is_set():
             await self._up.wait()
         return self.runtime._host

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
-from cellkeep.actors import extras
+from cellkeep.actors import extras, logs
 from cellkeep.actors.bridges import user_code
 from cellkeep.actors.logs import log
 from cellkeep.actors.models.model import ToolSpec
@@ -24,6 +24,7 @@ from cellkeep.store_sqlite.values.errors import (
     RunFailedError,
     ToolError,
     describe,
+    first_in,
 )
 
 HeadersFor = Callable[[ToolContext], Mapping[str, str] | Awaitable[Mapping[str, str]]]
@@ -96,6 +97,8 @@ class MCPServer:
             except Exception as error:
                 if connection is not None:
                     kernel.services.discard(self._key(port, headers), connection)
+                if isinstance(refusal := first_in(error), RunFailedError) and found is None:
+                    raise refusal from None
                 if last_try and found is None:
                     message = f"{self!r} could not be reached: {describe(error)}"
                     raise RunFailedError(message, cause="mcp_unavailable") from None
@@ -141,15 +144,16 @@ class MCPServer:
         if not callable(self._headers):
             return self._headers
         ctx = ToolContext(port, Invocation.begin(port, port.kernel.platform.new_id()), None)
-        function = functools.partial(self._headers, ctx)
+        kernel, function = port.kernel, self._headers
         try:
-            given = await user_code.call(port.kernel, port.session_id, "headers", function)
+            (given,) = await user_code.call(kernel, port.session_id, "", lambda: (function(ctx),))
+            given = await user_code.on_the_program_s_loop(kernel, given)
         except CellkeepError:
             raise
         except Exception as error:
-            # Its words, like the headers, may hold a credential.
-            message = f"The headers of {self!r} raised {type(error).__name__}."
-            raise RunFailedError(message, cause="mcp_headers") from None
+            why = logs.for_everyone(error, f"The headers of {self!r}", port.log)
+            message = f"The headers of {self!r} failed. {why}"
+            raise RunFailedError(message, cause="mcp_headers", retryable=True) from None
         pairs = given.items() if isinstance(given, Mapping) else [(None, None)]
         if not all(
             isinstance(t, str) and t.isascii() and t.isprintable() for p in pairs for t in p

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import re
@@ -12,7 +13,7 @@ import attrs
 import trio
 
 from cellkeep.actors.tools.tool import CutOffError
-from cellkeep.store_sqlite.values.errors import ToolError, describe
+from cellkeep.store_sqlite.values.errors import RunFailedError, ToolError, describe
 
 CONNECT_SECONDS = 60
 # The SDK words these itself, when the server's answer is missing or unreadable.
@@ -118,6 +119,11 @@ async def connect(
     import mcp
     from mcp.client.streamable_http import streamable_http_client
 
+    statuses = collections.deque([200], maxlen=1)
+
+    async def note_last(response: Any) -> None:
+        statuses.append(response.status_code)
+
     with trio.fail_after(CONNECT_SECONDS) as connecting:
         async with contextlib.AsyncExitStack() as stack:
             transport: Any
@@ -129,7 +135,7 @@ async def connect(
                     headers=dict(headers),
                     timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
                     limits=httpx2.Limits(max_connections=None),
-                    event_hooks={"response": [_note_status]},
+                    event_hooks={"response": [_note_status, note_last]},
                 )
                 transport = streamable_http_client(
                     url,
@@ -140,7 +146,13 @@ async def connect(
             client = mcp.Client(
                 _noting_sends(transport), middleware=[_note_result], validate_tool_results=False
             )
-            connection = Connection(await stack.enter_async_context(client), url is not None)
+            try:
+                connection = Connection(await stack.enter_async_context(client), url is not None)
+            except Exception:
+                if statuses[0] not in (401, 403):
+                    raise
+                message = f"The MCP server refused the credentials with HTTP {statuses[0]}."
+                raise RunFailedError(message, cause="mcp_refused") from None
             connecting.deadline = float("inf")
             yield connection
             await connection.wait_until_unused()

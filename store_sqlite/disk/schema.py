@@ -119,6 +119,7 @@ CREATE TABLE _ck_spending (
     account TEXT, period TEXT, call TEXT, amount REAL NOT NULL, largest REAL NOT NULL,
     session TEXT, run TEXT, lost_at REAL NOT NULL, PRIMARY KEY (account, period, call)
 ) WITHOUT ROWID;
+CREATE TABLE _ck_payers (key TEXT, keeper TEXT, PRIMARY KEY (key, keeper)) WITHOUT ROWID;
 CREATE TABLE _ck_deleted_runs (digest TEXT PRIMARY KEY) WITHOUT ROWID
 """
 

@@ -160,6 +160,9 @@ async def test_another_site_s_page_cannot_use_the_cookie(tmp_path, host):
             assert await status_of_a_socket("ann", server, "ann-1", ("origin", origin)) == 403
         embedded = {"sec-fetch-site": "cross-site", "sec-fetch-mode": "no-cors"}
         assert (await ann.get("/v1/sessions/ann-1", headers=embedded)).status_code == 403
+        for page, status in (("https://app.example/a", 404), ("https://app.example.evil/", 403)):
+            shown = await ann.get("/v1/sessions/ann-1", headers=embedded | {"referer": page})
+            assert shown.status_code == status
         assert (await runtime.sessions()).sessions == ()
         allowed = await ann.post(path, json=go, headers={"origin": "https://app.example"})
         assert allowed.headers["access-control-allow-credentials"] == "true"
@@ -180,6 +183,7 @@ def raising(error):
         (raising(OSError("password=hunter2")), 500),
         (raising(HTTPException(401)), 401),
         (raising(HTTPException(403, "Not yours.")), 403),
+        (raising(HTTPException(429)), 429),
         (lambda connection, id: True, 500),
         (lambda connection, id: Access(subject="ann"), 500),
         (lambda connection: Access(admin=True), 500),
@@ -318,7 +322,7 @@ def greet(ctx, connection):
 
 
 @room.method(public=True)
-def whisper(ctx, to: str | None) -> None:
+def whisper(ctx, to: str | int | None) -> None:
     ctx.broadcast("psst", to, to=to)
     ctx.broadcast("all")
 
@@ -342,7 +346,7 @@ async def test_a_broadcast_reaches_only_those_it_is_for(tmp_path, served):
         served(tmp_path, [], cells=[room], token="admin") as (runtime, server),
         socket("ann") as first,
         socket("ann") as second,
-        socket("bob") as other,
+        socket("17") as other,
     ):
         onlooker = runtime.session("r").events()
         with trio.move_on_after(0.2):
@@ -353,6 +357,8 @@ async def test_a_broadcast_reaches_only_those_it_is_for(tmp_path, served):
         assert [await heard(each) for each in (first, second, other)] == [
             ["ann", "ann", "all"],
             ["ann", "ann", "all"],
-            ["bob", "all"],
+            ["17", "all"],
         ]
-        assert [event.name for event in await until(onlooker, "broadcast")] == ["all"]
+        await whisper(runtime.session("r"), 17)
+        assert await heard(other) == [17, "all"]
+        assert (await until(onlooker, "broadcast"))[0].name == "all"

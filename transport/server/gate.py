@@ -134,6 +134,7 @@ class Gate:
         if (origin := headers.get("origin")) is None:
             # An image or a script tag sends the user's cookie, and no origin.
             is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+            is_foreign &= "/".join(headers.get("referer", "").split("/")[:3]) not in self.origins
             if self.is_mounted and is_foreign and headers.get("sec-fetch-mode") != "navigate":
                 raise ForbiddenError("Another site's page may not embed this.", cause="origin")
         elif origin.lower() not in self.origins and (

@@ -10,13 +10,15 @@ import contextlib
 import contextvars
 import functools
 import urllib.parse
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import trio
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
-from starlette.responses import RedirectResponse
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Mount
 from starlette.types import Message, Receive, Scope, Send
 
 from cellkeep.actors.awaiting import resolved
@@ -27,6 +29,7 @@ from cellkeep.actors.opening import Runtime
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
     ForbiddenError,
+    OverloadedError,
     TransportError,
     UnauthorizedError,
 )
@@ -42,6 +45,7 @@ T = TypeVar("T")
 _EXCHANGE = "cellkeep.exchange"
 # A request whose client has gone may still be on its way to the mailbox.
 _SECONDS_AFTER_HANG_UP = 2
+_REFUSALS: dict[int, type[CellkeepError]] = {401: UnauthorizedError, 429: OverloadedError}
 
 
 class MountedApp:
@@ -63,12 +67,34 @@ class MountedApp:
                 await send({"type": f"{kind}.complete"})
             await send({"type": "lifespan.shutdown.complete"})
         else:
-            await _Exchange(self, scope, receive, send).run()
+            await _Exchange(self._newest(scope), scope, receive, send).run()
+
+    def _newest(self, scope: Scope) -> "MountedApp":
+        """A lifespan that runs again, as in tests, mounts its runtime behind the closed one."""
+        mounts = [
+            each for each in getattr(scope.get("app"), "routes", ()) if isinstance(each, Mount)
+        ]
+        paths = {each.path for each in mounts if each.app is self}
+        apps = [each.app for each in mounts if each.path in paths]
+        return [self, *(app for app in apps if isinstance(app, MountedApp))][-1]
 
 
 async def _identify(connection: HTTPConnection, session_id: str | None) -> Grant:
     exchange: _Exchange = connection.scope[_EXCHANGE]
     return await exchange.on_asyncio(functools.partial(exchange.grant_for, session_id))
+
+
+def _prefix_and_path(scope: Scope) -> tuple[str, str]:
+    """Starlette leaves the prefix on the path. Litestar takes it off, and adds a final slash."""
+    prefix, path = scope.get("root_path", "").rstrip("/"), scope["path"]
+    asked = urllib.parse.unquote_to_bytes((scope.get("raw_path") or b"").partition(b"?")[0])
+    if f"{path}/".startswith(f"{prefix}/"):
+        path = path[len(prefix) :]
+    if asked and not asked.endswith(b"/"):
+        path = path.removesuffix("/")
+    if not prefix and asked.endswith(path.encode(errors="replace")):
+        return urllib.parse.quote(asked.removesuffix(path.encode(errors="replace"))), path
+    return urllib.parse.quote(prefix), path
 
 
 class _Exchange:
@@ -80,16 +106,13 @@ class _Exchange:
         self._received = asyncio.Queue[Message](1)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._has_answered = self._is_over = False
+        self._refusal_s_headers: Mapping[str, str] = {}
         self._life, self._sending = trio.CancelScope(), trio.StrictFIFOLock()
 
     # On asyncio.
 
     async def run(self) -> None:
-        scope, prefix = self._scope, self._scope.get("root_path", "").rstrip("/")
-        # Routers differ in whether they take the prefix off the path.
-        is_below = f"{scope['path']}/".startswith(f"{prefix}/")
-        path = scope["path"][len(prefix) :] if is_below else scope["path"]
-        prefix = urllib.parse.quote(prefix)
+        scope, (prefix, path) = self._scope, _prefix_and_path(self._scope)
         if not path and scope["type"] == "http":
             await RedirectResponse(f"{prefix}/")(scope, self._receive, self._send)
             return
@@ -100,6 +123,9 @@ class _Exchange:
         self._tasks.add(asyncio.create_task(self._read()))
         try:
             await self._mount.portal.run(functools.partial(self._serve, inner))
+            if not self._has_answered and scope["type"] == "http":
+                # The client has gone, but some middleware takes no answer for a bug.
+                await Response(status_code=499)(scope, self._receive, self._send)
         except TransportError as closed:
             await self._refuse(TransportError(closed.message, cause="closed", retryable=True))
         finally:
@@ -127,8 +153,9 @@ class _Exchange:
 
     async def _write(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            headers = [*message["headers"], (b"x-content-type-options", b"nosniff")]
-            message = {**message, "headers": headers}
+            headers = MutableHeaders(raw=list(message["headers"]))
+            headers.update({"x-content-type-options": "nosniff", **self._refusal_s_headers})
+            message = {**message, "headers": headers.raw}
         self._has_answered = True
         try:
             await self._send(message)
@@ -150,7 +177,8 @@ class _Exchange:
             raise
         except Exception as error:
             if isinstance(error, HTTPException) and 400 <= error.status_code < 500:
-                kind = UnauthorizedError if error.status_code == 401 else ForbiddenError
+                self._refusal_s_headers = error.headers or {}
+                kind = _REFUSALS.get(error.status_code, ForbiddenError)
                 raise kind(str(error.detail), cause="authenticate") from None
             log.exception("authenticate failed, so a request was refused.")
             message = "The server could not check who you are. Its log says why."

@@ -10,12 +10,20 @@ from cellkeep.actors.frameworks.framework_run import CrashPolicy, Finished, Made
 from cellkeep.actors.frameworks.json_values import output_as_json
 from cellkeep.actors.frameworks.openai_agents import items
 from cellkeep.actors.frameworks.openai_agents.copies import Copies, check_tools
-from cellkeep.actors.frameworks.openai_agents.replies import RecordingProvider, Replies, in_a_tool
+from cellkeep.actors.frameworks.openai_agents.replies import RecordingProvider, Replies
+from cellkeep.actors.frameworks.openai_agents.route import Route
 from cellkeep.actors.frameworks.replayed_run import ReplayedRun
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
 from cellkeep.store_sqlite.values.stored import CallEnding
+
+_TRIPWIRES = (
+    agents.InputGuardrailTripwireTriggered,
+    agents.OutputGuardrailTripwireTriggered,
+    agents.ToolInputGuardrailTripwireTriggered,
+    agents.ToolOutputGuardrailTripwireTriggered,
+)
 
 
 @attrs.frozen
@@ -40,15 +48,16 @@ class Settings:
         check_tools(self.agent.tools)
 
 
-class _NoteGuardrails(agents.RunHooks[Any]):  # type: ignore[misc]
-    def __init__(self, replies: Replies, config: agents.RunConfig) -> None:
-        self._replies, self._config = replies, config
+class _Watch(agents.RunHooks[Any]):  # type: ignore[misc]
+    def __init__(self, replies: Replies, config: agents.RunConfig, route: Route) -> None:
+        self._replies, self._config, self._route = replies, config, route
 
     async def on_llm_start(self, context: Any, agent: Any, *_: Any, **__: Any) -> None:
-        if not in_a_tool.get():
-            self._replies.is_guarded = bool(
-                agent.output_guardrails or self._config.output_guardrails
-            )
+        self._replies.is_guarded = bool(agent.output_guardrails or self._config.output_guardrails)
+        self._route.note()
+
+    async def on_handoff(self, context: Any, from_agent: Any, to_agent: Any) -> None:
+        self._route.note(to_agent.name)
 
 
 class AgentRun(ReplayedRun):
@@ -60,10 +69,10 @@ class AgentRun(ReplayedRun):
         settings, (new, prompt) = self._settings, self.unheard()
         history = codec.decode(self.version.data) if self.version else []
         given: Any = [*history, *items.items_from([*new, *filter(None, [prompt])], self.past)]
-        replies = Replies(self)
-        copies = Copies(self, replies, settings.policy)
-        agent, config = copies.of(settings.agent), self._config(replies, copies)
-        options: dict[str, Any] = {"run_config": config, "hooks": _NoteGuardrails(replies, config)}
+        replies, route = Replies(self), Route(self, has_new_input=prompt is not None)
+        copies = Copies(self, replies, settings.policy, route.is_resumed)
+        agent, config = copies.of(await route.start(settings.agent)), self._config(replies, copies)
+        options: dict[str, Any] = {"run_config": config, "hooks": _Watch(replies, config, route)}
         context = await self.deps_from(settings.context)
         try:
             result = await agents.Runner.run(
@@ -76,6 +85,9 @@ class AgentRun(ReplayedRun):
                 result = await agents.Runner.run(agent, state, **options)
         except agents.UserError as error:
             raise copies.raised or error from None
+        except _TRIPWIRES as error:
+            message = f"A guardrail stopped the turn: {type(error).__name__}."
+            raise RunFailedError(message, cause="guardrail") from None
         replies.end_calls(history := result.to_input_list())
         replies.release(history)
         self.keep_in_memory()

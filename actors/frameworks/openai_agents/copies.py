@@ -13,7 +13,9 @@ from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy
 from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.openai_agents import items
+from cellkeep.actors.frameworks.openai_agents.delegates import Delegates
 from cellkeep.actors.frameworks.openai_agents.replies import Replies, in_a_tool
+from cellkeep.actors.frameworks.openai_agents.route import target_of
 from cellkeep.actors.frameworks.replayed_run import STARTED, ReplayedRun
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.actors.workflows import errors
@@ -45,8 +47,12 @@ def check_tools(tools: list[Any]) -> None:
 
 
 class Copies:
-    def __init__(self, run: ReplayedRun, replies: Replies, policy: CrashPolicy) -> None:
+    def __init__(
+        self, run: ReplayedRun, replies: Replies, policy: CrashPolicy, is_resumed: bool
+    ) -> None:
         self._run, self._replies, self._policy = run, replies, policy
+        # The input has passed its guardrails, and the agent has started.
+        self._is_resumed = is_resumed
         self._made: dict[int, tuple[Agent, Agent]] = {}
         self._counts = collections.Counter[str]()
         # What a tool raised. The SDK puts an error of its own around that.
@@ -81,20 +87,35 @@ class Copies:
 
     async def _tools_of(self, agent: Agent, ctx: agents.RunContextWrapper[Any]) -> list[Any]:
         """The list has the tools of MCP servers too."""
-        check_tools(tools := await agent.get_all_tools(ctx))
+        (holder := copy.copy(agent)).tools = [self._switched(tool) for tool in agent.tools]
+        check_tools(tools := await holder.get_all_tools(ctx))
         return [self._tool(t) if isinstance(t, agents.FunctionTool) else t for t in tools]
+
+    def _switched(self, offered: Any) -> Any:
+        """A tool or a handoff. A replay must be offered it wherever the first run was."""
+        if not callable(ask := getattr(offered, "is_enabled", None)):
+            return offered
+
+        async def is_enabled(*arguments: Any) -> bool:
+            name = offered.tool_name if isinstance(offered, agents.Handoff) else offered.name
+            return await self._decided(self.path(f"is_enabled {name}"), lambda: ask(*arguments))
+
+        (copied := copy.copy(offered)).is_enabled = is_enabled
+        return copied
+
+    async def _decided(self, path: str, decide: Callable[[], Any]) -> bool:
+        if path not in (records := self._run.past.records):
+            verdict = await resolved(decide())
+            self._run.store(path, records.setdefault(path, {"is": bool(verdict)}))
+        return bool(records[path]["is"])
 
     def _tool(self, tool: agents.FunctionTool) -> agents.FunctionTool:
         async def invoke(ctx: Any, arguments: str) -> Any:
             return await self._call(tool, ctx, arguments)
 
         async def needs_approval(ctx: Any, arguments: Any, call_id: str) -> bool:
-            assert callable(tool.needs_approval)
-            path, run = f"{self._replies.key_of(call_id)} needs approval", self._run
-            if path not in run.past.records:
-                verdict = await resolved(tool.needs_approval(ctx, arguments, call_id))
-                run.store(path, run.past.records.setdefault(path, {"is": bool(verdict)}))
-            return bool(run.past.records[path]["is"])
+            path = f"{self._replies.key_of(call_id)} needs approval"
+            return await self._decided(path, lambda: tool.needs_approval(ctx, arguments, call_id))
 
         copied = copy.copy(tool)
         copied.on_invoke_tool = invoke
@@ -137,7 +158,7 @@ class Copies:
         run, token = self._run, in_a_tool.set(True)
         limits = run.port.kernel.limits
         try:
-            with run.counting_delegates(lambda: items.usage_of(ctx.usage)):
+            with Delegates(run, ctx).counted():
                 result = await tool.on_invoke_tool(ctx, arguments)
         except Exception as error:
             run.port.work_log.failed("tool", ctx.tool_call_id, error)
@@ -159,7 +180,7 @@ class Copies:
                 await run.note_start(path)
                 target = await handoff.on_invoke_handoff(ctx, arguments)
                 run.store(path, {})
-            elif (target := await _target_of(handoff)) is None:
+            elif (target := await target_of(handoff)) is None:
                 if not self._policy.reruns(handoff.tool_name):
                     raise RunFailedError(
                         f"To go on, the turn must call on_invoke_handoff of {handoff.tool_name}"
@@ -172,7 +193,7 @@ class Copies:
             return self.of(target)
 
         (copied := copy.copy(handoff)).on_invoke_handoff = invoke
-        return copied
+        return self._switched(copied)
 
     # Guardrails and hooks.
 
@@ -189,6 +210,11 @@ class Copies:
     async def _verdict(self, number: int, guardrail: Any, *arguments: Any) -> Any:
         if in_a_tool.get():
             return await resolved(guardrail.guardrail_function(*arguments))
+        if isinstance(guardrail, agents.InputGuardrail):
+            if self._is_resumed:
+                return agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
+            # Another agent may have answered the input with a handoff to this one.
+            arguments = *arguments[:2], items.up_to_the_user_s_last(arguments[2])
         is_a_tool_s = len(arguments) == 1
         about = arguments[0].context.tool_call_id if is_a_tool_s else guardrail.get_name()
         run, path = self._run, self.path(f"{type(guardrail).__name__} {number} {about}")
@@ -214,27 +240,9 @@ class Copies:
 
     async def _once(self, name: str, hook: Callable[..., Awaitable[None]], *arguments: Any) -> None:
         path = self.path(f"{name} {getattr(arguments[0], 'tool_call_id', '')}")
-        if path not in self._run.past.records:
+        has_started = self._is_resumed and (name, self._replies.step) == ("on_start", 0)
+        if path not in self._run.past.records and not has_started:
             await self._run.note_start(path)
             await hook(*arguments)
             self._run.store(path, {})
         self._run.deps.restore(path)
-
-
-async def _target_of(handoff: agents.Handoff[Any, Any]) -> Agent | None:
-    """Find the agent without calling the handoff, whose `on_handoff` may have an effect.
-
-    The SDK looks agents up by name when it restores a run, and a run with no turns left says
-    which one it had come to.
-    """
-    giver, context = agents.Agent(name="", handoffs=[handoff]), agents.RunContextWrapper(None)
-    namesake = agents.Agent(name=handoff.agent_name)
-    saved = agents.RunState(context, [], namesake, max_turns=0).to_json()
-    try:
-        state = await agents.RunState.from_json(giver, saved)
-        await agents.Runner.run(giver, state, run_config=agents.RunConfig(tracing_disabled=True))
-    except agents.MaxTurnsExceeded as stopped:
-        return stopped.run_data.last_agent if stopped.run_data else None
-    except agents.UserError:
-        pass
-    return None

@@ -7,9 +7,10 @@ from typing import Any
 import agents
 from openai.types import responses
 
-from cellkeep.actors.frameworks.mirror import Draft, Said
+from cellkeep.actors.frameworks.mirror import Draft, Request, Said
 from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.models.conversation import result_text
+from cellkeep.actors.models.model import ToolSpec
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import Message, Part, ToolCall, Usage
@@ -81,21 +82,49 @@ def record_of(output: Sequence[Any], usage: Any, id: str | None) -> Item:
 
 def response_from(record: Item) -> agents.ModelResponse:
     """It builds items as the OpenAI client does, which takes any that a server may send."""
-    spent = Usage(**record["usage"])
-    built = responses.Response.model_construct(
-        output=record["output"],
-        usage={
-            "input_tokens_details": {"cached_tokens": spent.cached_tokens},
-            "output_tokens_details": {"reasoning_tokens": spent.reasoning_tokens},
-        },
+    built = responses.Response.model_construct(output=record["output"])
+    return agents.ModelResponse(built.output, as_sdk_usage(Usage(**record["usage"])), record["id"])
+
+
+def as_sdk_usage(spent: Usage, requests: int = 1) -> agents.Usage:
+    details = responses.ResponseUsage.model_construct(
+        input_tokens_details={"cached_tokens": spent.cached_tokens},
+        output_tokens_details={"reasoning_tokens": spent.reasoning_tokens},
     )
-    assert built.usage is not None
-    usage = agents.Usage(
-        requests=1,
+    return agents.Usage(
+        requests=requests,
         input_tokens=spent.input_tokens,
-        input_tokens_details=built.usage.input_tokens_details,
+        input_tokens_details=details.input_tokens_details,
         output_tokens=spent.output_tokens,
-        output_tokens_details=built.usage.output_tokens_details,
+        output_tokens_details=details.output_tokens_details,
         total_tokens=spent.input_tokens + spent.output_tokens,
     )
-    return agents.ModelResponse(built.output, usage, record["id"])
+
+
+def up_to_the_user_s_last(given: Any) -> Any:
+    users = [
+        n for n, item in enumerate(given) if isinstance(item, dict) and item.get("role") == "user"
+    ]
+    return given[: users[-1] + 1] if users else given
+
+
+def request_of(
+    model: agents.Model, instructions: str | None, tools: Sequence[ToolSpec], given: Sequence[Any]
+) -> Request:
+    name = getattr(model, "model", None)
+    return Request(
+        model=name if isinstance(name, str) else type(model).__name__,
+        provider="openai",
+        instructions=instructions or "",
+        tools=tools,
+        message_count=len(given),
+        size=lambda: len(instructions or "") + sum(map(_size_of, given)),
+    )
+
+
+def _size_of(item: Item) -> int:
+    """About how many characters it has, without any files."""
+    content = item.get("content") or item.get("output") or item.get("arguments") or ""
+    if isinstance(content, list):
+        return sum(len(part.get("text") or "") for part in content if isinstance(part, dict))
+    return len(str(content))

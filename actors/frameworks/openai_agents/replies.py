@@ -147,20 +147,4 @@ def _request_of(model: agents.Model, asked: dict[str, Any], given: Sequence[Any]
         ToolSpec(each.tool_name, each.tool_description, each.input_json_schema)
         for each in asked["handoffs"]
     ]
-    name, instructions = getattr(model, "model", None), asked["system_instructions"] or ""
-    return Request(
-        model=name if isinstance(name, str) else type(model).__name__,
-        provider="openai",
-        instructions=instructions,
-        tools=tools,
-        message_count=len(given),
-        size=lambda: len(instructions) + sum(map(_size_of, given)),
-    )
-
-
-def _size_of(item: Item) -> int:
-    """About how many characters it has, without any files."""
-    content = item.get("content") or item.get("output") or item.get("arguments") or ""
-    if isinstance(content, list):
-        return sum(len(part.get("text") or "") for part in content if isinstance(part, dict))
-    return len(str(content))
+    return items.request_of(model, asked["system_instructions"], tools, given)

@@ -64,6 +64,14 @@ def add(tx: Transaction, amounts: Sequence[tuple[Account, float]]) -> None:
         tx.write(_ADD, account.name, _period(tx, account), amount)
 
 
+def payers(tx: Transaction, key: str, new: str | None) -> list[str]:
+    """Up to two of the accounts' keepers that a budget's key has named for this session."""
+    known = tx.values("SELECT keeper FROM _ck_payers WHERE key = ?", key)
+    if new is not None and new not in known and len(known) < 2:
+        tx.write("INSERT INTO _ck_payers VALUES (?, ?)", key, new)
+    return known
+
+
 def _period(tx: Transaction, account: Account) -> str:
     now = datetime.datetime.fromtimestamp(tx.now, datetime.UTC)
     return now.strftime(_PERIODS[account.per]) if account.per in _PERIODS else ""

@@ -7,8 +7,8 @@ from cellkeep.store_sqlite.rules.transcript import message_log
 from cellkeep.store_sqlite.rules.transcript.inputs import messages_from
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
-from cellkeep.store_sqlite.values.records import NO_USAGE, Alarm, Message
-from cellkeep.store_sqlite.values.stored import Entry, NewInput, StoredRun
+from cellkeep.store_sqlite.values.records import NO_USAGE, Alarm, Message, Usage
+from cellkeep.store_sqlite.values.stored import Entry, NewInput, Screened, StoredRun
 
 # Someone who has the file could find a redacted number by trying each against a whole digest.
 _DIGEST_OF_CHANGED_INPUT = 4
@@ -18,10 +18,7 @@ def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
     if (done := entry.screened) is not None:
         return attrs.evolve(entry, messages=done.messages, usage=done.usage, screened=None)
     was_screened = entry.accepted and entry.kind != "spawn"
-    # A handoff must not let input past the middleware of the agent that the caller named.
-    agents = [
-        name for name in (*handoffs.givers(tx, agent), agent) if name in tx.env.screening_agents
-    ]
+    agents = _screening(tx, agent)
     if not agents or was_screened or not entry.messages:
         return entry
     context = entry.context
@@ -36,10 +33,7 @@ def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
         claims=entry.claims,
         context=context,
     )
-    messages, usage = entry.messages, NO_USAGE
-    for name in agents:
-        done = (tx.screen or tx.env.screen)(attrs.evolve(given, agent=name, messages=messages))
-        messages, usage = done.messages, usage + done.usage
+    messages, usage = _through(tx, agents, given)
     entry = attrs.evolve(entry, usage=usage)
     if messages == entry.messages:
         return entry
@@ -52,6 +46,22 @@ def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
     )
 
 
+def _screening(tx: Transaction, agent: str) -> list[str]:
+    """A handoff must not let input past the middleware of the agent that the caller named."""
+    names = *handoffs.givers(tx, agent), agent
+    return [name for name in names if name in tx.env.screening_agents]
+
+
+def _through(
+    tx: Transaction, agents: list[str], given: NewInput
+) -> tuple[tuple[Message, ...], Usage]:
+    messages, usage = given.messages, NO_USAGE
+    for name in agents:
+        done = (tx.screen or tx.env.screen)(attrs.evolve(given, agent=name, messages=messages))
+        messages, usage = done.messages, usage + done.usage
+    return messages, usage
+
+
 def is_same_request(stored_digest: str, digest: str) -> bool:
     return stored_digest in (digest, digest[:_DIGEST_OF_CHANGED_INPUT])
 
@@ -62,7 +72,7 @@ def screened_alarm(tx: Transaction, alarm: Alarm, run: StoredRun | None) -> Alar
     if tx.env.screening_agents:
         # If it followed the session to another agent, it would get past that one's middleware.
         alarm = attrs.evolve(alarm, agent=agent)
-    if agent not in tx.env.screening_agents:
+    if not (agents := _screening(tx, handoffs.follow(tx, agent))):
         return alarm
     given = NewInput(
         session_id=tx.head.id,
@@ -73,7 +83,7 @@ def screened_alarm(tx: Transaction, alarm: Alarm, run: StoredRun | None) -> Alar
         context=run.context if run else None,
     )
     try:
-        done = (tx.screen or tx.env.screen)(given)
+        done = Screened(*_through(tx, agents, given))
     except CellkeepError as error:
         if run is None:
             raise

@@ -235,3 +235,105 @@ async def test_a_framework_s_agent_takes_a_session_over(provider, shop, kind):
         )
         assert (await finish(session, "again", agent="front")).text == "again 2"
         assert len(await transcript(session)) == 6
+
+
+@pytest.mark.parametrize("kind", kinds.ALL)
+async def test_a_spent_budget_keeps_the_results_of_the_step_before(provider, shop, kind):
+    async with open_test_runtime(
+        [kind(provider.base, shop.tools, middleware=[Budget(1)])]
+    ) as runtime:
+        assert (await finish(session := runtime.session("s"), "call pay")).error.cause == "budget"
+        assert [(m.outcome, m.result) for m in await results(session)] == [("ok", "paid x")]
+
+
+@pytest.mark.parametrize(
+    ("prices", "cause", "inner_calls"),
+    [({"big": (1e6, 1e6)}, "budget", 1), ({}, "unknown_price", 0)],
+)
+async def test_an_agent_in_a_tool_is_held_to_the_budget_at_its_own_price(
+    provider, shop, prices, cause, inner_calls
+):
+    model = by_instructions(
+        provider,
+        outer=[Say(calls=[("ask", {"input": "x"})])],
+        inner=[Say(calls=[("pay", {"what": "x"})])],
+    )
+    (big := kinds.sdk_model(provider.base)).model = "big"
+    pay = agents.function_tool(shop.tools[1])
+    inner = agents.Agent("inner", instructions="inner", model=big, tools=[pay])
+    outer = agents.Agent(
+        "outer", instructions="outer", model=model, tools=[inner.as_tool("ask", "")]
+    )
+    budget = Budget(cost=1, per="day", key=lambda ctx: "acme", prices={"tiny": (0, 0), **prices})
+    async with open_test_runtime([from_openai_agents(outer, middleware=[budget])]) as runtime:
+        assert (await finish(runtime.session("s"))).error.cause == cause
+    assert [each["model"] for each in provider.requests] == ["tiny"] + ["big"] * inner_calls
+
+
+async def test_a_retry_goes_on_with_the_agent_that_had_the_turn(provider):
+    effects = []
+
+    @agents.input_guardrail
+    async def check(ctx, agent, input):
+        effects.append(input[-1]["content"])
+        return agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
+
+    @agents.function_tool(failure_error_function=None)
+    def flaky() -> str:
+        raise OSError
+
+    model = by_instructions(
+        provider,
+        triage=[Say(calls=[("transfer_to_billing", {})])] * 2,
+        billing=[Say(calls=[("flaky", {})]), "Sorry."],
+    )
+    billing = agents.Agent("billing", instructions="billing", model=model, tools=[flaky])
+    escalate = agents.handoff(billing, on_handoff=lambda ctx: effects.append("ticket"))
+    triage = agents.Agent(
+        "triage", instructions="triage", model=model, handoffs=[escalate], input_guardrails=[check]
+    )
+    async with open_test_runtime([from_openai_agents(triage)]) as runtime:
+        session = runtime.session("s")
+        assert (await finish(session, "go")).status == "failed"
+        assert (await (await session.retry()).result()).text == "Sorry."
+        assert effects == ["go", "ticket"]
+        await finish(session, "again")
+        assert effects[2:] == ["again", "ticket"]
+
+
+async def test_a_replay_is_offered_a_tool_that_has_since_been_disabled(provider):
+    coupons = ["SAVE"]
+
+    @agents.function_tool(is_enabled=lambda ctx, agent: bool(coupons))
+    def coupon() -> str:
+        return coupons.pop()
+
+    @agents.function_tool(needs_approval=True)
+    def refund() -> str:
+        return "refunded"
+
+    provider.script = [Say(calls=[("coupon", {})]), Say(calls=[("refund", {})]), "Done."]
+    agent = agents.Agent("bot", model=kinds.sdk_model(provider.base), tools=[coupon, refund])
+    async with open_test_runtime([from_openai_agents(agent)]) as runtime:
+        assert (await approving(session := runtime.session("s"))).text == "Done."
+        assert [m.result for m in await results(session)] == ["SAVE", "refunded"]
+    assert [len(each["tools"]) for each in provider.requests] == [2, 1, 1]
+
+
+async def test_a_guardrail_sees_the_user_s_input_after_a_handoff_and_later_turns_work(provider):
+    from cellkeep.testing import call
+
+    @agents.input_guardrail
+    async def check(ctx, agent, input):
+        is_rude = input[-1]["content"] == "rude" or "rude" in str(input)
+        return agents.GuardrailFunctionOutput(None, tripwire_triggered=is_rude)
+
+    agent = agents.Agent("bot", model=kinds.sdk_model(provider.base), input_guardrails=[check])
+    bot = from_openai_agents(agent)
+    front = scripted(call("transfer_to_bot"), name="front", tools=[bot.as_handoff()])
+    async with open_test_runtime([front]) as runtime:
+        assert (await finish(session := runtime.session("s"), "rude")).error.cause == "guardrail"
+        assert (await (await session.retry()).result()).error.cause == "guardrail"
+        assert (await finish(session, "polite")).status == "completed"
+    with pytest.raises(InvalidRequestError, match="cannot give a session back"):
+        bot.as_handoff(may_return=True)

@@ -208,3 +208,37 @@ async def test_on_input_cannot_wait_for_the_session_that_waits_for_it():
         assert (await finish(runtime.session("direct"))).text == "ok"
         with pytest.raises(CellkeepError, match="only other sessions' boards"):
             await ask(runtime.session("s"))
+
+
+@pytest.mark.parametrize(("tenants", "ending"), [(["a"], "budget"), (["a", "b"], "no_payer")])
+async def test_an_alarm_s_turn_is_paid_by_its_session_s_one_payer(autojump_clock, tenants, ending):
+    bot = Agent("bot", model := Paid(), middleware=[Budget(600, "month", key=tenant)])
+    async with open_test_runtime([bot]) as runtime:
+        for name in tenants:
+            await finish(runtime.session("s", claims={"tenant": name}))
+        await runtime.session("s").set_alarm("ping", "ping", every=60)
+        await runtime.restart()
+        await runtime.skip(200)
+        assert (await runtime.session("s").snapshot()).run.error.cause == ending
+        assert model.calls == (3 if ending == "budget" else 2)
+
+
+async def test_what_on_input_asks_for_a_method_s_input_counts_in_the_session_s_own_day():
+    desk, model = Cell("desk"), Paid()
+
+    @desk.method
+    def ask(ctx) -> None:
+        ctx.execute("hello")
+
+    class Classify:
+        async def on_input(self, ctx, messages):
+            await ctx.ask(model, "Is it spam?")
+            return messages
+
+    bot = Agent("bot", model, middleware=[Budget(200, "day"), Classify()])
+    async with open_test_runtime([bot], cells=[desk]) as runtime:
+        await ask(session := runtime.session("s"))
+        turn = await session.turn((await session.snapshot()).run.turn_id)
+        assert ((await turn.result()).error.cause, model.calls) == ("budget", 1)
+    with pytest.raises(InvalidRequestError, match="has closed"):
+        await session.snapshot()

@@ -93,6 +93,25 @@ async def test_each_user_s_calls_carry_their_own_credential_which_is_never_store
     assert not any(b"key-" in file.read_bytes() for file in data.rglob("*") if file.is_file())
 
 
+async def test_credentials_that_are_refused_are_not_taken_for_an_outage(tmp_path):
+    async def refuse(stream):
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 401 No\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for _ in stream:
+                pass
+
+    async with trio.open_nursery() as nursery:
+        (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        nursery.start_soon(trio.serve_listeners, refuse, [listener])
+        url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}/mcp"
+        agent = scripted("done", tools=[MCPServer(url=url, headers=lambda ctx: {})])
+        async with open_runtime(tmp_path, [agent]) as runtime:
+            error = (await finish(runtime.session("s"))).error
+        nursery.cancel_scope.cancel()
+    assert (error.cause, "HTTP 401" in error.message) == ("mcp_refused", True)
+
+
 async def test_a_misspelt_approval_fails_the_run_instead_of_skipping_the_approval(tmp_path):
     agent = scripted(call("add", a=1, b=2), tools=[MCPServer(COMMAND, approval=["ad"])])
     async with open_runtime(tmp_path, [agent]) as runtime:
