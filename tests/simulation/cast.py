@@ -60,7 +60,7 @@ class Cast:
             tools.append(self.effect("withheld"))
             around = middleware.build(self)
         if "shared budgets" in self.features:
-            around = [*around, Budget(TEAM_BUDGET, "month", key=self.payer)]
+            around = [*around, Budget(TEAM_BUDGET, "month", key=self.payer), Budget(10**9, "day")]
         has_children = "families" in self.features and deploy != "child gone"
         grandchild = Agent("grandchild", self, tools=tools[:3], max_steps=3, middleware=around)
         job = Agent(

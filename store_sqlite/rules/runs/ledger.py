@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import msgspec
 
 from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values.session_ids import LEDGER_PREFIX
 from cellkeep.store_sqlite.values.stored import Account
 
 # A call is lost if it is not settled by then, or before its session has another run.
@@ -35,6 +36,8 @@ def enter(
 ) -> Account | None:
     """Or give an account that is spent. To raise would undo the marks on lost calls."""
     if call.run_id is not None:
+        if _was_deleted(tx):
+            return None
         earlier = "UPDATE _ck_spending SET lost_at = 0 WHERE session = ? AND run != ? AND lost_at"
         tx.write(earlier, call.session_id, call.run_id)
     for account, _ in estimates:
@@ -60,16 +63,21 @@ def settle(tx: Transaction, call: Call, amounts: Sequence[tuple[Account, float]]
 
 def add(tx: Transaction, amounts: Sequence[tuple[Account, float]]) -> None:
     """For spending that is known only afterwards."""
-    for account, amount in amounts:
+    for account, amount in () if _was_deleted(tx) else amounts:
         tx.write(_ADD, account.name, _period(tx, account), amount)
 
 
 def payers(tx: Transaction, key: str, new: str | None) -> list[str]:
     """Up to two of the accounts' keepers that a budget's key has named for this session."""
     known = tx.values("SELECT keeper FROM _ck_payers WHERE key = ?", key)
-    if new is not None and new not in known and len(known) < 2:
+    if new is not None and new not in known and len(known) < 2 and not _was_deleted(tx):
         tx.write("INSERT INTO _ck_payers VALUES (?, ?)", key, new)
     return known
+
+
+def _was_deleted(tx: Transaction) -> bool:
+    """For a run's request, which may arrive late, and must not make its session anew."""
+    return tx.run is None and not tx.head.id.startswith(LEDGER_PREFIX)
 
 
 def _period(tx: Transaction, account: Account) -> str:

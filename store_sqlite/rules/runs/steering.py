@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from cellkeep.store_sqlite.rules.runs import endings, queue, run_writes
+from cellkeep.store_sqlite.rules.runs import endings, handoffs, queue, run_writes
 from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.rules.runs.run_start import start_run
 from cellkeep.store_sqlite.transaction import Transaction
@@ -46,4 +46,7 @@ def complete_or_land(tx: Transaction, run_id: str, written: Written, output: Any
 
 def _waiting_for(tx: Transaction, run: StoredRun) -> list[Entry]:
     agents = run.agent, *run.handed_from
-    return [e for e in queue.waiting(tx) if e.on_busy == "steer" and e.agent in agents]
+    steering = [entry for entry in queue.waiting(tx) if entry.on_busy == "steer"]
+    return [
+        e for e in steering if e.agent in agents or handoffs.follow(tx, e.agent or "") in agents
+    ]

@@ -154,3 +154,34 @@ async def test_agents_that_pass_the_turn_to_and_fro_reach_the_step_limit():
     a = scripted(*[passing] * 9, name="a", max_steps=5, tools=[b.as_handoff(may_return=True)])
     async with open_test_runtime([a]) as runtime:
         assert (await finish(runtime.session("s"))).error.cause == "step_limit"
+
+
+async def test_steering_input_joins_a_turn_that_has_been_handed_back():
+    @tool(approval=True)
+    async def check() -> str:
+        return "checked"
+
+    async with open_test_runtime(desks(check, handoff={"may_return": True})) as runtime:
+        await finish(session := runtime.session("s"), "transfer_to_billing")
+        asked = await finish(session, "check transfer_to_front")
+        steered = await session.execute("and this", agent="front", on_busy="steer")
+        await session.submit(asked.pending[0].call_id, approved=True)
+        result = await steered.result()
+        assert (result.turn_id, result.text) == (asked.turn_id, "front here")
+
+
+async def test_an_alarm_that_is_set_after_a_handoff_passes_both_agents_middleware():
+    class Hide:
+        def __init__(self, word):
+            self.word = word
+
+        async def on_input(self, ctx, messages):
+            return [m.replace(text=m.text.replace(self.word, "*")) for m in messages]
+
+    billing = Agent("billing", Desk("billing"), middleware=[Hide("card")])
+    front = Agent("front", Desk("front"), tools=[billing.as_handoff()], middleware=[Hide("pin")])
+    async with open_test_runtime([front]) as runtime:
+        await finish(session := runtime.session("s"), "transfer_to_billing")
+        for agent in ("front", "billing", None):
+            stored = await session.set_alarm("a", "card pin", delay=60, agent=agent)
+            assert stored.alarm.input == "* *"
