@@ -40,7 +40,7 @@ test("the reducer agrees with the snapshot through tools, approvals, a queue and
   await assertMatchesSnapshot(session, seen);
 });
 
-test("an admin acts for a user, and headers stand in for a token", async (t) => {
+test("an admin acts for a user, and headers stand in for a token", { skip: Boolean(file) }, async (t) => {
   const client = connect(url, { headers: { authorization: `Bearer ${process.env.TOKEN}` } });
   const session = client.session(newId(), { caller: "Zoë", claims: { tenant: "a;b" } });
   const seen = watch(session, t);

@@ -42,7 +42,7 @@ def test_the_extras_and_the_manual_name_the_supported_versions():
         "optional-dependencies"
     ]
     asked = [f"{name}>={oldest},<{too_new}" for name, (oldest, too_new) in SUPPORTED.items()]
-    assert asked == extras["pydantic-ai"] + extras["langgraph"]
+    assert asked == extras["pydantic-ai"] + extras["langgraph"] + extras["openai-agents"]
     assert all(each in (ROOT / "docs/guides/frameworks.md").read_text() for each in asked)
 
 
