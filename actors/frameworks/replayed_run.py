@@ -7,8 +7,7 @@ The exception is what was *refused*: by the provider, or by the agent before it 
 guardrail does.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+import collections
 from typing import Any
 
 import attrs
@@ -23,7 +22,7 @@ from cellkeep.store_sqlite.rules.runs.mirroring import Unfinished
 from cellkeep.store_sqlite.rules.transcript import framework_history
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.records import NO_USAGE, Message, Usage
+from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import CallEnding
 
 # The record of a unit that has begun, and may have had its effect.
@@ -44,7 +43,7 @@ class ReplayedRun(FrameworkRun):
         self.has_begun = self.has_asked_a_model = False
         self._prompt_id: str | None = None
         self._history_position = 0
-        self._delegating, self._counted = 0, NO_USAGE
+        self._counts = collections.Counter[str]()
 
     def read(self, tx: Transaction, unfinished: Unfinished) -> int:
         # A replay must begin with the very history that the first run began with.
@@ -101,6 +100,11 @@ class ReplayedRun(FrameworkRun):
     def keep_in_memory(self) -> None:
         self.port.memory[self._space] = self.attempt, self.version, self.parsed
 
+    def path(self, name: str) -> str:
+        """The path of the next unit of this name."""
+        self._counts[name] += 1
+        return codec.to_text([self.attempt, codec.repair(name), self._counts[name]])
+
     def store(self, path: str, record: dict[str, Any]) -> None:
         """A unit's record, with what the unit changed in `deps`."""
         self.link.post(self.mirror.record_all, self.deps.note(path) | {path: record})
@@ -121,20 +125,6 @@ class ReplayedRun(FrameworkRun):
         if answer is not None:
             self.link.post(self.mirror.record, path, codec.copy([answer.outcome, answer.result]))
         return answer
-
-    @contextlib.contextmanager
-    def counting_delegates(self, usage: Callable[[], Usage]) -> Iterator[None]:
-        """An agent that a tool runs adds to the run's `usage`, and shows in no other way."""
-        if not self._delegating:
-            self._counted = usage()
-        self._delegating += 1
-        try:
-            yield
-        finally:
-            self._delegating -= 1
-            before, self._counted = self._counted, usage()
-            if self._counted != before:
-                self.link.post(self.mirror.spend, self._counted - before)
 
     def refusal(self, unanswered: list[str]) -> framework_history.Row | None:
         if not self.has_begun:

@@ -44,8 +44,9 @@ async def keepers(
             if asker.caller or asker.claims or len(earlier := await remembered(label, None)) != 1:
                 raise
             (keeper,) = earlier
-        if isinstance(asker, StoredRun):
-            await remembered(label, keeper)
+        else:
+            if isinstance(asker, StoredRun):
+                await remembered(label, keeper)
         found.append(keeper)
     return found
 

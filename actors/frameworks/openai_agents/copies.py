@@ -1,6 +1,5 @@
 """Copies of the user's agents, whose tools, handoffs, guardrails and hooks are recorded."""
 
-import collections
 import copy
 import dataclasses
 import functools
@@ -54,7 +53,6 @@ class Copies:
         # The input has passed its guardrails, and the agent has started.
         self._is_resumed = is_resumed
         self._made: dict[int, tuple[Agent, Agent]] = {}
-        self._counts = collections.Counter[str]()
         # What a tool raised. The SDK puts an error of its own around that.
         self.raised: Exception | None = None
 
@@ -80,8 +78,7 @@ class Copies:
 
     def path(self, name: str) -> str:
         """The path of the next unit of this name, in the newest step."""
-        self._counts[name := f"{self._replies.step} {name}"] += 1
-        return codec.to_text([self._run.attempt, name, self._counts[name]])
+        return self._run.path(f"{self._replies.step} {name}")
 
     # Tools.
 

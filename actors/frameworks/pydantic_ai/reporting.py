@@ -89,7 +89,7 @@ class Reporting(AbstractCapability[Any]):
     def _answer(
         self, ctx: ai.RunContext[Any], call: ai.ToolCallPart, kind: Kind
     ) -> CallEnding | None:
-        path = self._units.path(f"{kind} {ctx.run_step} {call.tool_call_id}")
+        path = self._run.path(f"{kind} {ctx.run_step} {call.tool_call_id}")
         key = self._units.call_key(ctx, call.tool_call_id)
         return self._run.answer(path, key, kind, call.tool_name, call.args)
 

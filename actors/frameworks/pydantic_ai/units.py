@@ -5,11 +5,9 @@ gives that instead of running. A unit is known by what it is for, and not by the
 units start, since parallel calls may start in another order the second time.
 """
 
-import collections
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
 import attrs
@@ -41,7 +39,7 @@ class Units:
 
     def __init__(self, run: ReplayedRun, policy: CrashPolicy) -> None:
         self._run, self._attempt, self._policy = run, run.attempt, policy
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._delegating, self._counted = 0, NO_USAGE
         self.drafts: list[Draft] = []
         self.cut_off: set[str] = set()
 
@@ -51,13 +49,8 @@ class Units:
     def call_key(self, ctx: ai.RunContext[Any], call_id: str | None) -> str:
         return call_key(self.message_key(ctx), call_id or "")
 
-    def path(self, name: str) -> str:
-        """The path of the next unit of this name."""
-        self._counts[name] += 1
-        return codec.to_text([self._attempt, codec.repair(name), self._counts[name]])
-
     async def perform(self, operation: durable.DurableOperation[Any, Any, Any], params: Any) -> Any:
-        path = self.path(_name_of(operation, params))
+        path = self._run.path(_name_of(operation, params))
         record = self._run.past.records.get(path)
         is_new = not isinstance(record, dict)
         self._run.has_asked_a_model |= isinstance(operation.operation_id, durable.ModelRequestId)
@@ -100,7 +93,7 @@ class Units:
         self, ctx: ai.RunContext[Any], function: str | None, output: Any, handler: Any
     ) -> Any:
         """Run the output's function, if it has one, and its validators."""
-        run, path = self._run, self.path(f"output {ctx.run_step} {ctx.tool_call_id or ''}")
+        run, path = self._run, self._run.path(f"output {ctx.run_step} {ctx.tool_call_id or ''}")
         if isinstance(record := run.past.records.get(path), dict):
             run.deps.restore(path)
             if "raised" in record:
@@ -130,9 +123,19 @@ class Units:
             )
         return result
 
-    def _counting_delegates(self, ctx: ai.RunContext[Any]) -> AbstractContextManager[None]:
-        """For an agent that is run with `usage=ctx.usage`."""
-        return self._run.counting_delegates(lambda: messages.usage_of(ctx))
+    @contextlib.contextmanager
+    def _counting_delegates(self, ctx: ai.RunContext[Any]) -> Iterator[None]:
+        """An agent that a tool runs with `usage=ctx.usage` adds to that, and shows nowhere else."""
+        if not self._delegating:
+            self._counted = messages.usage_of(ctx)
+        self._delegating += 1
+        try:
+            yield
+        finally:
+            self._delegating -= 1
+            before, self._counted = self._counted, messages.usage_of(ctx)
+            if self._counted != before:
+                self._run.link.post(self._run.mirror.spend, self._counted - before)
 
     async def _ask_model(
         self, path: str, operation: Any, params: durable.ModelRequestParams

@@ -49,8 +49,9 @@ def give(tx: Transaction, run: StoredRun, taker: str) -> None:
 
 def as_of(tx: Transaction, message_count: int) -> tuple[list[Handoff], str | None]:
     """The handoffs and the agent of a transcript that is cut to this length."""
-    kept = [each for each in listed(tx) if each.position <= message_count]
-    undone = listed(tx)[len(kept) :]
+    handoffs = listed(tx)
+    kept = [each for each in handoffs if each.position <= message_count]
+    undone = handoffs[len(kept) :]
     return kept, undone[0].giver if undone else tx.head.agent
 
 

@@ -22,8 +22,10 @@ def land(tx: Transaction, run_id: str) -> bool:
         assert tx.run is not None
         queue.remove(tx, entry.run_id)
         endings.step_aside(tx, tx.run)
-        joining = attrs.evolve(entry, agent=tx.run.agent, expect=None, continues_turn=True)
-        start_run(tx, attrs.evolve(joining, accepted=True))
+        joining = attrs.evolve(
+            entry, agent=tx.run.agent, expect=None, continues_turn=True, accepted=True
+        )
+        start_run(tx, joining)
     return bool(entries)
 
 
