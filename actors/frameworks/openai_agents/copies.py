@@ -71,7 +71,16 @@ class Copies:
             for each in agent.handoffs
         ]
         copied.get_all_tools = functools.partial(self._tools_of, agent)
+        copied.get_system_prompt = functools.partial(self._instructions_of, agent)
         return copied
+
+    async def _instructions_of(self, agent: Agent, ctx: agents.RunContextWrapper[Any]) -> Any:
+        """A reply that is replayed needs none, and a function that makes them may have effects."""
+        return (
+            None
+            if self._replies.next_key in self._run.past.records
+            else await agent.get_system_prompt(ctx)
+        )
 
     def has_made(self, agent: Agent) -> bool:
         return any(agent is copied for _, copied in self._made.values())

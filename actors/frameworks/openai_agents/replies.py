@@ -41,6 +41,11 @@ class Replies:
         # A reply with no calls may be the turn's last, so it waits for the guardrails.
         self._held: Said | None = None
 
+    @property
+    def next_key(self) -> str:
+        """That of the next reply's record."""
+        return f"{self._run.attempt}/{self.step + 1}"
+
     def key_of(self, call_id: str) -> str:
         return call_key(f"{self._run.attempt}/{self.step}", call_id)
 
@@ -77,7 +82,7 @@ class Replies:
         given = agents.ItemHelpers.input_to_new_input_list(asked["input"])
         self.end_calls(given)
         self.release(None)
-        run.has_asked_a_model, key = True, f"{run.attempt}/{self.step + 1}"
+        run.has_asked_a_model, key = True, self.next_key
         draft = None
         if (record := run.past.records.get(key)) is None:
             draft = Draft(_request_of(model, asked, given))

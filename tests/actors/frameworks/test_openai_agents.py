@@ -337,3 +337,23 @@ async def test_a_guardrail_sees_the_user_s_input_after_a_handoff_and_later_turns
         assert (await finish(session, "polite")).status == "completed"
     with pytest.raises(InvalidRequestError, match="cannot give a session back"):
         bot.as_handoff(may_return=True)
+
+
+async def test_a_replay_does_not_make_the_instructions_of_a_recorded_reply_again(provider):
+    made = []
+
+    def instructions(ctx, agent):
+        made.append(f"Step {len(made) + 1}")
+        return made[-1]
+
+    @agents.function_tool(needs_approval=True)
+    def refund() -> str:
+        return "refunded"
+
+    provider.script = [Say(calls=[("refund", {})]), "Done."]
+    model = kinds.sdk_model(provider.base)
+    agent = agents.Agent("bot", model=model, instructions=instructions, tools=[refund])
+    async with open_test_runtime([from_openai_agents(agent)]) as runtime:
+        assert (await approving(runtime.session("s"))).text == "Done."
+    sent = [each["messages"][0]["content"] for each in provider.requests]
+    assert sent == made == ["Step 1", "Step 2"]
