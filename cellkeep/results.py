@@ -1,7 +1,7 @@
 """The records that operations and contexts return, beside those in `cellkeep` itself."""
 
+from cellkeep.actors.api.artifact_bytes import ArtifactBytes
 from cellkeep.actors.api.board import Updated
-from cellkeep.actors.api.long_operations import ArtifactBytes
 from cellkeep.actors.cells.method import Method
 from cellkeep.actors.tools.context import OptionalAwait
 from cellkeep.actors.tools.file_results import File

@@ -20,7 +20,7 @@ from cellkeep.store_sqlite.values.limits import Limits
 
 T = TypeVar("T")
 
-# Litestream keeps two tables of its own in each file that it replicates.
+# A file that Litestream once replicated has two of its tables.
 RESERVED = re.compile(r"(?<!\w)(_ck_|_litestream_|sqlite_dbpage)\w*", re.ASCII | re.IGNORECASE)
 # These describe the whole file or connection, and a natural join reads them unasked.
 _REVEALING_NAMES = re.compile(r"\b(dbstat|sqlite_stmt)\b", re.ASCII | re.IGNORECASE)
@@ -106,6 +106,7 @@ class Sandbox:
         self.schema_changes = 0
         # The cell whose migrations the file is known to have had.
         self.migrated_for: object = None
+        self._written: set[tuple[str, str]] | None = None
         self._db = db
         self._limits = limits
         self._is_disk_full = is_disk_full
@@ -142,6 +143,16 @@ class Sandbox:
             # Where it is in nobody's way, the limit is left for the next method.
             if usual < math.inf or allowed - size < _PLENTY_OF_ROOM:
                 self._allow(usual)
+
+    @contextlib.contextmanager
+    def noting_writes(self) -> Iterator[set[tuple[str, str]]]:
+        """Gather each table that users' SQL writes to, with the column if it is an update."""
+        self._db.set_authorizer(self._authorize)  # Cached statements are then authorized again.
+        self._written = written = set[tuple[str, str]]()
+        try:
+            yield written
+        finally:
+            self._written = None
 
     def lift_size_limit(self) -> None:
         self._allow(math.inf)
@@ -303,6 +314,8 @@ class Sandbox:
         if (refusal := _objection(action, first, second, schema)) is not None:
             self._refusal = self._refusal or refusal
             return sqlite3.SQLITE_DENY
+        if self._written is not None and action in _ON_ROWS - {sqlite3.SQLITE_READ}:
+            self._written.add((first, second))
         if action == sqlite3.SQLITE_DROP_TABLE:
             self._dropped = first
         self._touched_schema = self._touched_schema or action in _ON_THE_SCHEMA

@@ -49,7 +49,6 @@ class Environment:
     # Each agent and status for which there is a hook.
     hooks: frozenset[tuple[str, str]]
     new_id: Callable[[], str]
-    replicated: bool = False
     cells: Mapping[str, CellCode] = attrs.Factory(dict)
     # The agents whose middleware sees input first, and a way to wait for it in a thread.
     screening_agents: frozenset[str] = frozenset()

@@ -1,6 +1,6 @@
 """The table of operations. Python, HTTP and the websocket all serve exactly these."""
 
-from cellkeep.actors.api import inspection, long_operations
+from cellkeep.actors.api import artifact_bytes, forking, inspection
 from cellkeep.actors.api.operation_row import BaseOperation, EntryOperation, Operation
 from cellkeep.actors.api.policy import (
     Policy,
@@ -58,7 +58,7 @@ class BoardOperations:
     add_artifact = Operation(
         artifacts.add_artifact, Policy("chat", repeatable=True, transfer="upload")
     )
-    read_artifact = Operation(long_operations.read_artifact, Policy("read", transfer="download"))
+    read_artifact = Operation(artifact_bytes.read_artifact, Policy("read", transfer="download"))
     list_artifacts = Operation(artifacts.list_artifacts, Policy("read"))
     remove_artifact = Operation(artifacts.remove_artifact, Policy("state"))
 
@@ -101,7 +101,7 @@ class Operations(BoardOperations):
     drop_failed_turn = Operation(failed_turns.drop_failed_turn, Policy("admin"))
     failed_turns = Operation(failed_turns.failed_turns, Policy("read"))
     set_labels = Operation(labels.set_labels, Policy("admin", repeatable=True))
-    fork = Operation(long_operations.fork, Policy("admin"))
+    fork = Operation(forking.fork, Policy("admin"))
     delete = Operation(
         deletion.delete, Policy("admin", Lane.DELETE, lane_for=a_condition_needs_its_lane)
     )

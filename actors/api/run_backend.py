@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from cellkeep.actors.api.local_backend import perform
 from cellkeep.actors.api.operations import find_operation
+from cellkeep.actors.api.performing import perform
 from cellkeep.actors.api.repeatable_reads import Asked, RepeatableReads
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.transaction import Caller

@@ -11,8 +11,8 @@ from typing import Any
 import attrs
 import msgspec
 
+from cellkeep.actors.api.artifact_bytes import read_artifact
 from cellkeep.actors.api.caller_request import Call
-from cellkeep.actors.api.long_operations import read_artifact
 from cellkeep.actors.models import attachments
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.artifact_tool import whole_result

@@ -1,15 +1,15 @@
 """Entering each model call in the accounts of the budgets that bind it."""
 
 import contextlib
-import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import Literal
 
 import attrs
 import trio
 
 from cellkeep.actors.models.prices import Priced, cost_of
 from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.actors.runtime.ownership.forwarding import at_owner
 from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.rules.runs import ledger
 from cellkeep.store_sqlite.transaction import Transaction
@@ -17,7 +17,6 @@ from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
 from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
 from cellkeep.store_sqlite.values.stored import Account
 
-T = TypeVar("T")
 Amounts = dict[str, list[tuple[Account, float]]]
 
 
@@ -28,6 +27,28 @@ class Charge:
     call: ledger.Call
     model: Priced
     usage: Callable[[], Usage]
+
+
+@attrs.frozen
+class _Booking:
+    kind: Literal["enter", "settle", "add"]
+    amounts: list[tuple[Account, float]]
+    call: ledger.Call | None = None
+
+    def apply(self, tx: Transaction) -> Account | None:
+        """Give an account that is too spent for a call to be entered."""
+        if self.call is None:
+            ledger.add(tx, self.amounts)
+        elif self.kind == "settle":
+            ledger.settle(tx, self.call, self.amounts)
+        else:
+            return ledger.enter(tx, self.call, self.amounts)
+        return None
+
+
+@at_owner(repeatable=True)
+async def _book_in_ledger(kernel: Kernel, keeper: str, booking: _Booking) -> Account | None:
+    return await kernel.ask(keeper, booking.apply, Lane.UNBOUNDED, is_urgent=True, is_small=True)
 
 
 class Meter:
@@ -61,34 +82,31 @@ class Meter:
         call = ledger.Call(self._kernel.platform.new_id(), self._session_id, self._run_id)
         self._open.append(charge := Charge(call, model, lambda: NO_USAGE))
         for keeper, amounts in estimates.items():
-            rule = functools.partial(ledger.enter, call=call, estimates=amounts)
-            if (spent := await self._ask(keeper, rule)) is not None:
+            if (spent := await self._book(keeper, _Booking("enter", amounts, call))) is not None:
                 raise RunFailedError(f"The budget for this {spent.per} is spent.", cause="budget")
         charge.usage = usage
         return charge
 
     async def end(self, charge: Charge) -> None:
-        for keeper, rule in self._settling(charge):
-            await self._ask(keeper, rule)
+        for keeper, booking in self._settling(charge):
+            await self._book(keeper, booking)
         with contextlib.suppress(ValueError):
             self._open.remove(charge)
 
     async def add(self, model: Priced, usage: Usage) -> None:
         await self.accounts()
         for keeper, amounts in self._amounts(model, usage).items():
-            await self._ask(keeper, functools.partial(ledger.add, amounts=amounts))
+            await self._book(keeper, _Booking("add", amounts))
 
     def close(self) -> None:
         """Settle the calls that were stopped or refused."""
         while self._open:
-            for keeper, rule in self._settling(self._open.pop()):
-                self._kernel.ask_later(keeper, rule)
+            for keeper, booking in self._settling(self._open.pop()):
+                self._book_later(keeper, booking)
 
-    def _settling(self, charge: Charge) -> list[tuple[str, Callable[[Transaction], None]]]:
-        return [
-            (keeper, functools.partial(ledger.settle, call=charge.call, amounts=amounts))
-            for keeper, amounts in self._amounts(charge.model, charge.usage()).items()
-        ]
+    def _settling(self, charge: Charge) -> list[tuple[str, _Booking]]:
+        amounts = self._amounts(charge.model, charge.usage())
+        return [(keeper, _Booking("settle", each, charge.call)) for keeper, each in amounts.items()]
 
     def _amounts(self, model: Priced, usage: Usage) -> Amounts:
         amounts: Amounts = {}
@@ -99,16 +117,20 @@ class Meter:
             amounts.setdefault(account.keeper, []).append((account, amount))
         return amounts
 
-    async def _ask(self, keeper: str, rule: Callable[[Transaction], T]) -> T | None:
+    async def _book(self, keeper: str, booking: _Booking) -> Account | None:
         if keeper == self._held:
-            self._kernel.ask_later(keeper, rule)
+            self._book_later(keeper, booking)
             return None
         while True:
             try:
-                return await self._kernel.ask(
-                    keeper, rule, Lane.UNBOUNDED, is_urgent=True, is_small=True
-                )
+                return await _book_in_ledger(self._kernel, keeper, booking)
             except CellkeepError as error:
                 if not error.retryable:
                     raise
             await trio.sleep(0.2)
+
+    def _book_later(self, keeper: str, booking: _Booking) -> None:
+        if (router := self._kernel.router) is None or router.owns(keeper):
+            self._kernel.ask_later(keeper, booking.apply)
+        else:
+            self._kernel.later(lambda: _book_in_ledger(self._kernel, keeper, booking))

@@ -9,8 +9,8 @@ import attrs
 import msgspec
 import trio
 
+from cellkeep.actors.api.artifact_bytes import read_artifact
 from cellkeep.actors.api.caller_request import Call
-from cellkeep.actors.api.long_operations import read_artifact
 from cellkeep.actors.models.metering import Meter
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.session.model_call_log import CallNotes

@@ -20,6 +20,7 @@ class Metrics(Observer):
     def __init__(self, now: Callable[[], float]) -> None:
         # By the counter's name and the value of its label.
         self.counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.connections = 0
         # The label of the target that the server itself backs up to.
         self.backup_target: str | None = None
         # The sessions that have been found damaged, and have not worked since.

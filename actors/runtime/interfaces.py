@@ -1,23 +1,78 @@
 """What the kernel's parts may ask of those that own them, which they cannot import."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
+
+import trio
 
 from cellkeep.actors.runtime.node.run_resources import Services
 from cellkeep.actors.runtime.node.screener import Screener
+from cellkeep.actors.runtime.node.storage import Storage
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.fenced_stream import FencedStream
 from cellkeep.actors.runtime.session.mailbox import Lane, Mailbox
 from cellkeep.actors.runtime.session.message_cache import MessageCache
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.session_file import View
-from cellkeep.store_sqlite.rules.delivery.sends import Received
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.cell_code import CellCode
 from cellkeep.store_sqlite.values.limits import Limits
-from cellkeep.store_sqlite.values.stored import Send
 
 T = TypeVar("T")
+
+
+class Items(Protocol):
+    """A stream from another member. It ends with `WrongNodeError` if that loses the session."""
+
+    async def next(self) -> bytes: ...
+    def give(self, item: bytes | Exception) -> None: ...
+    def close(self) -> None: ...
+
+
+class Peer(Protocol):
+    """Another member. The names are those of the handlers in `ownership/forwarding.py`."""
+
+    async def call(
+        self, name: str, session_id: str, arguments: Sequence[Any], decode: Callable[[bytes], T]
+    ) -> T: ...
+    def open(self, name: str, session_id: str, arguments: Sequence[Any]) -> Items: ...
+
+
+class Routes(Protocol):
+    """The way to other processes. Use it through `ownership/forwarding.py`."""
+
+    @property
+    def member_id(self) -> str: ...
+
+    @property
+    def doubt(self) -> str | None:
+        """Why this process cannot be sure, just now, that it still has its sessions."""
+
+    def owns(self, session_id: str) -> bool: ...
+    def holder_of(self, session_id: str) -> str | None:
+        """The id of the other member that has it, if one is known."""
+
+    def heirs(self) -> list[str]:
+        """The ids of the other members that are not leaving."""
+
+    async def accept(self, stream: trio.abc.Stream, wanted: str) -> None:
+        """Serve another member's link, which came to a server's port and `wanted` this id."""
+
+    def peer(self, member_id: str) -> Peer: ...
+    async def until_sure(self) -> None: ...
+    async def route(
+        self,
+        session_id: str,
+        here: Callable[[], Awaitable[T]],
+        there: Callable[[Peer], Awaitable[T]],
+        repeatable: bool,
+        is_patient: bool,
+    ) -> T: ...
+
+    async def ask_all(
+        self, name: str, arguments: Sequence[Any], decode: Callable[[bytes], T]
+    ) -> dict[str, T]:
+        """The other members' answers, by their ids. One that is slow to answer is left out."""
 
 
 class Kernel(Protocol):
@@ -28,7 +83,12 @@ class Kernel(Protocol):
     platform: Platform
     services: Services
     screener: Screener
+    storage: Storage
     cells: Mapping[str, CellCode]
+
+    @property
+    def router(self) -> Routes | None:
+        """`None` while this process has every session."""
 
     @property
     def is_draining(self) -> bool:
@@ -46,7 +106,8 @@ class Kernel(Protocol):
         """Have the session's actor apply a rule, and return once the outcome is on disk.
 
         An urgent request, such as a stop, may wake its session even when the pool is full.
-        Cancelling stops the wait, and the rule may still be applied.
+        Cancelling stops the wait, and the rule may still be applied. Raises `WrongNodeError` if
+        another process has the session.
         """
 
     def ask_later(self, session_id: str, rule: Callable[[Transaction], object]) -> None:
@@ -55,8 +116,8 @@ class Kernel(Protocol):
     async def before_an_exchange(self) -> None:
         """One session is about to ask something of another. A backup may hold that up briefly."""
 
-    async def deliver(self, session_id: str, calls: list[Send]) -> Received:
-        """Have a session apply calls that another sent it, on whichever node owns it."""
+    def later(self, function: Callable[[], Awaitable[object]]) -> None:
+        """Start a request that nobody waits for. A failure is dropped."""
 
     def stream(self, session_id: str) -> FencedStream:
         """The session's stream. This does not wake the session."""
@@ -75,6 +136,9 @@ class Neighbours(Protocol):
 
     def room_for_children(self, session_id: str) -> int:
         """How many more sub-agents may start work now in the session's family."""
+
+    def note_rest(self) -> None:
+        """The actor may have nothing left to do."""
 
     def retire(self, session_id: str) -> None:
         """Send the session's further requests to a new actor."""

@@ -18,7 +18,8 @@ from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.api.presence import present
 from cellkeep.actors.background import open_background
 from cellkeep.actors.cells.cell import Cell
-from cellkeep.actors.opening import assemble
+from cellkeep.actors.opening import Runtime, assemble
+from cellkeep.actors.runtime.node.folder_storage import FolderStorage
 from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.actors.testing.survivor import SurvivingBackend, Survivor
@@ -170,17 +171,18 @@ async def open_on(
     folder = Folder(path.absolute())
     listed = list(register(agents).values())
     cells = list(cells) if isinstance(cells, Iterable) else cells  # Each restart reads it again.
-    new_runtime = functools.partial(
-        assemble,
-        folder,
-        listed,
-        cells=cells,
-        deps=deps,
-        limits=limits,
-        platform=platform,
-        sync=False,
-        observers=observers,
-    )
+
+    def new_runtime() -> Runtime:
+        return assemble(
+            FolderStorage(folder, platform, sync=False),
+            listed,
+            cells=cells,
+            deps=deps,
+            limits=limits,
+            platform=platform,
+            observers=observers,
+        )
+
     survivor = Survivor(platform, new_runtime)
     async with open_background() as nursery:
         await nursery.start(survivor.keep_running)

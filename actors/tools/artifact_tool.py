@@ -4,7 +4,7 @@ import codecs
 from typing import Any
 
 from cellkeep.actors.api.board import Board
-from cellkeep.actors.api.local_backend import perform
+from cellkeep.actors.api.performing import perform
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.actors.tools.context import ToolContext
 from cellkeep.actors.tools.tool import tool

@@ -2,27 +2,24 @@
 
 import gc
 import importlib
-import io
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
-import webencodings
 
+from cellkeep._cli import environment
 from cellkeep._cli.terminal import printable
 from cellkeep.store_sqlite.values.errors import CellkeepError
 
 # Each module lists its own as `COMMANDS`. The commonest come first.
 _MODULES = (
-    "serve",
+    "server.command",
     "sessions",
     "chat",
     "maintenance",
     "backups",
     "demo.command",
     "check_model.command",
-    "cluster",
 )
 
 
@@ -58,7 +55,7 @@ def main() -> None:
     gc.freeze()  # What the imports made is here to stay, so the collector need not look at it.
     gc.set_threshold(10_000)  # Nearly all that a turn makes is gone by itself within that many.
     try:
-        _load_env_file()
+        environment.load()
         sys.exit(cellkeep.main(prog_name="cellkeep", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -69,21 +66,6 @@ def main() -> None:
         _exit(error.format_message(), error.exit_code)
     except CellkeepError as error:
         _exit(error.message, 1)
-
-
-def _load_env_file() -> None:
-    """Read `.env` in the working folder. The real environment wins over it."""
-    if not (path := Path(".env")).is_file():
-        return
-    import dotenv
-
-    try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-        dotenv.load_dotenv(stream=io.StringIO(text, newline=None))
-    except (OSError, ValueError) as error:
-        raise click.ClickException(
-            f"Cannot read .env ({type(error).__name__}). Save it as UTF-8."
-        ) from None
 
 
 def _exit(message: str, code: int) -> None:

@@ -56,6 +56,10 @@ def port(function: F) -> F:
     return option("--port", default=DEFAULT_PORT, type=kind, help="0 picks a free port.")(function)
 
 
+def cluster(function: F) -> F:
+    return option("--cluster", metavar="URL", help="A cluster's Postgres database.")(function)
+
+
 def backup_keep(function: F) -> F:
     def longer_than_0(text: str) -> float:
         if (seconds := duration(text)) <= 0:

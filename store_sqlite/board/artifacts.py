@@ -131,8 +131,6 @@ def attach(tx: Transaction, artifact: Artifact, content: bytes | Path) -> Artifa
         )
     # Even for a known reference: adding the bytes again mends a file that was lost.
     tx.blobs.append((artifact.hash, content))
-    if tx.env.replicated:
-        keep_copy(tx, artifact.hash, content)
     return artifact
 
 
@@ -166,19 +164,9 @@ def when_added(tx: Transaction) -> dict[str, int]:
     return known and known | dict(tx.db.execute(query, (tx.head.trimmed_seq,)))
 
 
-def keep_copy(tx: Transaction, hash: str, content: bytes | Path) -> None:
-    """A replicator of SQLite files then carries the bytes, in the same commit as the reference."""
-    if not tx.value("SELECT 1 FROM _ck_artifact_copies WHERE hash = ?", hash):
-        data = content if isinstance(content, bytes) else content.read_bytes()
-        tx.write("INSERT INTO _ck_artifact_copies VALUES (?, ?)", hash, data)
-
-
-def read_copy(tx: Transaction, hash: str) -> bytes:
-    return tx.value("SELECT bytes FROM _ck_artifact_copies WHERE hash = ?", hash) or b""
-
-
 def drop(tx: Transaction, artifact_id: str) -> bool:
     dropped = tx.write("DELETE FROM _ck_artifacts WHERE id = ?", artifact_id)
+    # A file that Litestream once replicated has the bytes inside it too.
     tx.write("DELETE FROM _ck_artifact_copies WHERE hash NOT IN (SELECT hash FROM _ck_artifacts)")
     return bool(dropped)
 

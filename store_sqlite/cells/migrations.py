@@ -2,7 +2,7 @@
 
 import itertools
 
-from cellkeep.store_sqlite.cells import failures
+from cellkeep.store_sqlite.cells import additions, failures
 from cellkeep.store_sqlite.cells.frames import Frame, Origin
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.cell_code import CellCode, MigrationCode
@@ -10,6 +10,8 @@ from cellkeep.store_sqlite.values.errors import MethodError
 
 # A migration may have to rewrite a whole table, so it gets this many times a method's time.
 _TIME_FACTOR = 30
+# It follows the stored title of a migration that older code can live with.
+_ONLY_ADDED = " [only added]"
 
 
 def bring_up_to_date(tx: Transaction, cell: CellCode) -> None:
@@ -23,11 +25,12 @@ def bring_up_to_date(tx: Transaction, cell: CellCode) -> None:
         if stored is None:
             _apply(tx, cell, number)
         elif migration is None:
-            raise MethodError(
-                f"This session has had {_name(cell, number, stored[0])}, which this code lacks."
-                " Run the newer code again.",
-                cause="migration_unknown",
-            )
+            if not stored[0].endswith(_ONLY_ADDED):
+                raise MethodError(
+                    f"This session has had {_name(cell, number, stored[0])}, which this code lacks,"
+                    " and which did more than add things. Run the newer code again.",
+                    cause="migration_unknown",
+                )
         elif not _is_same(migration, *stored):
             raise MethodError(
                 f"This session has had {_name(cell, number, stored[0])}, which has been edited"
@@ -35,26 +38,32 @@ def bring_up_to_date(tx: Transaction, cell: CellCode) -> None:
                 cause="migration_edited",
             )
     # Only what is committed is sure to be there next time.
-    if len(applied) == len(cell.migrations) and not tx.wrote and tx.methods_called == 1:
+    if len(applied) >= len(cell.migrations) and not tx.wrote and tx.methods_called == 1:
         tx.sandbox.migrated_for = cell
 
 
 def _is_same(migration: MigrationCode, title: str, digest: str) -> bool:
-    return migration.digest == digest if migration.digest and digest else migration.title == title
+    if migration.digest and digest:
+        return migration.digest == digest
+    return migration.title == title.removesuffix(_ONLY_ADDED)
 
 
 def _apply(tx: Transaction, cell: CellCode, number: int) -> None:
     migration = cell.migrations[number - 1]
     frame = Frame(tx, cell.name, Origin(), tx.env.limits.method_seconds * _TIME_FACTOR)
     name = _name(cell, number, migration.title)
+    assert tx.sandbox is not None
+    before = additions.shape_of(tx)
     try:
-        failures.run(frame, migration.run, name, is_migration=True)
+        with tx.sandbox.noting_writes() as written:
+            failures.run(frame, migration.run, name, is_migration=True)
     except MethodError as error:
         message = error.message if name in error.message else f"{name} failed: {error.message}"
         raise MethodError(message[0].upper() + message[1:], cause="migration_failed") from error
-    row = (number, migration.title, migration.digest)
+    only_added = additions.only_added(before, additions.shape_of(tx), written)
+    row = (number, migration.title + _ONLY_ADDED * only_added, migration.digest)
     tx.write("INSERT INTO _ck_migrations VALUES (?, ?, ?)", *row)
 
 
 def _name(cell: CellCode, number: int, title: str) -> str:
-    return f"migration {number} of the cell {cell.name!r} ({title})"
+    return f"migration {number} of the cell {cell.name!r} ({title.removesuffix(_ONLY_ADDED)})"

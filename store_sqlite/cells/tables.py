@@ -1,4 +1,4 @@
-"""Users' tables as a whole: copying them into a fork, and dropping them."""
+"""Users' tables as a whole: listing them, and copying them into a fork."""
 
 import contextlib
 import sqlite3
@@ -73,13 +73,6 @@ def write_copy(tx: Transaction, copy: TablesCopy) -> None:
     tx.db.execute("PRAGMA defer_foreign_keys = OFF")
     # Only now, so that no trigger fires for a row that is just being copied.
     create("trigger")
-
-
-def drop_all(db: sqlite3.Connection) -> None:
-    """Foreign keys must be off."""
-    for kind, name, _ in objects(db):
-        if kind in ("virtual", "table", "view"):
-            db.execute(f"DROP {'VIEW' if kind == 'view' else 'TABLE'} IF EXISTS {quoted(name)}")
 
 
 def objects(db: sqlite3.Connection) -> list[tuple[str, str, str]]:

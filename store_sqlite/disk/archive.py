@@ -14,7 +14,7 @@ from pathlib import Path
 
 import aiosqlite
 
-from cellkeep.store_sqlite.disk import census, connections, durable, index, schema
+from cellkeep.store_sqlite.disk import census, connections, durable, index, marks, schema
 from cellkeep.store_sqlite.disk.connections import LOAD_HEAD
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, entry_from
@@ -42,12 +42,13 @@ class Archive:
 
     async def sessions(self, search: str = "") -> list[IndexEntry]:
         """The sessions whose id contains `search`, the most recently written first."""
+        filters, marked = Filters(search=search), await asyncio.to_thread(marks.read, self._folder)
         async with _reading(self._folder.index_path) as db:
-            found = await db.execute_fetchall(
-                *index.page_query((math.inf, ""), Filters(search=search), -1)
-            )
+            found = await db.execute_fetchall(*index.page_query((math.inf, ""), filters, -1))
+        listed = {row.id: row for row in map(entry_from, found)}
+        listed |= {id: IndexEntry.of(View(Head(id)), AT_ONCE) for id in marked}
         rows = []
-        for row in map(entry_from, found):
+        for row in filter(filters.admit, listed.values()):
             with contextlib.suppress(NotFoundError, StorageError):
                 if row.wake_at == AT_ONCE:  # It is awake, so its row is out of date.
                     async with self._session(row.id) as (_, head):

@@ -117,12 +117,12 @@ class Upload:
     """Bytes on their way in. Whatever a crash leaves of one is cleared at the next start."""
 
     def __init__(self, staging: Path) -> None:
-        self.path = staging / secrets.token_hex(16)
+        self._path = staging / secrets.token_hex(16)
         self.size = 0
         self._hash = hashlib.sha256()
         with durable.storage_errors("an upload"):
             durable.make_directory(staging)
-            self._file = open(self.path, "wb", buffering=0, opener=durable.private_opener)  # noqa: SIM115
+            self._file = open(self._path, "wb", buffering=0, opener=durable.private_opener)  # noqa: SIM115
 
     def write(self, chunk: bytes) -> None:
         self._hash.update(chunk)
@@ -132,10 +132,11 @@ class Upload:
                 chunk = chunk[self._file.write(chunk) :]
 
     def finish(self) -> str:
+        """Give the hash, which from now on is the file's name."""
         with durable.storage_errors("an upload"):
             durable.sync_file(self._file.fileno())
-        return self._hash.hexdigest()
+            self._path.rename(self._path.with_name(hash := self._hash.hexdigest()))
+        return hash
 
     def close(self) -> None:
         self._file.close()
-        self.path.unlink(missing_ok=True)

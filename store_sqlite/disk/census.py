@@ -5,7 +5,7 @@ from pathlib import Path
 
 import attrs
 
-from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.disk import durable, marks
 from cellkeep.store_sqlite.disk.connections import connect
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import is_mark
@@ -23,10 +23,10 @@ class Census:
 
 def take(folder: Folder, *, is_exact: bool = True) -> Census:
     """Unless it `is_exact`, files are matched with the index only if their numbers differ."""
-    rows = _rows(folder)
-    listed = {id: None if is_mark(wake_at) else time for id, time, wake_at in rows}
+    marked = dict.fromkeys(marks.read(folder))
+    listed = {id: None if is_mark(due) else time for id, time, due in _rows(folder)} | marked
     files = folder.session_names()
-    if not is_exact and len(files) == len(listed) and not folder.replicated_mark.exists():
+    if not is_exact and len(files) == len(listed):
         return Census(listed, [], [])
     absent = [id for id in listed if files.pop(folder.session_name(id), None) is None]
     unlisted = [part / name for name, part in sorted(files.items())]
@@ -37,6 +37,8 @@ def is_lost(folder: Folder, session_id: str) -> bool:
     """It is not if it has been deleted, or has yet to get its file."""
 
     def is_expected() -> bool:
+        if (may_lack_file := marks.find(folder, session_id)) is not None:
+            return not may_lack_file
         return bool(_rows(folder, "WHERE id = ? AND wake_at IS NOT ?", session_id, AT_ONCE))
 
     return is_expected() and not folder.session_path(session_id).exists() and is_expected()

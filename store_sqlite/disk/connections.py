@@ -26,7 +26,7 @@ WHILE_OPENING = threading.Lock()
 
 
 class EmptiedError(StorageError):
-    """The file is what a deleted session leaves in a replicated folder."""
+    """The file is what a deleted session left in a folder that Litestream replicated."""
 
 
 def uri_of(path: Path, *, read_only: bool, frozen: bool = False) -> str:
@@ -93,8 +93,7 @@ def configure(db: sqlite3.Connection, env: Environment, *, sync: bool) -> None:
         -- What was dropped must not stay in free space. Builds of SQLite differ in their default.
         PRAGMA secure_delete = ON;
         -- A short log is soon written over, and a sync is cheaper when the file has not grown.
-        -- Under a replicator, it alone checkpoints.
-        PRAGMA wal_autocheckpoint = {0 if env.replicated else 200};
+        PRAGMA wal_autocheckpoint = 200;
         PRAGMA journal_size_limit = 300000""")
     configure_for_rules(db, env)
 

@@ -55,12 +55,26 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def lock_file(path: Path) -> io.FileIO | None:
+def lock_file(path: Path, *, is_shared: bool = False) -> io.FileIO | None:
     """A file that holds the lock until it is closed, or `None` if another holds it."""
-    # Never unlinked: two processes could then each lock a file of this name.
+    return _locked(path, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+def wait_for_lock(path: Path) -> io.FileIO:
+    file = _locked(path, fcntl.LOCK_EX)
+    assert file is not None
+    return file
+
+
+def share_lock(file: io.FileIO) -> None:
+    fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def _locked(path: Path, how: int) -> io.FileIO | None:
+    # Never unlinked while it may be wanted: two processes could each lock a file of this name.
     file = forking.keep_from_children(io.FileIO(path, "a", opener=private_opener))
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, how)
     except OSError as error:
         file.close()
         if isinstance(error, BlockingIOError):

@@ -1,4 +1,4 @@
-"""The data folder: where each session's file is, and the lock that gives it one owner."""
+"""The data folder: where each session's file is, and the lock that keeps strangers out."""
 
 import contextlib
 import hashlib
@@ -7,12 +7,18 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import attrs
 
-from cellkeep.store_sqlite.disk.durable import lock_file, make_directory, storage_errors
+from cellkeep.store_sqlite.disk.durable import (
+    lock_file,
+    make_directory,
+    share_lock,
+    storage_errors,
+    wait_for_lock,
+)
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
 
 # In seconds.
@@ -22,6 +28,8 @@ COARSEST_FILE_TIME = 2
 @attrs.frozen
 class Folder:
     root: Path
+    # Among processes that share it, this one's id.
+    member: str = ""
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Folder":
@@ -46,14 +54,18 @@ class Folder:
         return self.root / ".cellkeep-backup"
 
     @property
-    def replicated_mark(self) -> Path:
-        """If it exists, another process also writes to the files, and checkpoints them."""
-        return self.root / "replicated"
+    def marks(self) -> Path:
+        return self.root / "marks"
+
+    @property
+    def members(self) -> Path:
+        """What the processes that share the folder tell each other. It is cleared by the first."""
+        return self.root / ".cellkeep-members"
 
     @property
     def staging(self) -> Path:
         # It is cleared at each start, so it has a name that nobody else would use.
-        return self.root / ".cellkeep-staging"
+        return self.root / ".cellkeep-staging" / self.member
 
     @staticmethod
     def session_name(session_id: str) -> str:
@@ -80,6 +92,7 @@ class Folder:
         `None` if that happened too lately for the file system's clock to tell it from a next time.
         """
         paths = [*self.root.glob("index.sqlite"), *self.root.glob("index.sqlite-wal")]
+        paths += self.root.glob("marks/")
         found = [path.stat() for path in (*paths, *self.root.glob("sessions/?/"))]
         is_settled = all(time.time() - each.st_mtime > COARSEST_FILE_TIME for each in found)
         return (
@@ -104,24 +117,49 @@ class Folder:
     def served_at(self) -> str:
         return (self.root / "lock").read_text()
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Take the folder, creating it if need be."""
-        with self._lock():
-            yield
-
-    def _lock(self) -> io.FileIO:
+    def locked(self) -> io.FileIO:
+        """Take the folder until the file is closed, creating it if need be."""
         with storage_errors(f"the data folder {self.root}"):
-            if self.backup_seal.exists():
-                # Serving it would reuse epochs that clients have seen go further.
-                raise InvalidRequestError(f"{self.root} is a backup. Use `cellkeep restore`.")
-            make_directory(self.root)
+            self._make()
             if (file := lock_file(self.root / "lock")) is None:
-                raise StorageError(
-                    f"The data folder {self.root} is in use by another cellkeep."
-                    " Stop that one, or choose another folder.",
-                    cause="folder_in_use",
-                )
-            file.truncate(0)
-        shutil.rmtree(self.staging, ignore_errors=True)
+                raise self.in_use()
+            self._clear_up(file)
         return file
+
+    def shared(self, prepare: Callable[[], object]) -> io.FileIO:
+        """`locked`, but others may share it. The first of them has it alone while it `prepare`s."""
+        with storage_errors(f"the data folder {self.root}"):
+            self._make()
+            with wait_for_lock(self.root / "starting.lock"), contextlib.ExitStack() as on_failure:
+                if (file := lock_file(self.root / "lock")) is not None:
+                    self._clear_up(on_failure.enter_context(file))
+                    prepare()
+                    share_lock(file)
+                elif (file := lock_file(self.root / "lock", is_shared=True)) is None:
+                    raise self.in_use()
+                on_failure.pop_all()
+        return file
+
+    def supervised(self, *, only_to_look: bool = False) -> io.FileIO | None:
+        """The lock of the one server that may start workers here, or `None` if another has it."""
+        with storage_errors(f"the data folder {self.root}"):
+            self._make()
+            return lock_file(self.root / "server.lock", is_shared=only_to_look)
+
+    def in_use(self) -> StorageError:
+        return StorageError(
+            f"The data folder {self.root} is in use by another cellkeep."
+            " Stop that one, or choose another folder.",
+            cause="folder_in_use",
+        )
+
+    def _make(self) -> None:
+        if self.backup_seal.exists():
+            # Serving it would reuse epochs that clients have seen go further.
+            raise InvalidRequestError(f"{self.root} is a backup. Use `cellkeep restore`.")
+        make_directory(self.root)
+
+    def _clear_up(self, lock: io.FileIO) -> None:
+        lock.truncate(0)
+        for left_behind in (Folder(self.root).staging, self.members):
+            shutil.rmtree(left_behind, ignore_errors=True)

@@ -5,20 +5,24 @@ before its first write of each wake, and the mark is cleared when it sleeps.
 
 A mark is a `wake_at` of `AT_ONCE` while the session is being made or deleted, and so may lack a
 file. Otherwise it is `_MARK_WITH_FILE`, and a missing file was lost.
+
+Processes that share a folder write here one at a time, and keep their marks in `marks.py`.
 """
 
 import contextlib
 import functools
 import json
 import logging
+import shutil
 import sqlite3
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 
-from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.disk import durable, marks
 from cellkeep.store_sqlite.disk.connections import (
     EmptiedError,
     connect_as_owner,
@@ -43,6 +47,7 @@ _log = logging.getLogger("cellkeep")
 _VERSION = 3
 _MARK_WITH_FILE = -1.0
 _LONGEST_BUDGET_SECONDS = 31 * 86400
+_PATIENCE_SECONDS = 0.25
 _SCHEMA = """
 CREATE TABLE sessions (
     id TEXT PRIMARY KEY, status TEXT NOT NULL DEFAULT 'new', agent TEXT, parent TEXT,
@@ -57,6 +62,7 @@ CREATE TABLE pending (id TEXT NOT NULL, seq INTEGER, asked_at REAL NOT NULL, bod
 CREATE INDEX pending_by_session ON pending (id);
 CREATE INDEX pending_in_order ON pending (asked_at, id, seq);
 """
+_WAKING = "SELECT id, wake_at FROM sessions WHERE wake_at NOT NULL ORDER BY wake_at"
 _FROM_VERSION_2 = """BEGIN;
 ALTER TABLE sessions ADD failed_turns INTEGER NOT NULL DEFAULT 0;
 PRAGMA user_version = 3; COMMIT"""
@@ -64,6 +70,10 @@ PRAGMA user_version = 3; COMMIT"""
 
 def is_mark(wake_at: float | None) -> bool:
     return wake_at in (AT_ONCE, _MARK_WITH_FILE)
+
+
+def _mark(may_lack_file: bool) -> float:
+    return AT_ONCE if may_lack_file else _MARK_WITH_FILE
 
 
 def page_query(before: tuple[float, str], filters: Filters, limit: int) -> tuple[str, list[Any]]:
@@ -74,7 +84,7 @@ def page_query(before: tuple[float, str], filters: Filters, limit: int) -> tuple
     return query, [*before, *values, limit]
 
 
-@attrs.define
+@attrs.define(eq=False)
 class _Write:
     session_id: str
     view: View | None
@@ -97,9 +107,12 @@ class Index:
         self._db: GuardedConnection
         # The log still has the rows of a session that was deleted.
         self._has_residue = False
+        self.is_shared = False
+        # Until then, another process is taken to be stuck with the right to write.
+        self._impatient_until = 0.0
 
-    def open(self) -> list[tuple[str, float]]:
-        """Return each session that has work, and when. A lost or damaged index is rebuilt."""
+    def open(self) -> None:
+        """With the folder to itself. A lost or damaged index is rebuilt."""
         with durable.storage_errors(self._folder.index_path):
             try:
                 self._connect()
@@ -107,13 +120,31 @@ class Index:
                 if version == 2:  # To rebuild it would forget the sessions whose files are lost.
                     self._db.executescript(_FROM_VERSION_2)
                 if version in (2, _VERSION):
-                    return self._waking()
+                    self._take_in_marks()
+                    self._db.execute(_WAKING).fetchall()
+                    return
             except sqlite3.DatabaseError as error:
                 if not durable.is_damage(error):
                     raise
                 _log.warning("The index is damaged (%s), so it is being rebuilt.", error)
             self.rebuild()
-            return self._waking()
+
+    def join(self) -> None:
+        """Connect to an index that another process has opened."""
+        self.is_shared = True
+        with durable.storage_errors(self._folder.index_path):
+            self._connect()
+
+    def _take_in_marks(self) -> None:
+        if found := marks.read(self._folder):
+            self._db.execute("BEGIN")
+            self._db.executemany(
+                "INSERT INTO sessions (id, wake_at) VALUES (?1, ?2)"
+                " ON CONFLICT DO UPDATE SET wake_at = ?2",
+                [(id, _mark(may_lack_file)) for id, may_lack_file in found.items()],
+            )
+            self._db.execute("COMMIT")
+        shutil.rmtree(self._folder.marks, ignore_errors=True)
 
     def _connect(self) -> None:
         path = self._folder.index_path
@@ -124,8 +155,6 @@ class Index:
         self._db.execute("PRAGMA page_size = 1024")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA secure_delete = ON")
-        if self._folder.replicated_mark.exists():
-            self._db.execute("PRAGMA wal_autocheckpoint = 0")
         self._set_syncing(self._sync)
         self._db.execute(f"PRAGMA fullfsync = {int(self._sync)}")
         if not self._is_exclusive:  # A new file has had no log until now.
@@ -136,10 +165,15 @@ class Index:
         self._db.execute(f"PRAGMA synchronous = {'FULL' if is_on else 'NORMAL'}")
         self._is_syncing = is_on
 
-    def _waking(self) -> list[tuple[str, float]]:
-        return self._db.execute(
-            "SELECT id, wake_at FROM sessions WHERE wake_at NOT NULL ORDER BY wake_at"
-        ).fetchall()
+    def waking(self) -> dict[str, float]:
+        """Each session that has work, and when."""
+        marked = {
+            id: _mark(may_lack_file) for id, may_lack_file in marks.read(self._folder).items()
+        }
+        return dict(self._read(_WAKING, [])) | marked
+
+    def marked(self) -> list[str]:
+        return [id for (id,) in self._read("SELECT id FROM sessions WHERE wake_at <= 0", [])]
 
     def rebuild(self) -> None:
         """Scan the folder. No session may be awake."""
@@ -161,6 +195,7 @@ class Index:
         # The version goes in last, so a scan that was cut short starts again.
         self._db.execute(f"PRAGMA user_version = {_VERSION}")
         self._db.execute("COMMIT")
+        shutil.rmtree(self._folder.marks, ignore_errors=True)
         durable.sync_path(self._folder.root)
 
     def store(
@@ -183,9 +218,9 @@ class Index:
         self._waiting.append(write)
         return functools.partial(self._finish, write)
 
-    def set_wake_at(self, session_id: str, wake_at: float | None) -> None:
-        """Change only that, if the session is listed. `AT_ONCE` here lets it lack a file."""
-        self._submit(_Write(session_id, None, wake_at, keeps_row=True))
+    def note_removal(self, session_id: str) -> None:
+        """The session, if it is listed, may lack a file from now on."""
+        self._submit(_Write(session_id, None, AT_ONCE, keeps_row=True))
 
     def note_file(self, session_id: str) -> None:
         """A new session has its file. This is not synced, since the next commit will be."""
@@ -196,11 +231,32 @@ class Index:
         self._finish(write)
 
     def _finish(self, write: _Write) -> None:
-        with self._lock:
-            if not write.done:
+        with self._turn_among_processes(write) as may_write, self._lock:
+            if not write.done and may_write:
                 self._commit_waiting()
+            elif not write.done:
+                self._waiting.remove(write)
+                raise StorageError("Another process has the index.", cause="busy", retryable=True)
         if write.error is not None:
             raise write.error
+
+    @contextlib.contextmanager
+    def _turn_among_processes(self, write: _Write) -> Iterator[bool]:
+        """It covers checkpoints too, which SQLite before 3.51.3 lets race with another's write."""
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
+        while self.is_shared and not write.done:
+            with durable.storage_errors("the index"):
+                lock = durable.lock_file(self._folder.members / "index.lock")
+            if lock is not None:
+                with lock:
+                    self._impatient_until = 0
+                    yield True
+                return
+            if (now := time.monotonic()) > give_up_at or now < self._impatient_until:
+                self._impatient_until = now + 10 * _PATIENCE_SECONDS
+                break
+            time.sleep(0.002)
+        yield not self.is_shared
 
     def _commit_waiting(self) -> None:
         writes = self._waiting[:]
@@ -241,7 +297,7 @@ class Index:
         db.execute("DELETE FROM pending WHERE id = ?", (id,))
         if write.view is None:
             if db.execute("DELETE FROM sessions WHERE id = ?", (id,)).rowcount:
-                self._has_residue = not self._folder.replicated_mark.exists()
+                self._has_residue = True
             return
         is_mark_with_file = write.wake_at == AT_ONCE and not write.is_new
         entry = IndexEntry.of(write.view, _MARK_WITH_FILE if is_mark_with_file else write.wake_at)

@@ -78,6 +78,18 @@ def pending_in(view: View) -> list[PendingInfo]:
     ]
 
 
+@attrs.frozen
+class Summary:
+    """All that the lists show of one session."""
+
+    entry: IndexEntry
+    pending: list[PendingInfo]
+
+    @classmethod
+    def of(cls, view: View) -> "Summary":
+        return cls(IndexEntry.of(view, view.due), pending_in(view))
+
+
 @attrs.frozen(kw_only=True)
 class Filters:
     """A session must pass all of them. The index applies `as_sql`, and awake sessions `admit`."""

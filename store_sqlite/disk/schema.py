@@ -8,7 +8,6 @@ import sqlite3
 import threading
 from typing import TYPE_CHECKING
 
-from cellkeep.store_sqlite.cells import tables
 from cellkeep.store_sqlite.values.errors import StorageError
 
 if TYPE_CHECKING:
@@ -220,16 +219,3 @@ def _template() -> bytes:
         return db.serialize()
     finally:
         db.close()
-
-
-def empty(db: sqlite3.Connection) -> None:
-    """Leave the file with no session in it. Foreign keys stay off for this connection."""
-    db.execute("PRAGMA secure_delete = ON")
-    db.execute("PRAGMA foreign_keys = OFF")
-    db.execute("BEGIN IMMEDIATE")
-    migrate(db)
-    tables.drop_all(db)
-    own = "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB '_ck_*'"
-    for (table,) in db.execute(own).fetchall():
-        db.execute(f"DELETE FROM {table}")
-    db.execute("COMMIT")

@@ -131,7 +131,7 @@ class SessionFile:
 
     def is_quick(self) -> bool:
         """Whether `apply` has nothing to open, no other's lock to wait for, and little to drop."""
-        if self._db is None or self._env.replicated:
+        if self._db is None:
             return False
         return not self._has_retention or not retention.has_much_to_drop(
             self._env.limits, self.view.head, self.view.first_position
@@ -163,8 +163,6 @@ class SessionFile:
         try:
             head = connections.read_head(db, self._path)
         except connections.EmptiedError:
-            if self._env.replicated:
-                return
             raise StorageError(f"{self._name} has no session row.", cause="damaged") from None
         if head.id != self.view.head.id:
             raise StorageError(f"{self._name} holds another session.", cause="damaged")
@@ -195,7 +193,7 @@ class SessionFile:
         return self.exists and durable.is_full(self._path.parent)
 
     def _begin(self, db: sqlite3.Connection) -> None:
-        db.execute("BEGIN IMMEDIATE" if self._env.replicated else "BEGIN")
+        db.execute("BEGIN")
         if self._is_outdated:
             schema.migrate(db)
 
@@ -375,14 +373,9 @@ class SessionFile:
             is_needed = self.exists and head.parent is None
             used = deleted_ids.used_in(self._db or self._connect(), head.id) if is_needed else b""
             is_remembered = deleted_ids.remember(used, self._path, head.id)
-            if self._env.replicated and self.exists:
-                # Litestream loses track of a file that is removed and then made again.
-                schema.empty(self._db or self._connect())
-                self.close()
-            else:
-                self.close()
-                with connections.WHILE_OPENING:
-                    durable.remove_database(self._path)
+            self.close()
+            with connections.WHILE_OPENING:
+                durable.remove_database(self._path)
             blobs.sweep(blobs.folder_for(self._path), set())
             durable.sync_path(self._path.parent)
             if not is_remembered:  # The removal has made room.

@@ -9,10 +9,8 @@ from cellkeep.store_sqlite.disk.connections import EmptiedError
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
-from cellkeep.store_sqlite.disk.shard import Shard
 from cellkeep.store_sqlite.maintenance.copies import (
     Progress,
-    copy_artifacts_in,
     copy_session,
     reading,
     renew,
@@ -77,10 +75,7 @@ def adopt(
     Return a problem for each child that the sessions had here, and their copies do not know.
     """
     orphans = [child for id in ids for child in _children_of(folder, id) if child not in ids]
-    shard = Shard.load(folder.root)
     for id in ids:
-        if shard is not None:
-            shard.check(id)
         if not (replace or _is_place_free(folder, id, ids)):
             raise InvalidRequestError(
                 f"{folder.root} already has {id!r}. Delete it first.", cause="session_exists"
@@ -90,8 +85,6 @@ def adopt(
         for done, id in enumerate(reversed(ids), 1):
             view = View(renew(staged.session_path(id)))
             index.store(id, view, AT_ONCE, is_new=not index.expects_a_file(id))
-            if folder.replicated_mark.exists():
-                copy_artifacts_in(staged.session_path(id))
             copy_session(staged.session_path(id), folder.session_path(id))
             index.store(id, view, AT_ONCE)  # From now on, a missing file is a lost one.
             progress(done, len(ids))

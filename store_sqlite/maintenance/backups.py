@@ -111,12 +111,6 @@ def _read_seal(backup: Folder) -> _Seal:
             raise InvalidRequestError(f"{backup.backup_seal} is damaged.") from None
 
 
-def revive(source: Folder, target: Folder, progress: Progress) -> Copied:
-    """Fill an empty data folder from copies of session files, each with a new epoch."""
-    with filling(target) as (staged, _):
-        return _copy_all(source, staged, progress)
-
-
 @contextlib.contextmanager
 def filling(target: Folder) -> Iterator[tuple[Folder, list[str]]]:
     """Give a folder to fill. Its sessions become those of the empty `target`, all at once.

@@ -103,18 +103,6 @@ def copy_session(source: Path, target: Path) -> list[str]:
     return [f"{session_id!r} was copied without its missing artifact {h}." for h in hashes - taken]
 
 
-def copy_artifacts_in(path: Path) -> None:
-    """Keep a session's artifacts inside its file too, as a replicated folder does."""
-
-    def keep_copies(tx: Transaction) -> None:
-        for hash in artifacts.hashes(tx):
-            with durable.storage_errors(f"the artifact {hash} of {tx.head.id!r}"):
-                artifacts.keep_copy(tx, hash, blobs.folder_for(path) / hash)
-
-    if blobs.folder_for(path).exists():
-        rewrite(path, keep_copies)
-
-
 def renew(path: Path) -> Head:
     """Give a copy a new epoch, because its events may now differ from those that clients saw."""
     return rewrite(path, _renew)

@@ -195,8 +195,7 @@ class Copier:
 def has_changes(folder: Folder, held: Mapping[str, Stamp]) -> tuple[bool, bool]:
     """Whether anything differs from the copies, and whether any session may be awake."""
     found = census.take(folder, is_exact=False)
-    strays = found.unlisted and not folder.replicated_mark.exists()
-    is_changed = found.lost or strays or any(_differing(folder, found.listed, held))
+    is_changed = found.lost or found.unlisted or any(_differing(folder, found.listed, held))
     return bool(is_changed), None in found.listed.values()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from cellkeep.store_sqlite.board import artifacts
-from cellkeep.store_sqlite.disk import blobs, census, durable, index
+from cellkeep.store_sqlite.disk import blobs, census, durable, index, marks
 from cellkeep.store_sqlite.disk.connections import EmptiedError, connect
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import IndexEntry, scan
@@ -149,18 +149,20 @@ def _check_index(folder: Folder, paths: list[Path]) -> list[str]:
             if db.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
                 return [f"The index is damaged. {_REBUILD}"]
             for path in paths:
-                problems += _check_listing(db, path)
+                problems += _check_listing(db, folder, path)
     except StorageError:
         return [f"The index is missing or damaged. {_REBUILD}"]
     return problems + [census.loss_of(id) for id in census.take(folder).lost]
 
 
-def _check_listing(db: sqlite3.Connection, path: Path) -> list[str]:
+def _check_listing(db: sqlite3.Connection, folder: Folder, path: Path) -> list[str]:
     # Twice, because a live session can change between the two reads.
     for _ in range(2):
         try:
             row = IndexEntry.of(view := scan(path), view.wake_at)
         except StorageError:
+            return []
+        if marks.find(folder, row.id) is not None:
             return []
         listed = db.execute("SELECT wake_at FROM sessions WHERE id = ?", (row.id,)).fetchone()
         if listed and (row.wake_at is None or (listed[0] is not None and listed[0] <= row.wake_at)):

@@ -224,7 +224,7 @@ def pack(record: Any, more: dict[str, Any] | None = None) -> str:
     return encode(_compact(record) | more if more else fields).decode()
 
 
-def unpack(body: str, kind: type[T]) -> T:
+def unpack(body: str | bytes, kind: type[T]) -> T:
     record: T = _decoder(kind).decode(body)  # type: ignore[arg-type]
     return record
 

@@ -79,7 +79,7 @@ class OverloadedError(CellkeepError):
 
 
 class WrongNodeError(CellkeepError):
-    """In a cluster, the request reached a node that does not own the session."""
+    """The session has moved to another process, and nothing was done."""
 
     code = "wrong_node"
     http_status = 421
@@ -235,7 +235,10 @@ def error_to_wire(error: CellkeepError) -> dict[str, Any]:
 
 def error_from_wire(fields: Mapping[str, Any]) -> CellkeepError:
     kind = _BY_NAME.get(fields["type"], CellkeepError)
-    return kind(**{name: value for name, value in fields.items() if name not in ("type", "code")})
+    # A user's subclass may take other arguments.
+    error, named = kind.__new__(kind), fields.keys() - {"type", "code"}
+    CellkeepError.__init__(error, **{name: fields[name] for name in fields if name in named})
+    return error
 
 
 def first_in(error: BaseException) -> BaseException:

@@ -5,6 +5,7 @@ A family is a session and all the sub-agents' sessions below it. Their ids begin
 
 import hashlib
 import re
+import zlib
 
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
@@ -31,6 +32,11 @@ def check_session_id(session_id: object) -> str:
 
 def family_of(session_id: str) -> str:
     return session_id.partition(CHILD_MARK)[0][:FAMILY_LENGTH]
+
+
+def slot_of(session_id: str, slots: int) -> int:
+    """Processes share sessions out by slots. A family is in one, so it is never split."""
+    return zlib.crc32(family_of(session_id).encode()) % slots
 
 
 def child_id(parent_id: str, call_key: str) -> str:

@@ -11,36 +11,12 @@ import tempfile
 import httpx2
 import pytest
 
-from tests.support.processes import cli, free_port, service, wait_for
+from tests.support.processes import free_port, service, wait_for
 
 
 def program(name):
     debian = os.pathsep.join(["/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")])
     return shutil.which(name) or shutil.which(name, path=debian) or pytest.skip(f"needs {name}")
-
-
-def cluster(*arguments):
-    outcome = cli("cluster", *arguments)
-    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    return outcome.stdout
-
-
-def write_map(folder, **slots):
-    nodes = {
-        name: {"address": f"127.0.0.1:{free_port()}", "slots": owned}
-        for name, owned in slots.items()
-    }
-    (folder / "map.json").write_text(json.dumps(nodes))
-    for name in nodes:
-        cluster("join", folder / "map.json", name, "--data", folder / name)
-    return {name: int(node["address"].split(":")[1]) for name, node in nodes.items()}
-
-
-def haproxy(folder, port):
-    (folder / "haproxy.cfg").write_text(
-        cluster("haproxy", folder / "map.json", "--bind", f"127.0.0.1:{port}")
-    )
-    return service([program("haproxy"), "-db", "-f", "haproxy.cfg"], port, folder)
 
 
 @contextlib.contextmanager
@@ -93,16 +69,9 @@ KEYS = {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "test-secret",
     "AWS_EC2_METADATA_DISABLED": "true",
-    # The bucket speaks plain HTTP, and Litestream 0.5.10 fails to start if this is set.
+    # The bucket speaks plain HTTP, so the machine's own bundle has no use.
     "AWS_CA_BUNDLE": "",
 }
-
-
-def litestream(folder, data, replica):
-    """Call it while the node is stopped, and enter it at any time."""
-    (folder / "litestream.yml").write_text(cluster("litestream", replica, "--data", data))
-    command = [program("litestream"), "replicate", "-config", "litestream.yml"]
-    return service(command, None, folder, env={**os.environ, **KEYS})
 
 
 @contextlib.contextmanager

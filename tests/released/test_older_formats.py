@@ -18,7 +18,6 @@ from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.schema import FORMAT_VERSION
 from cellkeep.testing import open_test_runtime
 from tests.actors.cells.bank import account, balance, deposit
-from tests.cluster.services import cluster
 from tests.faults.forgetful_disk import ForgetfulDisk
 from tests.released import app
 from tests.support.helpers import ROOT, THOROUGH, session_files
@@ -60,15 +59,9 @@ def test_readers_leave_a_sleeping_file_as_it_is_and_copy_it_whole(folder, tmp_pa
         succeeds("verify", "--data", tmp_path / copy)
 
 
-async def test_sessions_move_to_another_node_and_their_turns_finish(
-    folder, tmp_path, autojump_clock
-):
-    nodes = {"a": {"address": "127.0.0.1:1", "slots": "0-255"}, "b": {"address": "127.0.0.1:2"}}
-    (slots := tmp_path / "map.json").write_text(json.dumps(nodes))
-    cluster("join", slots, "a", "--data", folder)
-    cluster("join", slots, "b", "--data", tmp_path / "b")
-    cluster("move", slots, "0-255", folder, tmp_path / "b")
-    async with open_test_runtime([app.bot, app.orders], path=tmp_path / "b") as runtime:
+async def test_a_node_of_a_slot_map_opens_whole_and_its_turns_finish(folder, autojump_clock):
+    (folder / "shard.json").write_text(json.dumps({"node": "a", "slots": [1], "peers": []}))
+    async with open_test_runtime([app.bot, app.orders], path=folder) as runtime:
         await trio.sleep(86400)
         statuses = {each.id: each.status for each in (await runtime.sessions()).sessions}
     assert {statuses[id] for id in ("mid-tool", "parent", "custom", "alarm")} == {"completed"}

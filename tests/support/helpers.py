@@ -9,8 +9,11 @@ import trio
 import cellkeep
 from cellkeep import Agent, Limits
 from cellkeep.actors.background import open_background
+from cellkeep.actors.opening import open_in
 from cellkeep.actors.testing.platform import VirtualPlatform
 from cellkeep.actors.testing.runtime import open_on
+from cellkeep.actors.topology import Topology
+from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.testing import ScriptedModel
 
 ROOT = Path(__file__).parents[2]
@@ -122,6 +125,24 @@ async def served(path, agents, limits=None, cells=(), **options):
     limits = limits or Limits(shutdown_grace_seconds=0)
     async with (
         cellkeep.open_runtime(path, agents, cells=cells, limits=limits) as runtime,
+        open_background() as nursery,
+    ):
+        server = await nursery.start(functools.partial(cellkeep.serve, runtime, port=0, **options))
+        yield runtime, server
+
+
+def open_worker(path, number, agents=(), limits=None, cells=()):
+    """Of two with one number, the later takes every session from the earlier."""
+    topology = Topology(Folder.at(path), shared=True, worker=number)
+    return open_in(topology, agents, cells, None, limits or Limits(shutdown_grace_seconds=0), None)
+
+
+@contextlib.asynccontextmanager
+async def served_from_afar(path, agents, limits=None, cells=(), **options):
+    """As `served`, but the worker that has the port has none of the sessions."""
+    async with (
+        open_worker(path, 0, agents, limits, cells) as runtime,
+        open_worker(path, 0, agents, limits, cells),
         open_background() as nursery,
     ):
         server = await nursery.start(functools.partial(cellkeep.serve, runtime, port=0, **options))

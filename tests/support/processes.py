@@ -42,6 +42,8 @@ class ServerProcess:
         self._is_forked = quick and not (preexec_fn or _READ_AT_START.intersection(env or ()))
         self.env = {**os.environ, **(env or {})}
         verb = ["demo"] if app is None else ["serve", str(app)]
+        if app is not None and "--workers" not in options:
+            verb += ["--workers", os.environ.get("CELLKEEP_TEST_WORKERS", "1")]
         self._arguments = [*verb, "--data", str(self.data), *map(str, options)]
 
     def start(self):

@@ -47,7 +47,6 @@ ROUTES = {
     "GET /v1/openapi.json": ({"read"}, None),
     "GET /v1/sessions": ({"admin"}, None),
     "GET /v1/pending": ({"admin"}, None),
-    "POST /v1/sends": ({"admin"}, {}),
     "POST /inspector/_markdown": ({"read"}, {"texts": []}),
     "GET /metrics": ({"admin"}, None),
     "GET /v1/sessions/{id}": ({"read"}, None),

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from cellkeep.actors.api.long_operations import ArtifactBytes
+from cellkeep.actors.api.artifact_bytes import ArtifactBytes
 from cellkeep.actors.api.operation_row import BaseOperation
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.values.board_records import Artifact

@@ -31,7 +31,7 @@ from cellkeep.store_sqlite.values.errors import (
 from cellkeep.transport import wire
 from cellkeep.transport.client import artifacts
 from cellkeep.transport.client.endpoint import Endpoint
-from cellkeep.transport.client.link import ConnectionLostError, Link
+from cellkeep.transport.client.link import ConnectionLostError, Link, NotBegunError
 from cellkeep.transport.tokens import check_fits_a_header
 
 _DEEPEST_JSON = 500
@@ -126,6 +126,8 @@ class RemoteBackend:
             try:
                 answer = await self._link(session_id).request(name, plain)
                 return msgspec.convert(answer, operation.result_type)
+            except NotBegunError:
+                continue
             except ConnectionLostError:
                 if not operation.repeatable:
                     raise TransportError(

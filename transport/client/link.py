@@ -35,6 +35,10 @@ class ConnectionLostError(Exception):
     """The request was sent, and its answer never came."""
 
 
+class NotBegunError(Exception):
+    """The session has moved, and the server has said that it did nothing about the request."""
+
+
 class Link:
     """`stream` mirrors the server's. After a gap, its readers catch up with `read_events`."""
 
@@ -78,7 +82,7 @@ class Link:
                 await trio.aclose_forcefully(websocket)
             return await answer.outcome()
         except trio_websocket.ConnectionClosed:
-            raise ConnectionLostError from None
+            return await answer.outcome()  # The reader has yet to say how the socket ended.
         finally:
             self._unanswered.pop(number, None)
 
@@ -151,11 +155,11 @@ class Link:
         self._websocket = websocket
         self._changed.unpark_all()
 
-    def _disconnected(self) -> None:
+    def _disconnected(self, error: type[Exception] = ConnectionLostError) -> None:
         self._websocket = None
         unanswered, self._unanswered = self._unanswered, {}
         for answer in unanswered.values():
-            answer.give(ConnectionLostError())
+            answer.give(error())
 
     async def _check_pulse(self, websocket: trio_websocket.WebSocketConnection) -> None:
         while True:
@@ -177,4 +181,6 @@ class Link:
         elif answer := self._unanswered.pop(frame.get("id", 0), None):
             answer.give(error_from_wire(frame["error"]) if "error" in frame else frame["result"])
         elif "error" in frame and frame.get("id") is None:
-            raise error_from_wire(frame["error"])
+            if (farewell := error_from_wire(frame["error"])).cause == "moved":
+                self._disconnected(NotBegunError)
+            raise farewell

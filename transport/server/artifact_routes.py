@@ -4,15 +4,13 @@ import contextlib
 import re
 import urllib.parse
 from collections.abc import AsyncIterator
-from typing import BinaryIO
 
-import trio
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
-from cellkeep.actors.api import long_operations
+from cellkeep.actors.api import artifact_bytes, staged_files
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
@@ -44,14 +42,15 @@ async def upload(request: Request, visitor: Visitor) -> Response:
     limit, storage = call.kernel.limits.artifact_bytes, call.kernel.platform.in_storage_thread
     artifacts.check_size(int(request.headers.get("content-length", 0)), limit)
     artifacts.describe("", 0, *labels)
-    with contextlib.closing(blobs.Upload(call.kernel.folder.staging)) as incoming:
-        async for chunk in request.stream():
-            artifacts.check_size(incoming.size + len(chunk), limit)
-            await storage(incoming.write, chunk)
-        artifact = artifacts.describe(await storage(incoming.finish), incoming.size, *labels)
-        # The staged file must stay until the actor is done with it.
-        with trio.CancelScope(shield=True):
-            await call.write(lambda tx: artifacts.attach(tx, artifact, incoming.path))
+    async with staged_files.staging(call.kernel) as staged:
+        with contextlib.closing(blobs.Upload(staged.path_for(call.kernel))) as incoming:
+            async for chunk in request.stream():
+                artifacts.check_size(incoming.size + len(chunk), limit)
+                await storage(incoming.write, chunk)
+            artifact = artifacts.describe(await storage(incoming.finish), incoming.size, *labels)
+        await artifact_bytes.attach_upload(
+            call.kernel, call.session_id, call.caller, artifact, staged
+        )
     return json_response(artifact)
 
 
@@ -59,7 +58,8 @@ async def download(request: Request, visitor: Visitor) -> Response:
     artifact_id = request.path_params["artifact_id"]
     arguments = {"artifact_id": artifact_id}
     call = await visitor.permitted(request.path_params["id"], "read_artifact", arguments)
-    artifact, file = await long_operations.open_artifact(call, artifact_id)
+    file = await artifact_bytes.begin_download(call.kernel, call.session_id, artifact_id)
+    artifact = file.artifact
     name = urllib.parse.quote(artifact.name or artifact.id, safe="")
     headers = {
         **_INERT,
@@ -103,24 +103,27 @@ def _wanted_range(header: str, size: int) -> tuple[int, int] | None:
 
 class _FileResponse(StreamingResponse):
     def __init__(
-        self, file: BinaryIO, start: int, end: int, status: int, headers: dict[str, str]
+        self,
+        file: artifact_bytes.Download,
+        start: int,
+        end: int,
+        status: int,
+        headers: dict[str, str],
     ) -> None:
-        file.seek(start)
-        self._file, self._left = file, end - start
+        self._file, self._at, self._end = file, start, end
         super().__init__(self, status, headers)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:
-        chunk = await trio.to_thread.run_sync(self._file.read, min(_CHUNK, self._left))
-        if not chunk:
+        if not (size := min(_CHUNK, self._end - self._at)):
             raise StopAsyncIteration
-        self._left -= len(chunk)
-        return chunk
+        self._at += size
+        return await self._file.read(self._at - size, size)
 
     async def stream_response(self, send: Send) -> None:
-        with self._file:
+        with contextlib.closing(self._file):
             await super().stream_response(send)
 
 

@@ -17,10 +17,10 @@ from cellkeep.actors.background import open_background
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.transport.server import request_heads
 from cellkeep.transport.server.responses import error_response
-from cellkeep.transport.wire import StreamWrapper
 
 AsgiMessage = MutableMapping[str, Any]
-Upgrade = Callable[[AsgiMessage, trio.abc.Stream], Awaitable[None]]
+# It gets the request's scope, its head as it came, and what followed that.
+Upgrade = Callable[[AsgiMessage, bytes, bytes], Awaitable[None]]
 
 _LARGEST_HEAD = 64 * 1024
 _READ_SIZE = 64 * 1024
@@ -39,8 +39,17 @@ class Connection:
         self._method = b""
         self._unsent = b""
         self._body_read = trio.Event()
+        # With it, the next answer is the last.
+        self.is_closing = False
+        # While it waits for a request, of which it has read nothing. Cancel it to have `serve` end.
+        self.idle: trio.CancelScope | None = None
+        self.was_idle = False
 
-    async def serve(self) -> None:
+    async def serve(self, taken: bytes = b"") -> None:
+        """`taken` is what another process has read from the stream."""
+        self.was_idle = False
+        if taken:
+            self._http.receive_data(taken)
         try:
             while await self._serve_one():
                 self._http.start_next_cycle()
@@ -66,15 +75,16 @@ class Connection:
         self._method = b""
         with trio.fail_after(self._stall_seconds):
             await self._skip_empty_lines()
+            if self.was_idle:
+                return False
             request = await self._next_event()
         if not isinstance(request, h11.Request):
             return False
         self._method, self._body_read = request.method, trio.Event()
         scope = request_heads.scope_of(request)
         headers = Headers(scope=scope)
-        if request_heads.asks_for_a_websocket(scope):
-            head = request_heads.websocket_head(scope)
-            await self._upgrade(scope, _Replay(self._stream, head + self._rest()))
+        if request_heads.asks_for_a_websocket(scope) or request_heads.is_from_a_member(scope):
+            await self._upgrade(scope, h11.Connection(h11.CLIENT).send(request), self._rest())
             return False
         if "transfer-encoding" not in headers and not int(headers.get("content-length", 0)):
             self._http.next_event()
@@ -93,7 +103,12 @@ class Connection:
             return
         self._http = h11.Connection(h11.SERVER, _LARGEST_HEAD)
         while not (waiting := waiting.lstrip(b"\r\n")):
-            if not (waiting := bytes(await self._stream.receive_some(_READ_SIZE))):
+            with trio.CancelScope() as self.idle:
+                waiting = bytes(await self._stream.receive_some(_READ_SIZE))
+            self.was_idle, self.idle = self.idle.cancelled_caught, None
+            if self.was_idle:
+                return
+            if not waiting:
                 break
         self._http.receive_data(waiting)
 
@@ -130,7 +145,8 @@ class Connection:
         if message["type"] == "http.response.start":
             status, headers = message["status"], list(message["headers"])
             headers += [(b"x-content-type-options", b"nosniff"), (b"date", _date(int(time.time())))]
-            if not self._body_read.is_set() and all(name != b"connection" for name, _ in headers):
+            is_last = self.is_closing or not self._body_read.is_set()
+            if is_last and all(name != b"connection" for name, _ in headers):
                 headers.append((b"connection", b"close"))
             head = h11.Response(
                 status_code=status, headers=headers, reason=http.HTTPStatus(status).phrase
@@ -164,15 +180,3 @@ class Connection:
 @functools.lru_cache(maxsize=1)
 def _date(second: int) -> bytes:
     return email.utils.formatdate(second, usegmt=True).encode()
-
-
-class _Replay(StreamWrapper):
-    """A stream that first gives back the bytes that h11 took from it."""
-
-    def __init__(self, stream: trio.abc.Stream, taken: bytes) -> None:
-        super().__init__(stream)
-        self._taken = taken
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
-        taken, self._taken = self._taken, b""
-        return taken or await self._stream.receive_some(max_bytes)

@@ -80,18 +80,20 @@ class Gate:
         authorize: Authorize | None,
     ) -> None:
         self.host = runtime._host
+        self.folder = runtime._host.storage.home
         self.agents = runtime._agents
         self.metrics = runtime._metrics
         self.authorize = authorize
         self.origins = [
             _clean_origin(o) for o in ([origins] if isinstance(origins, str) else origins)
         ]
-        self.connections = 0
         # Of the long chats that are arriving.
         self.bytes_on_disk = 0
         self.url = ""
         self.identify: Identify = self._by_token
         self.is_mounted = False
+        # Set when a shutdown begins, and when the process no longer takes connections.
+        self.is_stopping = self.is_leaving = False
         # How long a stream may go on before `identify` must have vouched for it again.
         self.recheck_seconds = math.inf
         self._hosts = {_hostname(name) for name in ([hosts] if isinstance(hosts, str) else hosts)}

@@ -222,14 +222,14 @@ class _Exchange:
 
     async def _serve(self, scope: Scope) -> None:
         gate = self._mount.gate
-        gate.connections += 1
+        gate.metrics.connections += 1
         try:
             with self._life:
                 await self._mount.app(scope, self._receive_here, self._send_here)
         except* (trio.BrokenResourceError, trio.TooSlowError):
             pass
         finally:
-            gate.connections -= 1
+            gate.metrics.connections -= 1
 
     def _note_hang_up(self) -> None:
         self._life.deadline = trio.current_time() + _SECONDS_AFTER_HANG_UP

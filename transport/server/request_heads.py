@@ -78,6 +78,11 @@ def tokens_in(headers: Headers, name: str) -> set[str]:
     return {word.strip() for line in headers.getlist(name) for word in line.lower().split(",")}
 
 
+def is_from_a_member(scope: Scope) -> bool:
+    """Whether another node of a cluster wants a link."""
+    return (b"upgrade", b"cellkeep-member") in scope["headers"] and scope["http_version"] != "1.0"
+
+
 def asks_for_a_websocket(scope: Scope) -> bool:
     headers = Headers(scope=scope)
     if scope["http_version"] == "1.0" or "websocket" not in tokens_in(headers, "upgrade"):

@@ -49,11 +49,11 @@ def error_response(error: Exception) -> Response:
 
 
 @contextlib.asynccontextmanager
-async def json_body(request: Request, spare_bytes: int = 0) -> AsyncIterator[dict[str, Any]]:
+async def json_body(request: Request) -> AsyncIterator[dict[str, Any]]:
     """The body as an object. It counts against the server's memory, and is emptied at the end."""
     gate = request.app.state.gate
     limits = gate.host.limits
-    most = limits.request_bytes + spare_bytes
+    most = limits.request_bytes
     if (size := int(request.headers.get("content-length", 0))) > most:
         raise TooLargeError(f"The request is {size} bytes; the limit is {limits.request_bytes}.")
     # Only what has arrived counts, or a few idle requests could claim it all.

@@ -6,7 +6,6 @@ from typing import Any
 
 import attrs
 import h11
-import msgspec
 import trio
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -19,10 +18,13 @@ from cellkeep.actors.runtime.session.stream import position_after
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
-from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, NotFoundError
+from cellkeep.store_sqlite.values.errors import (
+    CellkeepError,
+    InvalidRequestError,
+    NotFoundError,
+    WrongNodeError,
+)
 from cellkeep.store_sqlite.values.events import NumberedEvent, Reset
-from cellkeep.store_sqlite.values.session_ids import check_session_id
-from cellkeep.transport.server import peers
 from cellkeep.transport.server.responses import (
     EventSourceResponse,
     error_body,
@@ -80,8 +82,10 @@ async def health(request: Request) -> Response:
     gate = request.app.state.gate
     is_demo = any(route.path == "/demo" for route in request.app.routes)
     trouble = None
-    if gate.host.is_draining:
+    if gate.is_stopping or gate.host.is_draining:
         trouble = "shutting_down"
+    elif gate.host.router is not None and gate.host.router.doubt is not None:
+        trouble = "cluster_unreachable"
     elif gate.metrics.was_disk_full_lately or durable.is_full(gate.host.folder.root):
         trouble = "disk_full"
     report = {
@@ -128,13 +132,13 @@ async def _listing(request: Request, visitor: Visitor, of: Any, names: list[str]
             labels[name.removeprefix("label.")] = value
         elif name in names:
             given[name] = value
-        elif name not in ("limit", "local", "_"):
+        elif name not in ("limit", "_"):
             raise InvalidRequestError(
                 f"There is no parameter {name!r:.40}. There are {', '.join(names)}, limit and"
                 " label.NAME."
             )
     query = Query(of=of, labels=labels, limit=whole_number(request, "limit", 100), **given)
-    return json_response(await peers.with_peers(request, query, await visitor.listing(query)))
+    return json_response(await visitor.listing(query))
 
 
 async def snapshot(request: Request, visitor: Visitor) -> Response:
@@ -161,28 +165,14 @@ async def operation(request: Request, visitor: Visitor) -> Response:
     return json_response(answer)
 
 
-async def sends(request: Request, visitor: Visitor) -> Response:
-    """Between the nodes of a cluster only."""
-    host = request.app.state.gate.host
-    await visitor.permit("admin", "sends")
-    if host.pool.shard is None:
-        raise NotFoundError("This server is not a node of a cluster.")
-    # A send that is just within the limit grows a little when it is forwarded.
-    async with json_body(request, spare_bytes=64 * 1024) as body:
-        try:
-            forwarded = msgspec.convert(body, peers.ForwardedSends)
-        except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"The sends are malformed: {error}.") from None
-    return json_response(await host.deliver_here(check_session_id(forwarded.to), forwarded.calls))
-
-
 async def events(request: Request, visitor: Visitor) -> Response:
     session = visitor.session(request.path_params["id"])
     after = request.headers.get("last-event-id") or request.query_params.get("after")
     if "text/event-stream" not in ", ".join(request.headers.getlist("accept")).lower():
         limit = whole_number(request, "limit", 500)
         return json_response(await session.read_events(after, limit=limit))
-    feed = await visitor.subscribe(session.id, after)
+    gate = request.app.state.gate
+    feed = await visitor.subscribe(session.id, after, lambda: not gate.is_leaving)
     return EventSourceResponse(_event_frames(feed), visitor)
 
 
@@ -191,6 +181,9 @@ async def _event_frames(feed: Feed) -> AsyncGenerator[bytes, None]:
         while True:
             try:
                 items = await feed.receive()
+            except WrongNodeError:
+                yield b"retry: 100\n\n"  # The client comes back, to another process.
+                return
             except CellkeepError as error:
                 yield b"event: error\ndata: %s\n\n" % codec.encode(error_body(error))
                 return
@@ -212,5 +205,4 @@ ROUTES: list[BaseRoute] = [
     guarded("GET", "/v1/sessions/{id}", snapshot),
     guarded("GET", "/v1/sessions/{id}/events", events),
     guarded("POST", "/v1/sessions/{id}/{operation}", operation),
-    guarded("POST", peers.SENDS_PATH, sends),
 ]

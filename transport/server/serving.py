@@ -1,31 +1,19 @@
 """Listening on the port."""
 
 import errno
-import functools
 import os
 import ssl
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import attrs
 import trio
-import trio_websocket
-from starlette.routing import BaseRoute
 
-from cellkeep.actors.logs import log
 from cellkeep.actors.opening import Runtime
-from cellkeep.actors.runtime.node.pool import spare_descriptors
 from cellkeep.store_sqlite.disk.forking import keep_from_children
-from cellkeep.store_sqlite.values.errors import InvalidRequestError, OverloadedError, TransportError
+from cellkeep.store_sqlite.values.errors import InvalidRequestError, TransportError
 from cellkeep.transport import wire
-from cellkeep.transport.server.app import build_app
-from cellkeep.transport.server.connection import Connection
 from cellkeep.transport.server.gate import Authorize, Gate
-from cellkeep.transport.server.peers import Forwarder
-from cellkeep.transport.server.routes import CONNECTION_ERRORS
-from cellkeep.transport.server.upgrade import serve_websocket
-
-# Connections over the limit that are told so; any more are just closed.
-_POLITE_REFUSALS = 16
+from cellkeep.transport.server.service import Service
 
 FilePath = str | os.PathLike[str]
 
@@ -49,7 +37,6 @@ async def serve(
     authorize: Authorize | None = None,
     tls_cert: FilePath | None = None,
     tls_key: FilePath | None = None,
-    _routes: Sequence[BaseRoute] = (),
     task_status: trio.TaskStatus[Server] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Serve a runtime over HTTP and websockets, until cancelled.
@@ -64,60 +51,38 @@ async def serve(
     Raises `TransportError` if it cannot listen. Cancelling closes connections, and stops no run.
     """
     gate = Gate(runtime, host, token, allowed_origins, allowed_hosts, authorize)
-    tls = _tls_context(tls_cert, tls_key)
-    app = build_app(gate, _routes)
-    limits = gate.host.limits
-    most_connections = limits.connections or spare_descriptors() - _POLITE_REFUSALS // 4
+    tls = tls_context(tls_cert, tls_key)
+    listeners = await listen(host, port)
+    server = describe(host, listeners[0].socket.getsockname()[1], tls is not None)
+    gate.url = server.url
+    gate.folder.note_served_at(server.url)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(Service(gate, tls).run, listeners)
+        task_status.started(server)
 
-    async def handle(socket: trio.SocketStream) -> None:
-        keep_from_children(socket.socket)
-        stream: trio.abc.Stream = socket
-        if tls is not None:
-            stream = trio.SSLStream(socket, tls, server_side=True, https_compatible=True)
-        upgrade = functools.partial(serve_websocket, app, limits, None if tls else socket.socket)
-        connection = Connection(stream, app, upgrade, limits.stall_seconds)
-        gate.connections += 1
-        try:
-            if gate.connections <= most_connections:
-                await connection.serve()
-            elif gate.connections <= most_connections + _POLITE_REFUSALS:
-                message = f"The server has its limit of {most_connections} connections."
-                with trio.move_on_after(2):
-                    await connection.refuse(OverloadedError(message, cause="too_many_connections"))
-        except* (*CONNECTION_ERRORS, trio_websocket.ConnectionClosed):
-            pass
-        except* Exception:
-            log.exception("A connection failed.")
-        finally:
-            gate.connections -= 1
 
-    listeners = await _listen(host, port)
-    for listener in listeners:
-        keep_from_children(listener.socket)
-    port = listeners[0].socket.getsockname()[1]
+def describe(host: str, port: int, is_secure: bool) -> Server:
     shown = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     authority = f"[{shown}]:{port}" if ":" in shown else f"{shown}:{port}"
-    gate.url = f"{'https' if tls else 'http'}://{authority}"
-    gate.host.folder.note_served_at(gate.url)
-    gate.host.forward = Forwarder(gate.host, token).forward
-    async with trio.open_nursery() as nursery:
-        await nursery.start(trio.serve_listeners, handle, listeners)
-        task_status.started(Server(gate.url, port))
+    return Server(f"{'https' if is_secure else 'http'}://{authority}", port)
 
 
-async def _listen(host: str, port: int) -> list[trio.SocketListener]:
+async def listen(host: str, port: int) -> list[trio.SocketListener]:
     try:
         # With port 0, each address of "localhost" would get a port of its own.
-        return await trio.open_tcp_listeners(
+        listeners = await trio.open_tcp_listeners(
             port, host="127.0.0.1" if host == "localhost" else host
         )
     except (OSError, OverflowError) as error:
         in_use = getattr(error, "errno", None) == errno.EADDRINUSE
         reason = "the port is in use. Choose another, or 0 for any" if in_use else error
         raise TransportError(f"Cannot listen on {host}:{port}: {reason}.") from None
+    for listener in listeners:
+        keep_from_children(listener.socket)
+    return listeners
 
 
-def _tls_context(cert: FilePath | None, key: FilePath | None) -> ssl.SSLContext | None:
+def tls_context(cert: FilePath | None, key: FilePath | None) -> ssl.SSLContext | None:
     if cert is None and key is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
 from cellkeep.actors.api.backends import Feed
+from cellkeep.actors.api.feeds import end_of_log
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
 from cellkeep.actors.runtime.session.stream import Item, position_after
@@ -19,17 +20,21 @@ from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
     InvalidRequestError,
     NotFoundError,
+    OverloadedError,
     TooLargeError,
+    WrongNodeError,
 )
 from cellkeep.transport import wire
 from cellkeep.transport.server.gate import Gate
 from cellkeep.transport.server.responses import error_body, error_response
 from cellkeep.transport.server.visitor import Visitor
 
-_PATH = re.compile(r"/v1/sessions/([^/]+)/ws")
+PATH = re.compile(r"/v1/sessions/([^/]+)/ws")
 _REQUESTS_AT_ONCE = 64
 _FRAME_BYTES = 1000 * 1000
 _FRAME = b'{"events":[%b],"cursor":"%b"}'
+# A client that hears of the move in an answer sends nothing that the farewell could cross.
+_SECONDS_TO_REFUSE = 0.02
 _POLICY_VIOLATION = 1008
 _TRY_AGAIN_LATER = 1013
 
@@ -40,7 +45,7 @@ async def serve_socket(gate: Gate, scope: Scope, receive: Receive, send: Send) -
     protocol = "cellkeep" if "cellkeep" in scope.get("subprotocols", ()) else None
     async with contextlib.AsyncExitStack() as stack:
         try:
-            match = _PATH.fullmatch(scope["path"])
+            match = PATH.fullmatch(scope["path"])
             await visitor.sign_in(match[1] if match else None)
             if match is None:
                 raise NotFoundError("The websocket is at /v1/sessions/{id}/ws.")
@@ -71,14 +76,15 @@ async def serve_socket(gate: Gate, scope: Scope, receive: Receive, send: Send) -
 async def _follow(
     gate: Gate, visitor: Visitor, session_id: str, after: str | None
 ) -> tuple[Feed, dict[str, Any]]:
-    feed = await visitor.subscribe(session_id, None if after == wire.END else after)
-    events = gate.host.stream(session_id)
-    if events.head is None:
-        await visitor.session(session_id).read_events(limit=0)
-    epoch, seq = events.head or (None, 0)
-    if after == wire.END:
-        feed.close()
-        feed = await visitor.subscribe(session_id, format_cursor(epoch, seq))
+    """A socket ends when its session moves, since it is present only at the old owner."""
+    feed = await visitor.subscribe(session_id, None if after == wire.END else after, lambda: False)
+    with contextlib.ExitStack() as first:
+        first.callback(feed.close)
+        epoch, seq = await end_of_log(gate.host, session_id)
+        if after == wire.END:
+            feed = await visitor.subscribe(session_id, format_cursor(epoch, seq), lambda: False)
+        else:
+            first.pop_all()
     most = gate.host.limits.request_bytes
     return feed, {"protocol": wire.PROTOCOL, "epoch": epoch, "seq": seq, "max_request_bytes": most}
 
@@ -112,14 +118,26 @@ class _Socket:
         self._receive, self._send_message = receive, send
         self._reading = trio.Lock()
         self._slots = trio.Semaphore(_REQUESTS_AT_ONCE)
+        self._is_closing = False
 
     async def serve(self, feed: Feed) -> None:
         try:
             async with self._visitor.while_allowed(), open_background() as nursery:
                 nursery.start_soon(self._read_requests, nursery)
-                await self._send_events(feed)
+                try:
+                    await self._send_events(feed)
+                except WrongNodeError:
+                    await self._finish_requests()
+                    raise
         except CellkeepError as error:
             await _say_farewell(self._send_message, error)
+
+    async def _finish_requests(self) -> None:
+        """So that the client knows that whatever has no answer by the farewell was not begun."""
+        self._is_closing = True
+        await trio.sleep(_SECONDS_TO_REFUSE)
+        for _ in range(_REQUESTS_AT_ONCE):
+            await self._slots.acquire()
 
     def _send(self, text: bytes) -> Awaitable[None]:
         return self._send_message({"type": "websocket.send", "text": text.decode()})
@@ -163,6 +181,8 @@ class _Socket:
             if len(frame) > (limit := self._gate.host.limits.request_bytes):
                 raise TooLargeError(f"The frame is over the limit of {limit} bytes.")
             name, arguments = _operation(request)
+            if self._is_closing:
+                raise OverloadedError("This socket is closing. Try again.", cause="shutting_down")
             with self._gate.holding(len(frame)):
                 if find_operation(name).is_read:
                     # Its answer may be large, so one is sent before the next is made.

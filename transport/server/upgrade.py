@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from cellkeep.actors.background import open_background
 from cellkeep.store_sqlite.values.limits import Limits
+from cellkeep.transport.server.request_heads import websocket_head
 from cellkeep.transport.wire import StreamWrapper
 
 _GOING_AWAY = 1001
@@ -28,8 +29,10 @@ async def serve_websocket(
     socket: trio.socket.SocketType | None,
     scope: Scope,
     stream: trio.abc.Stream,
+    rest: bytes,
 ) -> None:
-    outlet = _Outlet(stream, socket)
+    """`rest` is what was read from the stream after the request's head."""
+    outlet = _Outlet(_Replay(stream, websocket_head(scope) + rest), socket)
     with contextlib.suppress(trio_websocket.ConnectionClosed):
         async with open_background() as nursery:
             with trio.fail_after(min(2, limits.stall_seconds)):
@@ -140,3 +143,15 @@ class _Outlet(StreamWrapper):
             self._is_amid_a_frame = False
         finally:
             self._writing.release()
+
+
+class _Replay(StreamWrapper):
+    """A stream that first gives back the bytes that h11 took from it."""
+
+    def __init__(self, stream: trio.abc.Stream, taken: bytes) -> None:
+        super().__init__(stream)
+        self._taken = taken
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        taken, self._taken = self._taken, b""
+        return taken or await self._stream.receive_some(max_bytes)

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import urllib.parse
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -13,11 +13,11 @@ from starlette.requests import HTTPConnection
 
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.caller_request import Call
+from cellkeep.actors.api.feeds import After
 from cellkeep.actors.api.handles import Session
 from cellkeep.actors.api.local_backend import LocalBackend
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.api.presence import check_is_welcome, present
-from cellkeep.actors.api.visibility import SeenFeed, Sight
 from cellkeep.actors.awaiting import resolved
 from cellkeep.actors.background import open_background
 from cellkeep.actors.bridges.user_code import contained
@@ -119,30 +119,21 @@ class Visitor:
 
     async def call(self, session_id: str, name: str, arguments: dict[str, Any]) -> Any:
         await self._permit_operation(session_id, name, arguments)
-        sight = self._sight(session_id)
-        result = await self._local.call(session_id, name, arguments)
-        return sight.of_result(name, find_operation(name).policy.scope, result) if sight else result
+        return await self._local.call(session_id, name, arguments)
 
     async def enter(
         self, session_id: str, name: str, arguments: dict[str, Any]
     ) -> tuple[Started, Feed]:
         await self._permit_operation(session_id, name, arguments)
         await self.permit("read", "read_events", session_id)
-        started, feed = await self._local.enter(session_id, name, arguments)
-        if sight := self._sight(session_id):
-            return sight.of_result(name, "chat", started), SeenFeed(feed, sight)
-        return started, feed
+        return await self._local.enter(session_id, name, arguments)
 
-    async def subscribe(self, session_id: str, after: str | int | None) -> Feed:
+    async def subscribe(
+        self, session_id: str, after: After, may_follow: Callable[[], bool] = lambda: True
+    ) -> Feed:
+        """Unless it `may_follow`, the feed raises `WrongNodeError` when the session moves."""
         await self.permit("read", "read_events", session_id)
-        feed, sight = await self._local.subscribe(session_id, after), self._sight(session_id)
-        return SeenFeed(feed, sight) if sight else feed
-
-    def _sight(self, session_id: str) -> Sight | None:
-        caller = self._local.caller
-        return (
-            Sight(caller, self._gate.host.stream(session_id)) if caller.has_session_token else None
-        )
+        return await self._local.subscribe(session_id, after, may_follow)
 
     async def listing(self, query: Query) -> Any:
         await self.permit("admin", query.of)

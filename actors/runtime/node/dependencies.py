@@ -8,7 +8,6 @@ from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.node.hook_calls import HookCalls
 from cellkeep.actors.runtime.node.kernel_tasks import Tasks
 from cellkeep.actors.runtime.node.scheduler import Scheduler
-from cellkeep.actors.runtime.node.wake_index import WakeIndex
 from cellkeep.actors.runtime.observer import Observer
 from cellkeep.actors.runtime.session.port import Driver
 from cellkeep.store_sqlite.disk.session_file import SessionFile
@@ -21,7 +20,6 @@ class Dependencies:
     tasks: Tasks
     hooks: HookCalls
     scheduler: Scheduler
-    wake_index: WakeIndex
     observer: Observer
     # Gives a session's file, not yet opened.
     file_of: Callable[[str], SessionFile]

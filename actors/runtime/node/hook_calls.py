@@ -21,6 +21,11 @@ class HookCalls:
         self._kernel, self._drivers, self._tasks = kernel, drivers, tasks
         self._under_way: set[tuple[str, str]] = set()
 
+    @property
+    def sessions(self) -> set[str]:
+        """Those with a hook under way."""
+        return {session_id for session_id, _ in self._under_way}
+
     def start(self, agent: str, result: TurnResult) -> None:
         """The hook of an agent that is missing waits for it to come back."""
         if (

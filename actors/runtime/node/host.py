@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import os
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import trio
 
+from cellkeep.actors.runtime.interfaces import Items, Routes
 from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.node.hook_calls import HookCalls
 from cellkeep.actors.runtime.node.kernel_tasks import Tasks
@@ -17,25 +17,19 @@ from cellkeep.actors.runtime.node.pruning import delete_old_sessions
 from cellkeep.actors.runtime.node.run_resources import Services
 from cellkeep.actors.runtime.node.scheduler import Scheduler
 from cellkeep.actors.runtime.node.screener import Screener
-from cellkeep.actors.runtime.node.wake_index import WakeIndex
+from cellkeep.actors.runtime.node.storage import Storage
 from cellkeep.actors.runtime.observer import Observer, all_of
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.fenced_stream import FencedStream
 from cellkeep.actors.runtime.session.mailbox import Lane, closed_error
 from cellkeep.actors.runtime.session.port import Driver
 from cellkeep.store_sqlite.disk.connections import check_sqlite
-from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.pause import Pause
-from cellkeep.store_sqlite.disk.session_file import SessionFile
-from cellkeep.store_sqlite.disk.shard import Shard
-from cellkeep.store_sqlite.rules.delivery import sends
 from cellkeep.store_sqlite.rules.waits import timers
 from cellkeep.store_sqlite.transaction import Environment, Transaction
 from cellkeep.store_sqlite.values.cell_code import CellCode
 from cellkeep.store_sqlite.values.errors import CellkeepError, WrongNodeError
 from cellkeep.store_sqlite.values.limits import Limits
-from cellkeep.store_sqlite.values.stored import Send
 
 T = TypeVar("T")
 
@@ -43,12 +37,28 @@ _CLEAN_UP_SECONDS = 5
 _PAUSE_POLL_SECONDS = 0.01
 
 
+class Membership(Protocol):
+    """This process among others. `ownership/sharing.py` has the one kind."""
+
+    async def begin(self, host: "Host", tasks: Tasks, *, has_all: bool) -> None:
+        """Join the others, and set the host's `router`."""
+
+    async def hand_over(self) -> bool:
+        """Whether others have taken every session."""
+
+    async def finish(self) -> None:
+        """Every session is closed."""
+
+    def end(self) -> None:
+        """However the host has ended."""
+
+
 class Host:
     """It is the `Kernel` of `interfaces.py`. The first of `drivers` is a new session's default."""
 
     def __init__(
         self,
-        folder: Folder,
+        storage: Storage,
         drivers: Mapping[str, Driver],
         observers: Sequence[Observer],
         *,
@@ -56,25 +66,24 @@ class Host:
         deps: Any,
         limits: Limits,
         platform: Platform,
-        sync: bool,
+        membership: Membership | None,
         is_passive: bool,
     ) -> None:
         tasks, observer = Tasks(), all_of(observers)
-        self.folder = folder
-        self.cells = cells
-        # In a cluster, the server sets this to reach the sessions of other nodes.
-        self.forward: Callable[[str, list[Send]], Awaitable[sends.Received]] | None = None
+        self.storage, self.folder = storage, storage.folder
+        self.membership = membership
+        self.router: Routes | None = None
+        self.cells, self.observers = cells, observers
         self.limits = limits
         self.platform = platform
         self.services = Services(deps, tasks, observer)
-        self.index = Index(folder, sync=sync)
-        self.wake_index = WakeIndex(self.index, folder)
+        # What subscribers here get from sessions that other processes have.
+        self.remote_feeds = weakref.WeakSet[Items]()
         # A stream lasts while its session is awake, or has a subscriber.
         self.streams = weakref.WeakValueDictionary[str, FencedStream]()
         hooked = frozenset(
             (name, status) for name, each in drivers.items() for status in each.hooks
         )
-        replicated = os.path.exists(folder.replicated_mark)
         screens = {n: functools.partial(d.screen, self) for n, d in drivers.items() if d.screen}
         self.screener = Screener(screens, platform, self.services, limits.mailbox)
         env = Environment(
@@ -82,7 +91,6 @@ class Host:
             tuple(drivers),
             hooked,
             platform.new_id,
-            replicated,
             cells,
             self.screener.agents,
             self.screener.from_thread,
@@ -95,9 +103,8 @@ class Host:
             tasks=tasks,
             hooks=HookCalls(self, drivers, tasks),
             scheduler=Scheduler(platform, self._wake, observer),
-            wake_index=self.wake_index,
             observer=observer,
-            file_of=lambda id: SessionFile(folder.session_path(id), id, env, sync=sync),
+            file_of=lambda session_id: storage.file_of(session_id, env),
             is_passive=is_passive,
         )
         self.pool = Pool(self._shared)
@@ -128,20 +135,12 @@ class Host:
         with contextlib.suppress(CellkeepError):
             self.pool.actor_for(session_id, False).mailbox.put(rule)
 
-    async def deliver(self, session_id: str, calls: list[Send]) -> sends.Received:
-        try:
-            return await self.deliver_here(session_id, calls)
-        except WrongNodeError:
-            if self.forward is None:
-                raise
-        return await self.forward(session_id, calls)
+    def later(self, function: Callable[[], Awaitable[object]]) -> None:
+        async def attempt() -> None:
+            with contextlib.suppress(CellkeepError):
+                await function()
 
-    async def deliver_here(self, session_id: str, calls: list[Send]) -> sends.Received:
-        await self.before_an_exchange()
-        receive = functools.partial(sends.receive, sends=calls)
-        return await self.ask(
-            session_id, lambda tx: tx.for_another_session(receive), Lane.UNBOUNDED
-        )
+        self._shared.tasks.start_work(attempt)
 
     async def before_an_exchange(self) -> None:
         while self._pause is not None and self._pause.is_on:
@@ -155,32 +154,46 @@ class Host:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Hold the folder until `stop`. Cancelling this is as abrupt as a crash."""
         tasks = self._shared.tasks
-        with contextlib.ExitStack() as cleanup:
+        async with contextlib.AsyncExitStack() as cleanup:
             check_sqlite()
-            cleanup.enter_context(self.folder.locked())
+            await cleanup.enter_async_context(self.storage.held())
             self._pause = cleanup.enter_context(contextlib.closing(Pause(self.folder)))
             cleanup.callback(setattr, self, "_pause", None)
-            self.pool.shard = Shard.load(self.folder.root)
-            cleanup.callback(self.index.close)
+            cleanup.callback(lambda: self.membership.end() if self.membership else None)
             cleanup.callback(self._close_streams)
             self.screener.start()
-            await self._read_index()
+            await self._look_for_work()
             async with tasks.running():
+                if self.membership is not None:
+                    await self.membership.begin(self, tasks, has_all=False)
                 task_status.started()
                 if not self._shared.is_passive:
                     tasks.start(self._act_of_own_accord)
                 await self._stop.wait()
                 self._begin_draining()
                 await self.pool.shut_down()
+                if self.membership is not None:
+                    await self.membership.finish()
                 self.services.close()
                 tasks.cancel_after(_CLEAN_UP_SECONDS)
 
-    async def drain(self) -> None:
-        """Start nothing new, and give what is under way its grace period."""
+    async def share(self, membership: Membership) -> None:
+        """Become the first member, having had every session until now."""
+        await membership.begin(self, self._shared.tasks, has_all=True)
+        self.membership = membership
+
+    async def drain(self) -> bool:
+        """Hand the sessions over to other processes, and say whether there were any.
+
+        If not, start nothing new, and give what is under way its grace period.
+        """
+        if self.membership is not None and await self.membership.hand_over():
+            return True
         if not self.is_draining:
             self._begin_draining()
             with trio.move_on_after(self.limits.shutdown_grace_seconds):
                 await self._shared.tasks.wait_for_work()
+        return False
 
     def stop(self) -> None:
         """Have `run` close every session in good order, and return."""
@@ -193,12 +206,32 @@ class Host:
         for stream in list(self.streams.values()):
             stream.disown()
 
-    async def _read_index(self) -> None:
-        shared, in_thread = self._shared, self.platform.in_storage_thread
-        for session_id, due in await in_thread(shared.wake_index.open):
-            shared.scheduler.set(session_id, due)
+    async def adopt(self, is_new: Callable[[str], bool], slots: Collection[int] | None) -> None:
+        """The sessions must count as this process's before the next checkpoint."""
+        for session_id, due in (await self.storage.adopt(is_new, slots)).items():
+            self._shared.scheduler.set(session_id, due)
+
+    async def disown(self, is_gone: Callable[[str], bool]) -> None:
+        self.evict_readers(is_gone)
+        for session_id in list(filter(is_gone, self.streams)):
+            self.streams.pop(session_id, None)
+        await self.storage.disown(is_gone)
+
+    def evict_readers(self, is_gone: Callable[[str], bool]) -> None:
+        for session_id, stream in list(self.streams.items()):
+            if is_gone(session_id):
+                stream.evict(_moved())
+
+    def evict_remote_readers(self) -> None:
+        for feed in list(self.remote_feeds):
+            feed.give(_moved())
+
+    async def _look_for_work(self) -> None:
+        shared = self._shared
+        if self.membership is None:
+            await self.adopt(lambda _: True, None)
         if not shared.is_passive:
-            waiting = await in_thread(self.index.waiting_for_others, list(shared.drivers))
+            waiting = await self.storage.waiting_for_others(list(shared.drivers))
             for name, session_ids in waiting.items():
                 shared.observer.sessions_lack_driver(name, session_ids)
 
@@ -208,12 +241,13 @@ class Host:
             async with trio.open_nursery() as nursery:
                 if (days := self.limits.keep_days) is not None:
                     observer = self._shared.observer
-                    nursery.start_soon(delete_old_sessions, self, self.index, observer, days)
+                    nursery.start_soon(delete_old_sessions, self, observer, days)
                 await self._shared.scheduler.run(at_once=max(1, min(16, self.pool.size // 2)))
 
     async def _wake(self, session_id: str) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        await self.pool.actor_for(session_id, False).mailbox.put(timers.fire_due).outcome()
+        with contextlib.suppress(WrongNodeError):  # Its owner keeps its time.
+            await self.pool.actor_for(session_id, False).mailbox.put(timers.fire_due).outcome()
 
     def _begin_draining(self) -> None:
         self._shared.tasks.is_draining = True
@@ -223,3 +257,9 @@ class Host:
         self.pool.close()
         for stream in list(self.streams.values()):
             stream.close(closed_error())
+        for feed in list(self.remote_feeds):
+            feed.give(closed_error())
+
+
+def _moved() -> WrongNodeError:
+    return WrongNodeError("The session has moved to another process. Connect again.", cause="moved")

@@ -3,9 +3,11 @@
 import contextlib
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVarTuple
+from typing import Any, TypeVarTuple
 
 import trio
+
+from cellkeep.actors.background import open_background
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -22,13 +24,18 @@ class Tasks:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with trio.open_nursery() as self._nursery:
+        """It waits for the tasks, and lets a lone exception out without its group."""
+        async with open_background(waits=True) as self._nursery:
             yield
 
     def start(
         self, function: Callable[[*Arguments], Awaitable[None]], *arguments: *Arguments
     ) -> None:
         self._context.run(lambda: self._nursery.start_soon(function, *arguments))
+
+    async def start_and_wait(self, function: Callable[..., Awaitable[None]]) -> Any:
+        """As a nursery's `start`."""
+        return await self._nursery.start(function)
 
     def start_work(
         self, function: Callable[[*Arguments], Awaitable[None]], *arguments: *Arguments

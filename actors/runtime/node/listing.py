@@ -8,10 +8,9 @@ from typing import Any, Literal, get_args
 
 import attrs
 
-from cellkeep.actors.runtime.node.host import Host
 from cellkeep.store_sqlite.disk.folder import Folder
-from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, PendingInfo, pending_in
-from cellkeep.store_sqlite.disk.session_file import View
+from cellkeep.store_sqlite.disk.index import Index
+from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, PendingInfo, Summary
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.records import SessionStatus
@@ -66,64 +65,48 @@ class Query(Filters):
                 raise InvalidRequestError(f"A filter takes text, not {text!r:.40}.")
 
 
-async def answer(host: Host, query: Query) -> SessionPage | PendingPage:
-    # An awake session's entry in the index is as old as its wake.
-    views = {
-        actor.session_id: actor.view
-        for actor in host.pool.newest.values()
-        if actor.view.head.epoch is not None
-    }
-
-    def read() -> SessionPage | PendingPage:
-        fresh = {view.head.id: view for view in host.wake_index.views_ahead_of_index(views)} | views
-        return (_sessions if query.of == "sessions" else _pending)(host, query, fresh)
-
-    page = await host.platform.in_storage_thread(read)
-    if isinstance(page, PendingPage):
-        return page
-    return SessionPage(tuple(_with_presence(host, info) for info in page.sessions), page.next)
-
-
-def _sessions(host: Host, query: Query, fresh: dict[str, View]) -> SessionPage:
-    before = _position(query.after, math.inf)
-    stored = host.index.page(before, query, query.limit + len(fresh) + 1)
-    rows = [row for row in stored if row.id not in fresh]
-    for view in fresh.values():
-        if (view.head.updated_at, view.head.id) < before:
-            rows += filter(query.admit, [IndexEntry.of(view, view.due)])
+def read(
+    index: Index, folder: Folder, query: Query, fresh: Mapping[str, Summary | None]
+) -> SessionPage | PendingPage:
+    """`fresh` are the sessions whose rows in the index are out of date."""
+    admitted = [each for each in fresh.values() if each and query.admit(each.entry)]
+    if query.of == "pending":
+        after = pending_position(query)
+        calls = index.pending(after, query, list(fresh), query.limit + 1)
+        calls += [call for each in admitted for call in each.pending if _place_of(call) > after]
+        return page_of_calls(sorted(calls, key=_place_of), query.limit)
+    before = session_position(query)
+    rows = [
+        row
+        for row in index.page(before, query, query.limit + len(fresh) + 1)
+        if row.id not in fresh
+    ]
+    rows += [row for each in admitted if ((row := each.entry).updated_at, row.id) < before]
     rows.sort(key=lambda row: (row.updated_at, row.id), reverse=True)
-    infos = tuple(_describe(host.folder, row) for row in rows[: query.limit + 1])
-    return merge_sessions([SessionPage(infos, None)], query.limit)
+    infos = [describe(row, _size_of(folder, row.id)) for row in rows[: query.limit + 1]]
+    return page_of_sessions(infos, query.limit)
 
 
-def _pending(host: Host, query: Query, fresh: dict[str, View]) -> PendingPage:
+def session_position(query: Query) -> tuple[float, str]:
+    return _position(query.after, math.inf)
+
+
+def pending_position(query: Query) -> tuple[float, str, int]:
     time, rest = _position(query.after, -math.inf)
     session_id, _, seq = rest.rpartition("/")
     if query.after and not (seq.isascii() and seq.isdigit() and len(seq) < 16):
         raise _not_a_cursor(query.after)
-    after = time, session_id, int(seq or 0)
-    calls = host.index.pending(after, query, list(fresh), query.limit + 1)
-    for view in fresh.values():
-        if view.inbox and query.admit(IndexEntry.of(view, None)):
-            calls += [call for call in pending_in(view) if _place_of(call) > after]
-    return merge_pending([PendingPage(tuple(calls), None)], query.limit)
+    return time, session_id, int(seq or 0)
 
 
-def merge_sessions(pages: Sequence[SessionPage], limit: int) -> SessionPage:
-    infos = [info for page in pages for info in page.sessions]
-    infos.sort(key=lambda info: (info.updated_at, info.id), reverse=True)
-    has_more = len(infos) > limit or any(page.next for page in pages)
-    del infos[limit:]
-    return SessionPage(
-        tuple(infos), f"{infos[-1].updated_at!r}/{infos[-1].id}" if has_more else None
-    )
+def page_of_sessions(infos: Sequence[SessionInfo], limit: int) -> SessionPage:
+    last = infos[limit - 1] if len(infos) > limit else None
+    return SessionPage(tuple(infos[:limit]), f"{last.updated_at!r}/{last.id}" if last else None)
 
 
-def merge_pending(pages: Sequence[PendingPage], limit: int) -> PendingPage:
-    calls = sorted((call for page in pages for call in page.calls), key=_place_of)
-    has_more = len(calls) > limit or any(page.next for page in pages)
-    del calls[limit:]
-    return PendingPage(tuple(calls), "/".join(map(str, _place_of(calls[-1]))) if has_more else None)
+def page_of_calls(calls: Sequence[PendingInfo], limit: int) -> PendingPage:
+    next = "/".join(map(str, _place_of(calls[limit - 1]))) if len(calls) > limit else None
+    return PendingPage(tuple(calls[:limit]), next)
 
 
 def _place_of(call: PendingInfo) -> tuple[float, str, int]:
@@ -142,16 +125,14 @@ def _not_a_cursor(after: str | None) -> InvalidRequestError:
     return InvalidRequestError(f"{after!r} is not the `next` of an earlier page.")
 
 
-def _describe(folder: Folder, row: IndexEntry) -> SessionInfo:
-    path, size = folder.session_path(row.id), 0
+def _size_of(folder: Folder, session_id: str) -> int:
+    path, size = folder.session_path(session_id), 0
     for part in (path, Path(f"{path}-wal")):
         with contextlib.suppress(OSError):
             size += part.stat().st_size
+    return size
+
+
+def describe(row: IndexEntry, size: int) -> SessionInfo:
     fields: dict[str, Any] = attrs.asdict(row) | {"wake_at": row.wake_at or None}
-    return SessionInfo(**fields, file=str(path.relative_to(folder.root)), size=size)
-
-
-def _with_presence(host: Host, info: SessionInfo) -> SessionInfo:
-    stream = host.streams.get(info.id)
-    subscribers = len(stream.readers) if stream else 0
-    return attrs.evolve(info, awake=info.id in host.pool.awake, subscribers=subscribers)
+    return SessionInfo(**fields, file=str(Folder(Path()).session_path(row.id)), size=size)

@@ -7,8 +7,8 @@ import trio
 from cellkeep.actors.runtime.node.dependencies import Dependencies
 from cellkeep.actors.runtime.session.actor import Actor
 from cellkeep.actors.runtime.session.mailbox import closed_error
-from cellkeep.store_sqlite.disk.shard import Shard
-from cellkeep.store_sqlite.values.errors import OverloadedError
+from cellkeep.actors.runtime.session.notifier import Notifier
+from cellkeep.store_sqlite.values.errors import OverloadedError, WrongNodeError
 from cellkeep.store_sqlite.values.session_ids import family_of, is_child
 
 # The file, its log, the log's index, two that hold locks, and a connection for its run.
@@ -30,8 +30,8 @@ class Pool:
         self.size = shared.kernel.limits.awake_sessions or min(
             2048, spare_descriptors() // _DESCRIPTORS_PER_SESSION
         )
-        # In a cluster, the sessions that this node may wake.
-        self.shard: Shard | None = None
+        # Notified whenever an actor may have run out of work.
+        self.rests = Notifier()
         # The actors that take requests. The least recently asked comes first.
         self.awake: dict[str, Actor] = {}
         # Each session's newest actor, even if it is on its way to sleep.
@@ -44,8 +44,8 @@ class Pool:
         if self._is_closed:
             raise closed_error()
         if (actor := self.awake.pop(session_id, None)) is None:
-            if self.shard is not None:
-                self.shard.check(session_id)
+            if (router := self._shared.kernel.router) and not router.owns(session_id):
+                raise WrongNodeError(f"The session {session_id!r} has moved to another process.")
             self._make_room(is_urgent)
             actor = Actor(self._shared, self, session_id)
             self._shared.tasks.start(self._keep, actor, self.newest.get(session_id))
@@ -71,6 +71,24 @@ class Pool:
         own = sum(family_of(id) == family for id in working if id != session_id)
         room = min(self.size // 4 - own, self.size // 2 - len(working))
         return max(room, int(own == 0))
+
+    def in_use(self) -> set[str]:
+        return self.newest.keys() | self._shared.hooks.sessions
+
+    def at_work(self) -> list[str]:
+        """The sessions in which closing would cut something off."""
+        busy = [session_id for session_id, actor in self.awake.items() if not actor.is_at_rest]
+        return [*busy, *self._shared.hooks.sessions]
+
+    def close_families(self, families: set[str]) -> list[trio.Event]:
+        """Stop their runs. The events are set as their files close."""
+        for actor in [each for id, each in self.awake.items() if family_of(id) in families]:
+            actor.shut_down()
+        return [each.ended for id, each in self.newest.items() if family_of(id) in families]
+
+    def note_rest(self) -> None:
+        if self.rests.waiting:
+            self.rests.notify()
 
     def retire(self, session_id: str) -> None:
         del self.awake[session_id]

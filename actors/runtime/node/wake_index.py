@@ -5,12 +5,13 @@ be woken at once, before its first write, and the mark is cleared when it sleeps
 """
 
 import contextlib
-from collections.abc import Callable, Container, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator
 
-from cellkeep.store_sqlite.disk import census
+from cellkeep.store_sqlite.disk import census, marks
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index, is_mark
-from cellkeep.store_sqlite.disk.index_entries import scan
+from cellkeep.store_sqlite.disk.index_entries import Summary, scan
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
 from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 
@@ -22,8 +23,8 @@ class WakeIndex:
     commits it, so that the first of a group to run commits the writes of all.
     """
 
-    def __init__(self, index: Index, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, index: Index, folder: Folder, *, sync: bool) -> None:
+        self._folder, self._sync = folder, sync
         self._index = index
         self._marked: set[str] = set()
         # The marked sessions that are being made or deleted. Any other that lacks a file lost it.
@@ -33,25 +34,41 @@ class WakeIndex:
         # Those that have committed since they were marked. Their commits need nothing more of it.
         self.settled: set[str] = set()
 
-    def open(self) -> list[tuple[str, float]]:
-        """Each session that has work, and when to wake it."""
-        waking = self._index.open()
-        self._marked = {session_id for session_id, due in waking if is_mark(due)}
-        self._may_lack_file = {session_id for session_id, due in waking if due == AT_ONCE}
-        self._ahead = dict.fromkeys(self._marked)
+    def adopt(self, is_new: Callable[[str], bool]) -> dict[str, float]:
+        """Each of the new sessions that has work, and when to wake it."""
+        waking = {id: due for id, due in self._index.waking().items() if is_new(id)}
+        marked = [session_id for session_id, due in waking.items() if is_mark(due)]
+        self._marked.update(marked)
+        self._may_lack_file.update(id for id in marked if waking[id] == AT_ONCE)
+        self._ahead.update(dict.fromkeys(marked))
         return waking
 
-    def views_ahead_of_index(self, awake: Container[str]) -> list[View]:
-        """After a crash, and until they wake, only their files say how these sessions stand."""
-        views = []
-        for session_id, view in self._ahead.copy().items():
+    def forget(self, is_gone: Callable[[str], bool]) -> None:
+        for session_id in filter(is_gone, {*self._marked, *self._ahead, *self._may_lack_file}):
+            for known in (self._marked, self._may_lack_file, self.settled):
+                known.discard(session_id)
+            self._ahead.pop(session_id, None)
+
+    def ahead_of_index(self, awake: Collection[str]) -> dict[str, Summary | None]:
+        """After a crash, and until they wake, only their files say how these sessions stand.
+
+        The same goes for those of a process that does not answer. `None` stands for no session.
+        """
+        found: dict[str, Summary | None] = {}
+        others: dict[str, View | None] = {}
+        if self._index.is_shared:
+            marked = marks.read(self._folder, awake)
+            found = {id: None for id, may_lack_file in marked.items() if may_lack_file}
+            others = dict.fromkeys([*marked, *self._index.marked()])
+        for session_id, view in (others | self._ahead).items():
             if session_id not in awake:
                 with contextlib.suppress(CellkeepError):
-                    views.append(view or scan(self._folder.session_path(session_id)))
+                    view = view or scan(self._folder.session_path(session_id))
+                    found[session_id] = Summary.of(view)
                     if session_id in self._ahead:
-                        self._ahead[session_id] = views[-1]
+                        self._ahead[session_id] = view
                         self.settled.discard(session_id)
-        return views
+        return found
 
     def is_marked(self, session_id: str) -> bool:
         return session_id in self._marked
@@ -67,19 +84,23 @@ class WakeIndex:
     def note_committed(self, session_id: str) -> None:
         if session_id in self._may_lack_file:
             with contextlib.suppress(StorageError):  # The next commit tries again.
-                self._index.note_file(session_id)
+                if self._index.is_shared:
+                    marks.put(self._folder, session_id, may_lack_file=False, sync=False)
+                else:
+                    self._index.note_file(session_id)
                 self._may_lack_file.discard(session_id)
         if session_id not in self._may_lack_file:
             self.settled.add(session_id)
 
     def check_is_not_lost(self, session_id: str) -> None:
         """For a session that has no file."""
-        if session_id not in self._may_lack_file and self._index.expects_a_file(session_id):
+        if session_id not in self._may_lack_file and (
+            session_id in self._marked or self._index.expects_a_file(session_id)
+        ):
             raise StorageError(census.loss_of(session_id), cause="damaged")
 
     def unmarking(self, view: View) -> Callable[[], None]:
         """Replace the mark with the time at which the session really needs waking."""
-        self._may_lack_file.discard(view.head.id)
         return self._storing(view.head.id, view if view.head.epoch else None, view.wake_at)
 
     @contextlib.contextmanager
@@ -88,13 +109,19 @@ class WakeIndex:
         self._may_lack_file.add(session_id)
         self.settled.discard(session_id)
         try:
-            self._index.set_wake_at(session_id, AT_ONCE)
+            if self._index.is_shared:
+                marks.put(self._folder, session_id, may_lack_file=True, sync=self._sync)
+            else:
+                self._index.note_removal(session_id)
         except StorageError as error:
             if error.cause != "disk_full":  # Then the removal is what makes room.
                 raise
         yield
-        self._storing(session_id, None, None)()
-        self._may_lack_file.discard(session_id)
+        try:
+            self._storing(session_id, None, None)()
+        except StorageError as error:
+            if error.cause != "busy":  # Then the mark hides its row until its actor sleeps.
+                raise
 
     def _storing(
         self,
@@ -107,17 +134,31 @@ class WakeIndex:
     ) -> Callable[[], None]:
         self._marked.discard(session_id)
         self.settled.discard(session_id)
-        # If a power cut takes back the clearing of a mark, that costs one needless wake.
-        commit = self._index.queue(
-            session_id, view, wake_at, is_new=is_new, needs_a_sync=is_ahead or view is None
-        )
+        is_shared = self._index.is_shared
+        if is_shared and is_ahead:
+            put = functools.partial(marks.put, may_lack_file=is_new, sync=self._sync)
+            commit: Callable[[], None] = functools.partial(put, self._folder, session_id)
+        else:
+            # If a power cut takes back the clearing of a mark, that costs one needless wake.
+            needs_a_sync = is_ahead or is_shared or view is None
+            commit = self._index.queue(
+                session_id, view, wake_at, is_new=is_new, needs_a_sync=needs_a_sync
+            )
 
         def store() -> None:
-            commit()
+            try:
+                commit()
+            except StorageError as error:
+                if error.cause == "busy":
+                    self._marked.add(session_id)
+                raise
             if is_ahead:
                 self._ahead[session_id] = None
             else:
                 self._ahead.pop(session_id, None)
+                self._may_lack_file.discard(session_id)
+                if is_shared:
+                    marks.remove(self._folder, session_id)
             if view is not None and wake_at == AT_ONCE:
                 self._marked.add(session_id)
 

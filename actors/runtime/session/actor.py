@@ -7,7 +7,7 @@ does it publish their events and answer them. `actor_states.py` has its life as 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import trio
@@ -33,6 +33,7 @@ from cellkeep.store_sqlite.disk.session_file import Batch, Rule
 from cellkeep.store_sqlite.rules.deletion import Deleted
 from cellkeep.store_sqlite.rules.runs import recovery
 from cellkeep.store_sqlite.rules.runs.fence import fence
+from cellkeep.store_sqlite.rules.transcript import tool_calls
 from cellkeep.store_sqlite.rules.waits import timers
 from cellkeep.store_sqlite.values.errors import (
     CellkeepError,
@@ -43,7 +44,6 @@ from cellkeep.store_sqlite.values.errors import (
 _PAUSED_IDLE_SECONDS = 1.0
 _SOON_SECONDS = 5.0
 _LARGEST_BATCH_ON_THE_LOOP = 8
-_LARGE_COMMIT_BYTES = 256 * 1024
 _RULE, _IS_SMALL = operator.attrgetter("rule"), operator.attrgetter("is_small")
 
 
@@ -51,7 +51,7 @@ class Actor:
     def __init__(self, shared: Dependencies, neighbours: Neighbours, session_id: str) -> None:
         self._shared = shared
         self._neighbours = neighbours
-        self._platform = shared.kernel.platform
+        self._platform, self._storage = shared.kernel.platform, shared.kernel.storage
         self._state = State.UNOPENED
         self._file = shared.file_of(session_id)
         self.session_id = session_id
@@ -71,12 +71,15 @@ class Actor:
         self._courier = Courier(shared, neighbours)
         self._method_thread = MethodThread(shared, session_id)
         self._run_without_driver: str | None = None
+        # Whether its run must stop when it can, and has done so, for another process to carry on.
+        self._must_yield = self._has_yielded = False
 
     # What others may ask of it.
 
     async def pass_fence(self, run_id: str) -> None:
-        while self._state in UNCERTAIN:
-            await self._at_the_fence.wait()
+        router = self._shared.kernel.router
+        while self._state in UNCERTAIN or (router and router.doubt):
+            await (router.until_sure() if router and router.doubt else self._at_the_fence.wait())
         fence(self.stream.run, run_id)
 
     @property
@@ -88,6 +91,15 @@ class Actor:
     def is_idle(self) -> bool:
         is_working = self._task or self._courier.is_busy or self.mailbox.waiting or self._deleters
         return self._state is State.READY and not is_working
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.is_idle or (self._state is State.UNOPENED and not self.mailbox.waiting)
+
+    def stop_between_tools(self) -> None:
+        if not self._must_yield:
+            self._must_yield = True
+            self.mailbox.put(lambda tx: None, is_small=True)
 
     def sleep(self) -> None:
         """Take no more requests. Call it with no await after checking `is_idle`."""
@@ -105,6 +117,7 @@ class Actor:
             request.give(OverloadedError(message, cause="deleting"))
 
     def shut_down(self) -> None:
+        self._has_yielded = True
         self._stop_work()
         self._method_thread.hurry()
         if not self._shared.is_passive:
@@ -126,6 +139,7 @@ class Actor:
             elif self._task is not None:
                 await self.mailbox.arrivals.wait()
             else:
+                self._neighbours.note_rest()
                 await self._wait_or_sleep()
         await self._close()
 
@@ -143,8 +157,7 @@ class Actor:
     async def _wait_or_sleep(self) -> None:
         with trio.move_on_after(self._seconds_before_sleep()) as waited:
             await self.mailbox.arrivals.wait()
-        is_unused = self._state is State.UNOPENED and not self.mailbox.waiting
-        if waited.cancelled_caught and (self.is_idle or is_unused):
+        if waited.cancelled_caught and self.is_at_rest:
             self.sleep()
 
     def _seconds_before_sleep(self) -> float:
@@ -178,21 +191,16 @@ class Actor:
             self.release_deleters()
 
     async def _open(self) -> None:
-        await self._platform.in_a_group(self._open_file, Grouping.WAITING)
+        await self._storage.open(self._file)
         self.view = self._file.view
         self.history = MessageCache(empty=self.view.head.message_count == 0)
         run, shared = self.view.run, self._shared
         if run is not None and run.status == "running" and not shared.is_passive:
             self.stream.move_to(self.view.head.epoch, self.view.head.seq)
-            if not shared.tasks.is_draining:
+            if not (shared.tasks.is_draining or self._has_yielded):
                 await self._transact([recovering := Request(recovery.recover)])
                 await recovering.outcome()
         self._note(Happening.FILE_OPENED)
-
-    def _open_file(self) -> None:
-        self._file.open()
-        if not self._file.exists:
-            self._shared.wake_index.check_is_not_lost(self.session_id)
 
     # One batch.
 
@@ -203,6 +211,8 @@ class Actor:
         is_overdue = keeps_time and self.view.due is not None and self.view.due <= now
         if is_overdue:
             rules.insert(0, timers.fire_due)
+        if may_yield := self._must_yield:
+            rules.append(tool_calls.is_a_tool_running)
         self._note(Happening.BATCH_BEGAN)
         self._in_flight = requests
         self.stream.hold()
@@ -211,6 +221,7 @@ class Actor:
         batch = await self._apply_and_commit(rules, now, are_small)
         # No await from here to the answers, so no cancellation can part a commit from its events.
         self._note(Happening.BATCH_ENDED)
+        self._has_yielded |= may_yield and not batch.answers.pop()
         self._publish(batch)
         # A run that has completed gets its answer first, and so is spared an exception.
         if not (has_completed := self.view.head.status == "completed"):
@@ -238,33 +249,16 @@ class Actor:
         draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
         apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
         are_few = len(rules) + len(self.view.children) <= _LARGEST_BATCH_ON_THE_LOOP
-        is_marked = self.session_id in shared.wake_index.settled
-        is_alone = is_marked and shared.tasks.working <= (self._task is not None)
+        is_alone = shared.tasks.working <= (self._task is not None)
         if shared.kernel.cells and not are_small:
             batch = await self._method_thread.run(file, apply, is_alone)
         elif are_small and are_few and file.is_quick():
             batch = apply()
         else:
             batch = await platform.in_a_group(apply, Grouping.COMPUTING)
-        if not batch.wrote:
-            return batch
-        is_light = not batch.blobs and batch.event_bytes < _LARGE_COMMIT_BYTES
-        if is_light and is_alone and platform.may_commit_on_the_loop(self.session_id):
-            platform.commit(file, batch)
-        elif is_marked:
-            grouping = Grouping.WAITING if is_light else Grouping.NONE
-            await platform.in_a_group(functools.partial(platform.commit, file, batch), grouping)
-        else:
-            mark = shared.wake_index.marking(batch.view, is_new=not file.exists)
-            grouping = Grouping.WAITING if is_light and file.exists else Grouping.NONE
-            await platform.in_a_group(functools.partial(self._first_commit, mark, batch), grouping)
+        if batch.wrote:
+            await self._storage.commit(file, batch, is_alone)
         return batch
-
-    def _first_commit(self, mark: Callable[[], None], batch: Batch) -> None:
-        mark()
-        self._platform.commit(self._file, batch)
-        if self._file.exists:
-            self._shared.wake_index.note_committed(self.session_id)
 
     def _publish(self, batch: Batch) -> None:
         self.view, shared = batch.view, self._shared
@@ -285,7 +279,9 @@ class Actor:
         run, shared = self.view.run, self._shared
         if run is not None and run.status != "running":
             run = None
-        if self._task is not None and (run is None or run.id != self._task.run.id):
+        if self._task is not None and (
+            run is None or run.id != self._task.run.id or self._has_yielded
+        ):
             self._task.cancel()
             self._task = None
         if run is None or self._task is not None:
@@ -294,14 +290,14 @@ class Actor:
             if not shared.is_passive and run.id != self._run_without_driver:
                 self._run_without_driver = run.id
                 shared.observer.run_lacks_driver(self.session_id, run.public())
-        elif not shared.tasks.is_draining:
+        elif not (shared.tasks.is_draining or self._has_yielded):
             self._task = RunTask(shared, self, run)
             shared.tasks.start_work(self._task.drive, driver)
 
     # Deletion, failure and sleep.
 
     async def _remove(self, orphans: Sequence[str] = ()) -> None:
-        await self._platform.in_storage_thread(self._remove_files)
+        await self._storage.remove(self._file)
         self._stop_work()
         self._note(Happening.FILE_REMOVED)
         self.view, shared = self._file.view, self._shared
@@ -318,10 +314,6 @@ class Actor:
         for request in deleters:
             request.give(Deleted(True))
 
-    def _remove_files(self) -> None:
-        with self._shared.wake_index.removing(self.session_id):
-            self._file.remove()
-
     async def _reset(self, error: Exception) -> None:
         """Forget what is in memory, as a crash would. The next request opens the file again."""
         self._shared.observer.batch_failed(self.session_id, error)
@@ -333,7 +325,7 @@ class Actor:
         # If the file would not even open, the requests that wait would only fail the same way.
         failed = [*self._in_flight, *self._deleters, *([] if was_open else self.mailbox.take_all())]
         self._in_flight, self._deleters = failed, []
-        await self._platform.in_storage_thread(self._file.close)
+        await self._storage.close(self._file, is_in_order=False)
         self._file = self._shared.file_of(self.session_id)
         left = storage_failures.Unanswered(failed)
         if error.cause == "disk_full":
@@ -373,13 +365,11 @@ class Actor:
             request.give(error)
 
     async def _close(self) -> None:
-        file, wake_index, platform = self._file, self._shared.wake_index, self._platform
-        if self._state is not State.READY or not wake_index.is_marked(self.session_id):
-            await platform.in_storage_thread(file.close)
-            return
         try:
-            await platform.in_storage_thread(file.tidy_up_and_close)
-            await platform.in_a_group(wake_index.unmarking(file.view), Grouping.COMPUTING)
+            await self._storage.close(self._file, is_in_order=self._state is State.READY)
         except StorageError as error:
-            # The mark stays, which costs one needless wake.
-            self._shared.observer.close_failed(self.session_id, error)
+            # Its mark stays, which costs one needless wake.
+            if error.cause == "busy":
+                self._shared.scheduler.retry(self.session_id)
+            else:
+                self._shared.observer.close_failed(self.session_id, error)

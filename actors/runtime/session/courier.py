@@ -9,8 +9,9 @@ import math
 
 import trio
 
-from cellkeep.actors.runtime.interfaces import Neighbours, OwnActor
+from cellkeep.actors.runtime.interfaces import Kernel, Neighbours, OwnActor
 from cellkeep.actors.runtime.node.dependencies import Dependencies
+from cellkeep.actors.runtime.ownership.forwarding import at_owner
 from cellkeep.actors.runtime.session.mailbox import Lane
 from cellkeep.store_sqlite.rules.delivery import outbox, sends, sub_agents
 from cellkeep.store_sqlite.rules.delivery.outbox import OutboxBatch
@@ -18,6 +19,7 @@ from cellkeep.store_sqlite.rules.delivery.sends import Received
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import CellkeepError, OverloadedError, describe
 from cellkeep.store_sqlite.values.records import failure_of
+from cellkeep.store_sqlite.values.stored import Send
 
 # Each recipient is woken, and hundreds at once would crowd out all other work.
 _RECIPIENTS_AT_ONCE = 2
@@ -139,7 +141,7 @@ class _Round:
         kernel, envelope = self._shared.kernel, batch[min(batch)]
         if envelope.kind == "send":
             # Only the recipient's own rule can refuse a send. A damaged file may yet be restored.
-            return await kernel.deliver(envelope.to, sends.sends_in(batch))
+            return await deliver_sends(kernel, envelope.to, sends.sends_in(batch))
         await kernel.before_an_exchange()
 
         def receive(tx: Transaction) -> None:
@@ -160,6 +162,13 @@ class _Round:
             refusal = error if isinstance(error, CellkeepError) else CellkeepError(describe(error))
             return Received(1, failure_of(refusal))
         return Received(1)
+
+
+@at_owner(repeatable=True)
+async def deliver_sends(kernel: Kernel, session_id: str, calls: list[Send]) -> Received:
+    await kernel.before_an_exchange()
+    receive = functools.partial(sends.receive, sends=calls)
+    return await kernel.ask(session_id, lambda tx: tx.for_another_session(receive), Lane.UNBOUNDED)
 
 
 def _settle(tx: Transaction, batch: OutboxBatch, received: Received) -> None:

@@ -140,6 +140,13 @@ class Stream:
         self.error = error
         self._moved.notify()
 
+    def evict(self, error: Exception) -> None:
+        """Its present readers get `error`, after what they have been given."""
+        self.flush()
+        for reader in self.readers:
+            reader.error = error
+        self._moved.notify()
+
     def wait(self) -> Awaitable[None]:
         if self.error is not None:
             raise self.error
@@ -194,6 +201,7 @@ class Subscription:
         caller: Caller = ANYONE,
     ) -> None:
         self.caller = caller
+        self.error: Exception | None = None
         self._stream = stream
         self._read = read
         self.epoch, self.seq = parse_cursor(after)
@@ -266,6 +274,8 @@ class Subscription:
                 stream.flush()
             if self._buffer:
                 return self._take(self._buffer)
+            if self.error is not None:
+                raise self.error
             if self._buffer is not None:
                 await stream.wait()
             elif stream.head is not None and stream.head == (
@@ -287,7 +297,10 @@ class Subscription:
         page = await self._read(self.cursor)
         self.epoch, self.seq = parse_cursor(page.cursor)
         # A mirror can lag behind the file that it reads; then there is nothing to do but wait.
-        if not page.events and self._stream.head == before != (self.epoch, self.seq):
+        if not (page.events or self.error) and self._stream.head == before != (
+            self.epoch,
+            self.seq,
+        ):
             await self._stream.wait()
         return [Item(event) for event in page.events]
 

@@ -1,17 +1,19 @@
 """`cellkeep demo`."""
 
-import signal
+import contextlib
 import tempfile
 import threading
 from pathlib import Path
 
 import click
 
-from cellkeep._cli import logs, options, supervisor
+from cellkeep._cli import logs, options
 from cellkeep._cli.app import App
 from cellkeep._cli.demo import agents, tour
-from cellkeep._cli.serve import announce, run_server
-from cellkeep.store_sqlite.values.limits import Limits
+from cellkeep._cli.server import inheritance, running
+from cellkeep._cli.server.settings import Settings, announce
+from cellkeep.actors.topology import Topology
+from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.transport.server.serving import Server
 
 
@@ -20,20 +22,23 @@ from cellkeep.transport.server.serving import Server
 @options.port
 def demo(data: Path | None, port: int) -> int:
     """Serve a demo agent and a guided tour. It needs no key, no file and no network."""
-    if data is None or not supervisor.is_supervised():
-        # The tour really kills the server, so something must be there to start it again.
-        with tempfile.TemporaryDirectory(prefix="cellkeep-demo-") as scratch:
-            return supervisor.supervise(_was_killed, ["--data", str(data or scratch)], stays=False)
     # Its tools need little stack, and a memory cap may count what is only reserved.
     threading.stack_size(1024 * 1024)
     logs.configure("warning", as_json=False)
-    app = App([agents.assistant, *tour.AGENTS])
-    run_server(app, data, Limits(), True, {"port": port, "_routes": tour.ROUTES}, _greet)
-    return 0
-
-
-def _was_killed(code: int | None) -> bool:
-    return code == -signal.SIGKILL
+    with contextlib.ExitStack() as cleanup:
+        if (inherited := inheritance.receive()) is not None:
+            data = Path(inherited.data)
+        folder = data or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="cellkeep-demo-"))
+        settings = Settings(
+            load_app=lambda: App([agents.assistant, *tour.AGENTS]),
+            topology=Topology(Folder.at(folder)),
+            port=port,
+            # The tour really kills the server, so something must be there to start it again.
+            is_supervised=True,
+            routes=tour.ROUTES,
+            announce=_greet,
+        )
+        return running.run(settings, inherited)
 
 
 def _greet(server: Server, app: App) -> None:

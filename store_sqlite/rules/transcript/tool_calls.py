@@ -39,6 +39,12 @@ def open_calls(tx: Transaction) -> list[OpenCall]:
     return tx.all(OpenCall, "SELECT body FROM _ck_open_calls ORDER BY rowid")
 
 
+def is_a_tool_running(tx: Transaction) -> bool:
+    """Whether stopping the run now would leave a call's outcome unknown."""
+    started = (call for call in open_calls(tx) if call.stage == "started" and call.ending is None)
+    return any(call.may_have_happened for call in started)
+
+
 def save(tx: Transaction, call: OpenCall) -> OpenCall:
     tx.write(
         "INSERT INTO _ck_open_calls VALUES (?1, ?2, ?3)"

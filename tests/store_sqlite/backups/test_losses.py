@@ -48,11 +48,7 @@ def test_a_damaged_session_keeps_its_last_good_copy(data, tmp_path, harm):
     assert (back_up(data, copy), restored_states(copy)) == ((2, 1, 0), {"a": 1, "b": 2})
 
 
-@pytest.mark.parametrize("is_replicated", [False, True])
-def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path, is_replicated):
-    write(data)
-    if is_replicated:
-        Folder(data).replicated_mark.touch()
+def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path):
     write(data, a=1, b=1, deleted=1)
     write(data, deleted=None)
     backup = Backup(Folder(data), FolderTarget(copy := tmp_path / "copy"))

@@ -7,16 +7,13 @@ import trio
 
 from cellkeep import Limits, NotFoundError, StorageError
 from cellkeep.actors.testing.platform import VirtualPlatform
-from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.testing import open_test_runtime
 
 LIMITS = Limits(idle_seconds=1)
 
 
-@pytest.fixture(params=["plain", "replicated"])
-def data(request, tmp_path):
-    if request.param == "replicated":
-        Folder(tmp_path).replicated_mark.touch()
+@pytest.fixture
+def data(tmp_path):
     return tmp_path
 
 

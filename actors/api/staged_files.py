@@ -1,0 +1,79 @@
+"""Bytes that wait in one process's staging folder for a session that another process may have."""
+
+import contextlib
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+
+import msgspec
+import trio
+
+from cellkeep.actors.runtime.interfaces import Kernel
+from cellkeep.actors.runtime.ownership.forwarding import LinkLostError, of_any_member
+from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.values.errors import WrongNodeError
+
+CHUNK_BYTES = 1024 * 1024
+
+
+class Staged(msgspec.Struct, frozen=True):
+    """A folder with a file for each hash."""
+
+    member: str | None
+    name: str
+
+    def path_for(self, kernel: Kernel) -> Path:
+        return kernel.folder.staging / self.name
+
+
+@contextlib.asynccontextmanager
+async def staging(kernel: Kernel) -> AsyncIterator[Staged]:
+    staged = Staged(kernel.router.member_id if kernel.router else None, secrets.token_hex(16))
+    try:
+        yield staged
+    finally:
+        if (path := staged.path_for(kernel)).exists():
+            with trio.CancelScope(shield=True):
+                await kernel.platform.in_storage_thread(shutil.rmtree, path, True)
+
+
+@contextlib.asynccontextmanager
+async def at_hand(kernel: Kernel, staged: Staged, hashes: Iterable[str]) -> AsyncIterator[Path]:
+    """The folder itself, or a copy of it from the member that has it."""
+    if kernel.router is None or staged.member is None or staged.path_for(kernel).exists():
+        yield staged.path_for(kernel)
+        return
+    async with staging(kernel) as copy:
+        for hash in sorted(set(hashes)):
+            with contextlib.closing(blobs.Upload(copy.path_for(kernel))) as incoming:
+                while chunk := await _fetch(kernel, staged, hash, incoming.size):
+                    await kernel.platform.in_storage_thread(incoming.write, chunk)
+                await kernel.platform.in_storage_thread(incoming.finish)
+        yield copy.path_for(kernel)
+
+
+async def _fetch(kernel: Kernel, staged: Staged, hash: str, offset: int) -> bytes:
+    assert kernel.router is not None
+    peer, wanted = kernel.router.peer(staged.member or ""), [staged.name, hash, offset]
+    try:
+        chunk: bytes = await peer.call(_READ.name, "", wanted, _READ.result.decode)
+    except LinkLostError:
+        raise WrongNodeError("The process that has the bytes is out of reach.") from None
+    return chunk
+
+
+async def read_staged(kernel: Kernel, _: str, name: str, hash: str, offset: int) -> bytes:
+    return await read_chunk(kernel, kernel.folder.staging / name / hash, offset, CHUNK_BYTES)
+
+
+async def read_chunk(kernel: Kernel, path: Path, offset: int, size: int) -> bytes:
+    def read() -> bytes:
+        with durable.storage_errors("an artifact"), open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    return await kernel.platform.in_storage_thread(read)
+
+
+_READ = of_any_member(read_staged)
