@@ -1,6 +1,7 @@
 """Where a runtime's sessions are kept, and which other processes share them."""
 
 import secrets
+import socket
 
 import attrs
 
@@ -26,6 +27,8 @@ class Topology:
     server: tuple[str, str] | None = attrs.field(default=None, kw_only=True)
 
     def parts(self, platform: Platform, limits: Limits) -> tuple[Storage, Membership | None]:
+        if self.cluster is not None:
+            return self._in_a_cluster(self.cluster, platform, limits)
         if not self.shared:
             return FolderStorage(self.folder, platform, sync=self.sync), None
         if self.worker is None:
@@ -45,6 +48,21 @@ class Topology:
         if (lock := self.folder.supervised(only_to_look=True)) is None:
             raise self.folder.in_use()
         lock.close()
+
+    def _in_a_cluster(
+        self, url: str, platform: Platform, limits: Limits
+    ) -> tuple[Storage, Membership]:
+        from cellkeep.actors.cluster.http_links import HttpLinks
+        from cellkeep.actors.cluster.postgres.postgres_store import PostgresStore
+        from cellkeep.actors.cluster.storage import ClusterStorage
+        from cellkeep.actors.runtime.ownership.sharing import Sharing
+
+        store, name = PostgresStore(url), (member_id := secrets.token_hex(8))
+        if self.server is not None:
+            name = f"{socket.gethostname()} {self.advertise or self.server[1]} {self.worker}"
+        storage = ClusterStorage(self.folder, member_id, store, platform, limits.cache_bytes)
+        links = HttpLinks(store, self.advertise, self.server)
+        return storage, Sharing(storage.lease, links, member_id, name)
 
     def _by_file_locks(self, member_id: str, platform: Platform) -> Membership:
         # One process has no need of these.

@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 
 from cellkeep._cli import options
-from cellkeep._cli.maintenance import conclude, on_folder, show_progress
+from cellkeep._cli.cluster import database_of, readable
+from cellkeep._cli.maintenance import conclude, show_progress
 from cellkeep._cli.target import report
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.incremental import restoring
@@ -28,16 +29,18 @@ _PATIENCE_SECONDS = 300
 @click.option("--incremental", is_flag=True, help="Add a round to the backup at TO.")
 @click.option("--list", "lists", is_flag=True, help="Only print the times that TO can restore.")
 @options.backup_keep
-@on_folder
+@options.cluster
+@options.on_folder
 def backup(
     to: str,
     incremental: bool,
     lists: bool,
     backup_keep: float | None,
+    cluster: str | None,
     folder: Folder,
     as_json: bool,
 ) -> int:
-    """Copy the data folder into the new folder TO. Its server may keep running.
+    """Copy the data folder, or a cluster, into the new folder TO. Servers may keep running.
 
     With --incremental, copy only what changed since the last time. TO may then also be an rclone
     remote, such as store:bucket/app.
@@ -49,6 +52,10 @@ def backup(
         times = list(dict.fromkeys(in_utc(each.taken_at) for each in rounds))
         report({"times": times}, "\n".join(times), as_json)
         return 0
+    if incremental and database_of(folder, cluster):
+        raise click.UsageError(
+            "A cluster has no incremental backup of its own. Take a full one, or use Postgres's."
+        )
     if incremental:
         done = _wait_and_run(Backup(folder, target := target_at(to), backup_keep), progress)
         changes = f"Copied {done.copied} sessions and deleted {done.deleted}"
@@ -61,7 +68,8 @@ def backup(
             "That looks like a remote or a URL, and a full backup goes to a local folder. Add"
             " --incremental to reach an rclone remote, or put ./ before a folder's name."
         )
-    copied = backups.back_up(folder, copy := Folder.at(to), progress)
+    with readable(folder, cluster) as folder:
+        copied = backups.back_up(folder, copy := Folder.at(to), progress)
     return conclude(copied, as_json, f"Backed up {copied.sessions} sessions to {copy.root}.")
 
 
@@ -90,7 +98,7 @@ def _wait_and_run(backup: Backup, progress: Progress) -> BackedUp:
     metavar="TIME",
     help="Use the last round at or before this time, or this long ago, as in 2h.",
 )
-@on_folder
+@options.on_folder
 def restore(
     backup: str, session: str | None, replace: bool, at: float | None, folder: Folder, as_json: bool
 ) -> int:

@@ -20,6 +20,7 @@ _MODULES = (
     "backups",
     "demo.command",
     "check_model.command",
+    "cluster",
 )
 
 

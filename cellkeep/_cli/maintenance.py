@@ -2,13 +2,13 @@
 
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 import click
 
 from cellkeep._cli import options
+from cellkeep._cli.cluster import readable
 from cellkeep._cli.target import Target, on_target, report
 from cellkeep.actors.api.handles import Session
 from cellkeep.actors.runtime.node.listing import SessionInfo
@@ -20,18 +20,6 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.transport.access import SCOPES
 from cellkeep.transport.tokens import create_token
-
-
-def on_folder(command: Callable[..., Any]) -> Callable[..., Any]:
-    folder = options.option(
-        "--data",
-        "folder",
-        default=options.DEFAULT_DATA,
-        type=Folder.at,
-        metavar="PATH",
-        help="The data folder.",
-    )
-    return folder(options.as_json(command))
 
 
 def show_progress(verb: str) -> Progress:
@@ -64,22 +52,32 @@ def conclude(outcome: _Outcome, as_json: bool, summary: str) -> int:
 
 @click.command()
 @click.option("--rebuild-index", is_flag=True, help="Do that first. The server must be stopped.")
-@on_folder
-def verify(rebuild_index: bool, folder: Folder, as_json: bool) -> int:
+@options.cluster
+@options.on_folder
+def verify(rebuild_index: bool, cluster: str | None, folder: Folder, as_json: bool) -> int:
     """Check every session's file, artifacts and invariants, and the index."""
-    found = verification.verify(folder, show_progress("Checked"), rebuild_index=rebuild_index)
+    with readable(folder, cluster) as folder:
+        found = verification.verify(folder, show_progress("Checked"), rebuild_index=rebuild_index)
     return conclude(found, as_json, f"Checked {found.sessions} sessions.")
 
 
 @click.command()
 @click.argument("session_id")
 @click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
-@on_folder
-def export(session_id: str, file: Path | None, folder: Folder, as_json: bool) -> None:
+@options.cluster
+@options.on_folder
+def export(
+    session_id: str, file: Path | None, cluster: str | None, folder: Folder, as_json: bool
+) -> None:
     """Save a session, with its children and artifacts, as the zip FILE.
 
     With no FILE, or one that ends in .jsonl, write only its transcript, as JSON Lines.
     """
+    with readable(folder, cluster, session_id) as folder:
+        _export(session_id, file, folder, as_json)
+
+
+def _export(session_id: str, file: Path | None, folder: Folder, as_json: bool) -> None:
     if file is None or file.name == "-":
         sys.stdout.buffer.writelines(exports.transcript_lines(folder, session_id))
         return
@@ -100,7 +98,7 @@ def export(session_id: str, file: Path | None, folder: Folder, as_json: bool) ->
 
 @click.command("import")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@on_folder
+@options.on_folder
 def import_(file: Path, folder: Folder, as_json: bool) -> None:
     """Add an exported session to a data folder whose server is stopped. It gets a new epoch."""
     ids = exports.import_session(folder, file, show_progress("Imported"))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.transport.wire import DEFAULT_PORT
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,3 +77,15 @@ def client_token(function: F) -> F:
 
 def as_json(function: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(function)
+
+
+def on_folder(command: Callable[..., Any]) -> Callable[..., Any]:
+    folder = option(
+        "--data",
+        "folder",
+        default=DEFAULT_DATA,
+        type=Folder.at,
+        metavar="PATH",
+        help="The data folder.",
+    )
+    return folder(as_json(command))

@@ -35,7 +35,7 @@ class Target:
         folder = Folder.at(self.data or options.DEFAULT_DATA)
         async with contextlib.AsyncExitStack() as stack:
             url = self.url
-            if url is None and self.data is None and not folder.exists:
+            if url is None and self.data is None and not (folder.exists or folder.cluster()):
                 url = options.DEFAULT_URL
             if url is None:
                 try:
@@ -43,7 +43,8 @@ class Target:
                         open_for_maintenance(folder)
                     )
                 except StorageError as error:
-                    if error.cause != "folder_in_use" or not (url := folder.served_at()):
+                    is_served = error.cause in ("folder_in_use", "in_a_cluster")
+                    if not is_served or not (url := folder.served_at()):
                         raise
             if url is not None:
                 sessions = await stack.enter_async_context(

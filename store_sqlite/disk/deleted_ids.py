@@ -6,7 +6,7 @@ They are lines in one of 256 files, which only grow. A session that is made anew
 import contextlib
 import hashlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -51,7 +51,13 @@ def remember(used: bytes, session_path: Path, session_id: str) -> bool:
 
 def recall(db: sqlite3.Connection, session_path: Path, session_id: str) -> None:
     """Into a session that has no file yet."""
-    for used in _lines_of(*_place_of(session_path, session_id)):
+    path, key = _place_of(session_path, session_id)
+    content = path.read_bytes() if path.exists() else b""
+    take_in(db, [rest.partition(b"\n")[0] for rest in content.split(b"\n" + key)[1:]])
+
+
+def take_in(db: sqlite3.Connection, lines: Iterable[bytes]) -> None:
+    for used in _decoded(lines):
         db.executemany("REPLACE INTO _ck_deleted_runs VALUES (?)", zip(used.runs))
         db.executemany("REPLACE INTO _ck_receipts VALUES (?, 9e999, '', '')", zip(used.receipts))
         db.executemany(
@@ -76,9 +82,23 @@ def add_lines(path: Path, content: bytes) -> None:
         _append(path, b"\n".join(new))
 
 
+def key_of(session_id: str) -> str:
+    return hashlib.sha256(session_id.encode()).hexdigest()[:26]
+
+
+def all_in(folder: Folder) -> list[tuple[str, bytes]]:
+    """Each key, with ids that its session has used."""
+    lines = [(p, line) for p in paths_in(folder) for line in p.read_bytes().splitlines()]
+    return [(p.name[-2:] + line[:24].decode(), line[24:]) for p, line in lines if line[24:]]
+
+
+def add(folder: Folder, key: str, used: bytes) -> None:
+    _append(folder.root / "sessions" / key[0] / f"deleted-{key[:2]}", key[2:].encode() + used)
+
+
 def _place_of(session_path: Path, session_id: str) -> tuple[Path, bytes]:
-    digest = hashlib.sha256(session_id.encode()).hexdigest()
-    return session_path.with_name(f"deleted-{digest[:2]}"), digest[2:26].encode()
+    key = key_of(session_id)
+    return session_path.with_name(f"deleted-{key[:2]}"), key[2:].encode()
 
 
 def _append(path: Path, lines: bytes) -> None:
@@ -93,9 +113,8 @@ def _append(path: Path, lines: bytes) -> None:
         durable.sync_path(path.parent)
 
 
-def _lines_of(path: Path, key: bytes) -> Iterator[_Used]:
-    content = path.read_bytes() if path.exists() else b""
-    for rest in content.split(b"\n" + key)[1:]:
+def _decoded(lines: Iterable[bytes]) -> Iterator[_Used]:
+    for line in lines:
         # A line that was cut short is written again when the deletion goes on.
         with contextlib.suppress(msgspec.DecodeError):
-            yield msgspec.json.decode(rest.partition(b"\n")[0], type=_Used)
+            yield msgspec.json.decode(line, type=_Used)

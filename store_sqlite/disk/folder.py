@@ -18,6 +18,7 @@ from cellkeep.store_sqlite.disk.durable import (
     share_lock,
     storage_errors,
     wait_for_lock,
+    write_new_file,
 )
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, StorageError
 
@@ -105,7 +106,32 @@ class Folder:
     def exists(self) -> bool:
         return self.index_path.exists() or (self.root / "sessions").is_dir()
 
+    @property
+    def cluster_mark(self) -> Path:
+        return self.root / "cluster"
+
+    def cluster(self) -> tuple[str, str] | None:
+        """For a node's folder: a token that names its import, and the cluster's database."""
+        with storage_errors(self.cluster_mark):
+            if not self.cluster_mark.is_file():
+                return None
+            token, _, database = self.cluster_mark.read_text().partition(" ")
+        return token, database
+
+    def note_cluster(self, token: str, database: str) -> None:
+        with storage_errors(self.cluster_mark):
+            write_new_file(self.cluster_mark, f"{token} {database}".encode())
+
+    def _refuse_a_node_s(self) -> None:
+        if self.cluster_mark.is_file():
+            raise StorageError(
+                f"{self.root} is the folder of a cluster's node, whose sessions are in Postgres."
+                " Start it with --cluster, or bring them out with `cellkeep backup`.",
+                cause="in_a_cluster",
+            )
+
     def require(self) -> None:
+        self._refuse_a_node_s()
         if not self.exists:
             raise StorageError(f"{self.root} is not a cellkeep data folder.", cause="not_a_folder")
 
@@ -119,26 +145,43 @@ class Folder:
 
     def locked(self) -> io.FileIO:
         """Take the folder until the file is closed, creating it if need be."""
-        with storage_errors(f"the data folder {self.root}"):
-            self._make()
-            if (file := lock_file(self.root / "lock")) is None:
-                raise self.in_use()
-            self._clear_up(file)
-        return file
+        self._refuse_a_node_s()
+        return self._lock(may_share=False)[0]
 
     def shared(self, prepare: Callable[[], object]) -> io.FileIO:
         """`locked`, but others may share it. The first of them has it alone while it `prepare`s."""
-        with storage_errors(f"the data folder {self.root}"):
-            self._make()
-            with wait_for_lock(self.root / "starting.lock"), contextlib.ExitStack() as on_failure:
-                if (file := lock_file(self.root / "lock")) is not None:
-                    self._clear_up(on_failure.enter_context(file))
+        with self.wait_to_start(), contextlib.ExitStack() as on_failure:
+            self._refuse_a_node_s()
+            file, is_first = self._lock(may_share=True)
+            on_failure.enter_context(file)
+            with storage_errors(f"the data folder {self.root}"):
+                if is_first:
                     prepare()
                     share_lock(file)
-                elif (file := lock_file(self.root / "lock", is_shared=True)) is None:
-                    raise self.in_use()
-                on_failure.pop_all()
+            on_failure.pop_all()
         return file
+
+    def lock_as_a_node(self) -> tuple[io.FileIO, bool]:
+        """Also say whether it is the first, which has the folder alone until it shares it."""
+        return self._lock(may_share=self.cluster_mark.exists())
+
+    def wait_to_start(self) -> io.FileIO:
+        """Processes that share the folder start one at a time."""
+        with storage_errors(f"the data folder {self.root}"):
+            self._make()
+            return wait_for_lock(self.root / "starting.lock")
+
+    def _lock(self, *, may_share: bool) -> tuple[io.FileIO, bool]:
+        with storage_errors(f"the data folder {self.root}"):
+            self._make()
+            if (file := lock_file(self.root / "lock")) is None:
+                if may_share and (file := lock_file(self.root / "lock", is_shared=True)):
+                    return file, False
+                raise self.in_use()
+            file.truncate(0)
+        for left_behind in (Folder(self.root).staging, self.members):
+            shutil.rmtree(left_behind, ignore_errors=True)
+        return file, True
 
     def supervised(self, *, only_to_look: bool = False) -> io.FileIO | None:
         """The lock of the one server that may start workers here, or `None` if another has it."""
@@ -158,8 +201,3 @@ class Folder:
             # Serving it would reuse epochs that clients have seen go further.
             raise InvalidRequestError(f"{self.root} is a backup. Use `cellkeep restore`.")
         make_directory(self.root)
-
-    def _clear_up(self, lock: io.FileIO) -> None:
-        lock.truncate(0)
-        for left_behind in (Folder(self.root).staging, self.members):
-            shutil.rmtree(left_behind, ignore_errors=True)

@@ -46,7 +46,7 @@ _log = logging.getLogger("cellkeep")
 
 _VERSION = 3
 _MARK_WITH_FILE = -1.0
-_LONGEST_BUDGET_SECONDS = 31 * 86400
+LONGEST_BUDGET_SECONDS = 31 * 86400
 _PATIENCE_SECONDS = 0.25
 _SCHEMA = """
 CREATE TABLE sessions (
@@ -353,7 +353,7 @@ class Index:
             WHERE updated_at < ? AND wake_at IS NULL AND status != 'paused'
             AND (instr(id, ?) != 1 OR updated_at < ?)"""
         with self._lock, durable.storage_errors("the index"):
-            values = time, LEDGER_PREFIX, time - _LONGEST_BUDGET_SECONDS
+            values = time, LEDGER_PREFIX, time - LONGEST_BUDGET_SECONDS
             return [id for (id,) in self._db.execute(query, values)]
 
     def waiting_for_others(self, agents: list[str]) -> dict[str, list[str]]:

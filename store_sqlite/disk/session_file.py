@@ -145,7 +145,7 @@ class SessionFile:
             except FileNotFoundError:
                 db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
                 self._use(db).deserialize(schema.template())
-                deleted_ids.recall(db, self._path, self.view.head.id)
+                self._recall(db)
                 connections.configure_for_rules(db, self._env)
                 return
             if size == 0:
@@ -158,6 +158,9 @@ class SessionFile:
             if self._is_outdated:
                 db.execute("COMMIT" if may_write else "ROLLBACK")
                 self._is_outdated = not may_write
+
+    def _recall(self, db: sqlite3.Connection) -> None:
+        deleted_ids.recall(db, self._path, self.view.head.id)
 
     def _load_view(self, db: sqlite3.Connection) -> None:
         try:
@@ -367,17 +370,25 @@ class SessionFile:
                 db.close()
 
     def remove(self) -> None:
+        used, session_id = self.ids_to_remember(), self.view.head.id
         with self._storage_errors:
-            head = self.view.head
-            # A sub-agent's ids are its parent's, which cannot repeat them.
-            is_needed = self.exists and head.parent is None
-            used = deleted_ids.used_in(self._db or self._connect(), head.id) if is_needed else b""
-            is_remembered = deleted_ids.remember(used, self._path, head.id)
+            is_remembered = deleted_ids.remember(used, self._path, session_id)
+            self.remove_files()
+            durable.sync_path(self._path.parent)
+            if not is_remembered:  # The removal has made room.
+                deleted_ids.remember(used, self._path, session_id)
+
+    def ids_to_remember(self) -> bytes:
+        """A sub-agent's ids are its parent's, which cannot repeat them."""
+        if not self.exists or self.view.head.parent is not None:
+            return b""
+        with self._storage_errors:
+            return deleted_ids.used_in(self._db or self._connect(), self.view.head.id)
+
+    def remove_files(self) -> None:
+        with self._storage_errors:
             self.close()
             with connections.WHILE_OPENING:
                 durable.remove_database(self._path)
             blobs.sweep(blobs.folder_for(self._path), set())
-            durable.sync_path(self._path.parent)
-            if not is_remembered:  # The removal has made room.
-                deleted_ids.remember(used, self._path, head.id)
         self._see(View(Head(self.view.head.id)))

@@ -34,6 +34,7 @@ class Limits:
     recoveries: int = 3
     cell_bytes: int = 512 * _MIB
     query_bytes: int = 16 * _MIB
+    cache_bytes: int = 1024 * _MIB
     awake_sessions: int | None = None
     connections: int | None = None
     keep_days: float | None = None

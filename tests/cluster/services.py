@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 import json
 import os
 import shutil
@@ -89,32 +90,52 @@ def redis(folder):
         yield f"redis://127.0.0.1:{port}"
 
 
+class Postgres:
+    def __init__(self, folder):
+        self._folder, self.port = folder, free_port()
+        self._who = {"user": "nobody"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+        self.url = f"postgresql://test@127.0.0.1:{self.port}/postgres"
+        self._numbers = itertools.count()
+        if self._who:
+            shutil.chown(folder, **self._who)
+        self._run("initdb", "-D", "db", "-U", "test", "-A", "trust", "-E", "UTF8", "-N")
+
+    def _run(self, name, *arguments):
+        command = [program(name), *arguments]
+        subprocess.run(command, cwd=self._folder, check=True, capture_output=True, **self._who)
+
+    def start(self):
+        options = f"-p {self.port} -h 127.0.0.1 -k ''"
+        self._run("pg_ctl", "start", "-w", "-D", "db", "-l", "log", "-o", options)
+
+    def stop(self, how="immediate"):
+        """By default as in a crash."""
+        self._run("pg_ctl", "stop", "-w", "-D", "db", "-m", how)
+
+    def new_database(self):
+        sql(self.url, f"CREATE DATABASE test{(number := next(self._numbers))}")
+        return f"{self.url.rpartition('/')[0]}/test{number}"
+
+
+def sql(url, statement, *parameters):
+    psycopg = pytest.importorskip("psycopg", reason="needs the postgres extra")
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement, parameters or None)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextlib.contextmanager
+def postgres_server():
+    with tempfile.TemporaryDirectory() as folder:
+        (server := Postgres(folder)).start()
+        try:
+            yield server
+        finally:
+            with contextlib.suppress(subprocess.CalledProcessError):
+                server.stop()
+
+
 @contextlib.contextmanager
 def postgres():
-    who = {"user": "nobody"} if os.geteuid() == 0 else {}  # It refuses to run as root.
-    with tempfile.TemporaryDirectory() as folder:
-        if who:
-            shutil.chown(folder, **who)
-        subprocess.run(
-            [program("initdb"), "-D", "db", "-U", "test", "-A", "trust", "-E", "UTF8", "-N"],
-            cwd=folder,
-            check=True,
-            capture_output=True,
-            **who,
-        )
-        port = free_port()
-        with service(
-            [program("postgres"), "-D", "db", "-p", port, "-h", "127.0.0.1", "-k", ""],
-            port,
-            folder,
-            **who,
-        ):
-            wait_for(
-                lambda: (
-                    subprocess.run(
-                        [program("pg_isready"), "-qh", "127.0.0.1", "-p", str(port)]
-                    ).returncode
-                    == 0
-                )
-            )
-            yield f"postgresql://test@127.0.0.1:{port}/postgres"
+    with postgres_server() as server:
+        yield server.url

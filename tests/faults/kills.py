@@ -51,14 +51,8 @@ async def kill_under_load(
             if done % 50 == 0:
                 print(f"{done} of {kills}", file=sys.stderr)
 
-    async def beside(load, inner, **settings):
-        tally.update(await load.under_load(server.url, inner, **settings))
-
-    agents, everything = ("payer", "payer", *["graph", "typed"] * frameworks), disturb
     # A load whose writes vanish cannot go on, so without syncing there are only newcomers.
-    loads = {chats: {"sessions": 4, "agents": agents}, transfers: {}, errands: {"folder": folder}}
-    for load, settings in loads.items() if sync else ():
-        everything = functools.partial(beside, load, everything, **settings)
+    everything = under_every_load(server, folder, disturb, tally, frameworks) if sync else disturb
     server.start()
     try:
         # The server lives for about a second, which a client's usual pause would mostly miss.
@@ -74,6 +68,19 @@ async def kill_under_load(
             disk.cut_power()
         check_the_files(server, folder, seconds=90 + 3 * kills)
     return dict(tally) | {kind: len(each) for kind, each in newcomers.acknowledged.items()}, lost
+
+
+def under_every_load(server, folder, disturb, tally, frameworks=False):
+    """Give a function that keeps up all the loads while `disturb` runs, and then checks them."""
+
+    async def beside(load, inner, **settings):
+        tally.update(await load.under_load(server.url, inner, **settings))
+
+    agents = ("payer", "payer", *["graph", "typed"] * frameworks)
+    loads = {chats: {"sessions": 4, "agents": agents}, transfers: {}, errands: {"folder": folder}}
+    for load, settings in loads.items():
+        disturb = functools.partial(beside, load, disturb, **settings)
+    return disturb
 
 
 def check_the_files(server, folder, seconds):

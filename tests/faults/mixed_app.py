@@ -3,15 +3,21 @@
 import os
 import secrets
 import sys
+import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 
 import attrs
+import trio
 
 from cellkeep import Agent, Budget, ToolCallError, ToolContext, tool
+from cellkeep.testing import ScriptedModel, call
 from tests.actors.cells import bank
 from tests.faults import app
+
+if skew := float(os.environ.get("CLOCK_SKEW", 0)):
+    time.time = lambda true_time=time.time: true_time() + skew
 
 
 def note(file, text):
@@ -39,9 +45,21 @@ async def run_errand(ctx, name):
     return [number, ctx.context["number"], said, outcome]
 
 
+async def plod() -> str:
+    await trio.sleep(3)
+    return "plodded"
+
+
+def say_the_outcome(request, reply):
+    return request.messages[-1].outcome
+
+
 account, talker = bank.account, app.talker
 payer = attrs.evolve(app.payer, middleware=[Budget(tokens=10**9, per="session")])
 errand = Agent("errand", run=run_errand, tools=[ship, talker.as_tool()])
+plodder = Agent(
+    "plodder", ScriptedModel([call("plod")], say_the_outcome, each_turn=True), tools=[plod]
+)
 
 if os.environ.get("WITH_FRAMEWORKS"):
     import pydantic_ai

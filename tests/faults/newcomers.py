@@ -14,11 +14,12 @@ class Newcomers:
     def __init__(self):
         self.acknowledged = collections.defaultdict(dict)
 
-    async def arrive(self, client, dice, numbers):
+    async def arrive(self, client, dice, numbers, pause=0):
         for number in numbers:
             session, data = client.session(f"new {number}"), dice.randbytes(dice.randrange(9000))
             with contextlib.suppress(CellkeepError):
                 await self.visit(client, session, data, dice)
+            await trio.sleep(pause)
 
     async def visit(self, client, session, data, dice):
         kind = dice.choice(["state", "artifact", "fork", "alarm", "deleted"])

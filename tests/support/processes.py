@@ -2,6 +2,7 @@ import contextlib
 import os
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -74,6 +75,14 @@ class ServerProcess:
     def log(self):
         return (self.folder / "server.log").read_text()
 
+    def workers(self):
+        return children_of(self.process.pid)
+
+    def deploy(self):
+        """Return once the new code serves."""
+        self.process.send_signal(signal.SIGHUP)
+        assert "Serving" in self.stdout.readline(), self.log
+
     def kill(self):
         if self.process.poll() is None:
             os.killpg(self.process.pid, 9)
@@ -107,6 +116,21 @@ def restarted_when_killed(server):
     finally:
         done.set()
         thread.join()
+
+
+def _processes():
+    """Each living process's id, with its parent's."""
+    table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,stat="], capture_output=True, text=True)
+    rows = map(str.split, table.stdout.splitlines())
+    return {int(pid): int(parent) for pid, parent, state in rows if not state.startswith("Z")}
+
+
+def children_of(pid):
+    return sorted(child for child, parent in _processes().items() if parent == pid)
+
+
+def still_alive(pids):
+    return _processes().keys() & set(pids)
 
 
 def free_port():

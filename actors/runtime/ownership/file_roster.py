@@ -23,6 +23,7 @@ class FileRoster:
     slot_count = 64
     seconds_between_rounds = 0.25
     doubt = None
+    imports = 0
 
     def __init__(self, folder: Folder, platform: Platform) -> None:
         self._folder, self._platform = folder, platform

@@ -36,6 +36,8 @@ class ExpelledError(Exception):
 class Roster(Protocol):
     slot_count: int
     seconds_between_rounds: float
+    # It changes when sessions have been added behind their owners' backs.
+    imports: int
 
     @property
     def doubt(self) -> str | None:

@@ -46,7 +46,9 @@ class Slots:
         # Families that are not this member's even if their slots are, each with its keeper.
         self._elsewhere: dict[str, Member | None] = {}
         self._may_give_up_at = 0.0
-        self._has_lost_some = False
+        # How often sessions have gone, and how many of those times the node has heard of.
+        self._losses = self._losses_seen_to = 0
+        self._imports = 0
         self._hurry = trio.Event()
 
     def owns(self, session_id: str) -> bool:
@@ -144,11 +146,11 @@ class Slots:
             awake = {family_of(id) for id in self._node.pool.in_use() if self.owns(id)}
             kept = {family for family in awake if self._slot_of(family) in giving}
             self._handover.keep(kept - self._handover.kept.keys())
-            self._held, self._has_lost_some = self._held - giving, True
-        if self._has_lost_some:
-            self._has_lost_some = False
-            await self._node.disown(self._is_gone)
+            self._held, self._losses = self._held - giving, self._losses + 1
         me = replace(self.me, slots=share, kept=frozenset(self._handover.kept))
+        if (losses := self._losses) != self._losses_seen_to:
+            await self._node.disown(self._is_gone)
+            self._losses_seen_to = losses
         self._note(await self.roster.update(me))
         await self._adopt()
         if self.members[self.me.id] != before:
@@ -164,7 +166,8 @@ class Slots:
         keepers = {family: each for each in self.members.values() for family in each.kept}
         keepers = {name: each for name, each in keepers.items() if name not in self._handover.kept}
         held, freed = self.members[self.me.id].slots, self._elsewhere.keys() - keepers.keys()
-        gained, kept = held - self._held, set(self._handover.kept)
+        imports, kept = self.roster.imports, set(self._handover.kept)
+        gained = held - self._held if imports == self._imports else held
 
         def is_new(session_id: str) -> bool:
             family, slot = family_of(session_id), self._slot_of(session_id)
@@ -174,10 +177,10 @@ class Slots:
         if slots := gained | held.intersection(map(self._slot_of, freed)):
             await self._node.adopt(is_new, slots)
         self._elsewhere = {name: None for name in self._elsewhere if name not in freed} | keepers
-        self._held = held
+        self._held, self._imports = held, imports
 
     def _note_closed(self, family: str) -> None:
-        self._elsewhere[family], self._has_lost_some = None, True
+        self._elsewhere[family], self._losses = None, self._losses + 1
         self.hurry()
 
     async def _start_afresh(self) -> None:
@@ -187,6 +190,5 @@ class Slots:
         self._node.evict_readers(lambda _: True)
         for ended in self._node.pool.close_families(set(map(family_of, self._node.pool.newest))):
             await ended.wait()
-        await self._node.disown(lambda _: True)
-        self.me = replace(self.me, id=secrets.token_hex(8))
+        self.me, self._losses = replace(self.me, id=secrets.token_hex(8)), self._losses + 1
         self.hurry()

@@ -24,7 +24,7 @@ from cellkeep.actors.runtime.session.actor_states import (
     State,
 )
 from cellkeep.actors.runtime.session.courier import Courier
-from cellkeep.actors.runtime.session.mailbox import Mailbox, Request, closed_error
+from cellkeep.actors.runtime.session.mailbox import Lane, Mailbox, Request, closed_error
 from cellkeep.actors.runtime.session.message_cache import MessageCache
 from cellkeep.actors.runtime.session.method_thread import AbandonedError, MethodThread
 from cellkeep.actors.runtime.session.notifier import Notifier
@@ -221,7 +221,11 @@ class Actor:
         batch = await self._apply_and_commit(rules, now, are_small)
         # No await from here to the answers, so no cancellation can part a commit from its events.
         self._note(Happening.BATCH_ENDED)
-        self._has_yielded |= may_yield and not batch.answers.pop()
+        if may_yield and not batch.answers.pop():
+            # A commit that the run has already asked for may be the one that starts a tool.
+            self._has_yielded |= all(
+                each.lane is not Lane.UNBOUNDED for each in self.mailbox.waiting
+            )
         self._publish(batch)
         # A run that has completed gets its answer first, and so is spared an exception.
         if not (has_completed := self.view.head.status == "completed"):

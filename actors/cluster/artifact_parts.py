@@ -1,0 +1,38 @@
+"""An artifact's bytes go to and from the store in parts, so that none is ever whole in memory."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from cellkeep.actors.cluster.store import PART_BYTES, Snapshot, Store
+from cellkeep.actors.runtime.platform import Platform
+from cellkeep.store_sqlite.disk import blobs, durable
+
+
+async def read(path: Path, platform: Platform) -> AsyncIterator[tuple[int, bytes]]:
+    """The last part is short, and may be empty."""
+    for part in itertools.count():
+        yield part, (data := await platform.in_storage_thread(_read_part, path, part))
+        if len(data) < PART_BYTES:
+            return
+
+
+def _read_part(path: Path, part: int) -> bytes:
+    with durable.storage_errors("an artifact"), open(path, "rb") as file:
+        file.seek(part * PART_BYTES)
+        return file.read(PART_BYTES)
+
+
+async def fetch(
+    source: Store | Snapshot, session_id: str, hash: str, staging: Path, platform: Platform
+) -> Path | None:
+    """Into `staging`. `None` if the store lacks it."""
+    with contextlib.closing(blobs.Upload(staging)) as incoming:
+        for part in itertools.count():
+            if (data := await source.artifact_part(session_id, hash, part)) is None:
+                return None
+            await platform.in_storage_thread(incoming.write, data)
+            if len(data) < PART_BYTES:
+                break
+        return staging / await platform.in_storage_thread(incoming.finish)

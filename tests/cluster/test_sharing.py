@@ -1,0 +1,226 @@
+"""What spans sessions, when their owners differ: as workers on a folder, and as a cluster's nodes."""
+
+import contextlib
+import random
+
+import pytest
+import trio
+
+from cellkeep import (
+    Agent,
+    Budget,
+    Limits,
+    MethodError,
+    StorageError,
+    ToolContext,
+    open_runtime,
+    tool,
+)
+from cellkeep.testing import ScriptedModel, call
+from tests.actors.cells import bank
+from tests.support.helpers import collect, finish, scripted, stored_events, transcript, until
+
+IDS = [f"s{number}" for number in range(12)]
+
+
+@pytest.fixture(params=["workers", "cluster"])
+def open_one(request, tmp_path):
+    """Open one more process's runtime."""
+    numbers = iter(range(99))
+    url = request.getfixturevalue("database") if request.param == "cluster" else None
+
+    def opener(agents=(), **options):
+        if url is None:
+            return open_runtime(tmp_path / "data", agents, shared=True, **options)
+        return open_runtime(tmp_path / f"node{next(numbers)}", agents, cluster=url, **options)
+
+    return opener
+
+
+async def test_either_answers_for_any_session_and_exactly_one_caller_wins(open_one):
+    bot = scripted("hi", delay=0.05, each_turn=True)
+    async with open_one([bot]) as a, open_one([bot]) as b, trio.open_nursery() as nursery:
+
+        async def send_twice(id):
+            turns = []
+
+            async def send(runtime):
+                turns.append(await runtime.session(id).execute("hello", run_id="one"))
+
+            async with trio.open_nursery() as both:
+                both.start_soon(send, a)
+                both.start_soon(send, b)
+            assert sorted(turn.replayed for turn in turns) == [False, True]
+            assert [(await turn.result()).text for turn in turns] == ["hi", "hi"]
+            assert await transcript(b.session(id)) == [("user", "hello"), ("assistant", "hi")]
+
+        for id in IDS:
+            nursery.start_soon(send_twice, id)
+
+
+async def test_boards_sends_sub_agents_and_budgets_span_them(open_one):
+    async def report(ctx: ToolContext) -> str:
+        await ctx.board("board").add_fact(ctx.session_id, "done")
+        await bank.transfer(ctx.board("payer"), f"{ctx.session_id} account", 1, ctx.session_id)
+        return "reported"
+
+    helper = scripted("helped", name="helper", each_turn=True)
+    model = ScriptedModel([call("report"), call("helper", input="go")], "done", each_turn=True)
+    budget = Budget(tokens=10**9, per="day", key=lambda ctx: "acme")
+    agent = Agent("bot", model, tools=[report, helper.as_tool()], middleware=[budget])
+    code = {"agents": [agent], "cells": [bank.account]}
+    async with open_one(**code) as a, open_one(**code) as b:
+        await bank.deposit(a.session("payer"), 100)
+        for id in IDS:
+            assert (await finish(a.session(id))).text == "done"
+        assert sorted((await b.session("board").facts()).view) == sorted(IDS)
+        for id in IDS:
+            while not await bank.balance(b.session(f"{id} account")):
+                await trio.sleep(0.01)
+        assert await bank.balance(b.session("payer")) == 100 - len(IDS)
+        for runtime in (a, b):
+            with pytest.raises(MethodError):
+                await bank.transfer(runtime.session("payer"), "x", 1000, "too much")
+        listed = {each.id for each in (await b.sessions()).sessions}
+        assert "cellkeep-budget:acme" in listed
+        assert sum("~" in id for id in listed) == len(IDS)
+
+
+async def test_a_fork_takes_its_artifacts_and_tables_to_any_owner(open_one):
+    data = random.Random(0).randbytes(5_000_000)
+    async with open_one(cells=[bank.account]) as a, open_one(cells=[bank.account]) as b:
+        await bank.deposit(source := a.session("source"), 7)
+        large, empty = await source.add_artifact(data), await source.add_artifact(b"")
+        for id in IDS[:6]:
+            await source.fork(id)
+        await source.delete()
+    async with open_one(cells=[bank.account]) as b:
+        for id in IDS[:6]:
+            assert await bank.balance(b.session(id)) == 7
+            assert (await b.session(id).read_artifact(large.id)).data == data
+            assert (await b.session(id).read_artifact(empty.id)).data == b""
+
+
+async def test_the_lists_and_the_inbox_are_whole_and_current(open_one):
+    @tool(approval=True)
+    def refund(note: str) -> str:
+        return "ok"
+
+    bot = scripted([call("refund", note="a\0b")], "done", tools=[refund])
+    async with open_one([bot]) as a, open_one([bot]) as b:
+        for id in IDS:
+            await finish(a.session(id))
+            await a.session(id).set_labels({"even": f"{int(id[1:]) % 2 == 0},\0"})
+        await b.session("s11").delete()
+        for runtime in (a, b):
+            first = await runtime.pending(limit=5)
+            calls = [*first.calls, *(await runtime.pending(after=first.next)).calls]
+            assert [each.session_id for each in calls] == IDS[:11]
+            page = await runtime.sessions(labels={"even": "True,\0"}, status="paused", search="S")
+            assert [each.id for each in page.sessions] == IDS[::2][::-1]
+            assert all(each.size for each in page.sessions)
+        await b.session("s0").submit(calls[0].call_id, approved=True)
+        assert len((await a.pending()).calls) == 10
+
+
+async def test_one_that_leaves_lets_its_tools_finish_and_subscribers_miss_nothing(open_one):
+    started, may_end, ran = trio.Semaphore(0), trio.Event(), []
+
+    async def work(ctx: ToolContext) -> str:
+        ran.append(ctx.session_id)
+        started.release()
+        await may_end.wait()
+        return "worked"
+
+    bot, seen = scripted([call("work")], "done", tools=[work]), {id: [] for id in IDS}
+    async with trio.open_nursery() as nursery:
+        must_leave, has_left = trio.Event(), trio.Event()
+
+        async def leaver(task_status):
+            async with open_one([bot]) as runtime:
+                task_status.started(runtime)
+                await must_leave.wait()
+            has_left.set()
+
+        old = await nursery.start(leaver)
+        for id in IDS:
+            await old.session(id).execute("go", run_id="turn")
+            await started.acquire()
+        async with open_one([bot]) as new, trio.open_nursery() as watchers:
+            for id in IDS:
+                watchers.start_soon(collect, new.session(id).events(), seen[id])
+            must_leave.set()
+            for number in range(100):  # Some share a slot with a session that is at work.
+                await new.session(f"idle {number}").save_state(number, 0)
+            assert not has_left.is_set()
+            may_end.set()
+            await has_left.wait()
+            for id in IDS:
+                assert (await (await new.session(id).turn("turn")).result()).text == "done"
+                await new.session(id).set_labels({"last": "one"})
+                while not any(event.type == "labels_changed" for event in seen[id]):
+                    await trio.sleep(0.01)
+                assert [each for each in seen[id] if each.seq] == await stored_events(
+                    new.session(id)
+                )
+                assert len((await new.session(id).runs()).runs) == 1
+            watchers.cancel_scope.cancel()
+    assert sorted(ran) == sorted(IDS)
+
+
+async def test_a_turn_that_outlasts_the_grace_period_moves_between_two_tools(open_one):
+    async def work() -> str:
+        await trio.sleep(0.05)
+        return "worked"
+
+    bot = scripted(*[[call("work")]] * 40, "done", tools=[work], max_steps=99)
+    limits = Limits(shutdown_grace_seconds=1)
+    async with open_one([bot], limits=limits) as old:
+        for id in IDS:
+            await old.session(id).execute("go", run_id="turn")
+        async with open_one([bot], limits=limits) as new:
+            for id in IDS:
+                assert (await (await new.session(id).turn("turn")).result()).text == "done"
+            outcomes = [
+                o for id in IDS for role, o in await transcript(old.session(id)) if role == "tool"
+            ]
+            assert outcomes == ["ok"] * 40 * len(IDS)
+            assert any([len((await new.session(id).runs()).runs) > 1 for id in IDS])
+
+
+async def test_alarms_ring_at_the_new_owner_with_no_client(open_one):
+    rung = []
+    bot = scripted(lambda request, reply: rung.append(request.session_id) or "rang")
+    async with open_one([bot]):
+        async with open_one([bot]) as leaver:
+            for id in IDS:
+                await leaver.session(id).set_alarm("a", "ring", delay=1)
+        while len(rung) < len(IDS):
+            await trio.sleep(0.05)
+    assert sorted(rung) == sorted(IDS)
+
+
+async def test_a_deleted_session_still_knows_a_repeat_elsewhere(open_one):
+    async with open_one(cells=[bank.account]) as first:
+        await first.session("a").invoke("account.deposit", {"cents": 1}, request_id="r")
+        await first.session("a").delete()
+    async with open_one(cells=[bank.account]) as second:
+        with pytest.raises(Exception, match="before this session was deleted"):
+            await second.session("a").invoke("account.deposit", {"cents": 1}, request_id="r")
+
+
+async def test_a_folder_goes_from_one_process_to_several_and_back(tmp_path):
+    bot = scripted("hi", each_turn=True)
+    for count in (0, 3, 2, 0):
+        async with contextlib.AsyncExitStack() as stack:
+            for _ in range(count or 1):
+                opening = open_runtime(tmp_path, [bot], shared=count > 0)
+                runtime = await stack.enter_async_context(opening)
+            with pytest.raises(StorageError, match="in use"):
+                await stack.enter_async_context(open_runtime(tmp_path, [bot], shared=count == 0))
+            for id in IDS:
+                events = runtime.session(id).events((await runtime.session(id).snapshot()).seq)
+                await runtime.session(id).execute("hello")
+                await until(events, "run_finished")
+            counts = [each.message_count for each in (await runtime.sessions()).sessions]
+    assert counts == [8] * len(IDS)
