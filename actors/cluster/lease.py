@@ -4,7 +4,7 @@ import math
 
 import trio
 
-from cellkeep.actors.cluster.store import LEASE_SECONDS, SLOTS, Store
+from cellkeep.actors.cluster.store import SLOTS, Store
 from cellkeep.actors.logs import log
 from cellkeep.actors.runtime.ownership.members import ExpelledError, Member, check_all_speak_alike
 from cellkeep.store_sqlite.values.errors import StorageError
@@ -19,10 +19,10 @@ class Lease:
     """A `Roster`."""
 
     slot_count = SLOTS
-    seconds_between_rounds = 0.5
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.seconds_between_rounds = store.lease_seconds / 10
         self.member_id = ""
         self.imports = 0
         self.sure_until = -math.inf
@@ -60,7 +60,10 @@ class Lease:
             raise
         if self._is_failing:
             log.warning("This node has renewed its lease again.")
-        self.sure_until, self._is_failing = began + LEASE_SECONDS - _MARGIN_SECONDS, False
+        self.sure_until, self._is_failing = (
+            began + self._store.lease_seconds - _MARGIN_SECONDS,
+            False,
+        )
         self.imports = roll.imports
         return roll.members
 

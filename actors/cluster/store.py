@@ -13,7 +13,6 @@ from cellkeep.store_sqlite.disk.index_entries import IndexEntry, PendingInfo
 from cellkeep.store_sqlite.values.errors import StorageError
 
 SLOTS = 256
-LEASE_SECONDS = 5.0
 # Small commits have a lane of their own, so that no large one holds them up.
 LANES = 2
 PART_BYTES = 4 * 1024 * 1024
@@ -87,6 +86,9 @@ class Snapshot(Protocol):
 class Store(Protocol):
     # Without its password.
     label: str
+
+    @property
+    def lease_seconds(self) -> float: ...
 
     async def open(self, *, may_create: bool) -> None: ...
     def close(self) -> None: ...

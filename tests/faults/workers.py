@@ -84,7 +84,7 @@ async def deploy_under_load(folder, deploys, workers=2):
         ):
 
             async def post(id):
-                fact = {"subject": "http", "value": 1}
+                fact = {"subject": "http", "value": 1, "author": "me"}
                 (await http.post(f"/v1/sessions/{id}/add_fact", json=fact)).raise_for_status()
 
             async def take_long():
@@ -95,7 +95,9 @@ async def deploy_under_load(folder, deploys, workers=2):
 
             nursery.start_soon(take_long)
             nursery.start_soon(keep_asking, post)
-            nursery.start_soon(keep_asking, lambda id: client.session(id).add_fact("socket", 1))
+            nursery.start_soon(
+                keep_asking, lambda id: client.session(id).add_fact("socket", 1, author="me")
+            )
             for _ in range(deploys):
                 await trio.sleep(1.5)
                 await trio.to_thread.run_sync(server.deploy)

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 
 import trio
 
@@ -21,12 +20,13 @@ from tests.simulation.mix import ZONE
 from tests.simulation.waiting_job import SIGNALS
 
 SESSIONS = ["a", "b"]
+EXCUSES = ("injected", "disk_full", "cluster_unreachable", "fenced", "no_owner")
 SCHEDULES = ["30 1 * * *", "30 1 * * *", "30 2 * * *", "0 * * * *", "*/2 * * * *"]
 
 
 class Clients:
-    def __init__(self, runtime, machine, cast):
-        self.runtime, self.machine, self.cast = runtime, machine, cast
+    def __init__(self, runtime, fleet, cast):
+        self.runtime, self.fleet, self.machine, self.cast = runtime, fleet, fleet.machine, cast
         self.dice, self.checker, self.features = cast.dice, cast.checker, cast.features
         self.sent, self.signalled = [], []
         bank = ledger.Callers(self, SESSIONS)
@@ -64,7 +64,9 @@ class Clients:
         try:
             yield
         except CellkeepError as error:
-            if isinstance(error, StorageError) and error.cause not in ("injected", "disk_full"):
+            if isinstance(error, StorageError) and error.cause not in EXCUSES:
+                raise
+            if type(error) is CellkeepError:
                 raise
 
     async def begin(self, session_id):
@@ -196,21 +198,20 @@ class Clients:
         self.machine.full_until = trio.current_time() + self.dice.choice([1, 8])
 
     async def use_damaged(self, session):
-        with contextlib.suppress(StorageError):
-            await self.runtime.session("damaged").execute("x")
+        if self.fleet.database is None:
+            with contextlib.suppress(StorageError):
+                await self.runtime.session("damaged").execute("x")
 
     async def deploy(self, session):
         self.checker.met_where_busy("deploys")
         self.install(self.dice.choice([*DEPLOYS, None, None]))
+        self.fleet.restart_others()
         await self.dice.choice([self.runtime.crash, self.runtime.restart])()
 
     def install(self, deploy):
         """The next start runs other code."""
-        survivor = self.runtime._survivor
         self.checker.deploys.append(deploy)
-        old, (agents, cells) = survivor.new_runtime, self.cast.code(deploy)
-        keywords = old.keywords | {"cells": cells}
-        survivor.new_runtime = functools.partial(old.func, old.args[0], agents, **keywords)
+        self.fleet.code = self.cast.code(deploy)
 
     async def watch(self, view):
         """Subscribe, disconnect at random, and come back with the cursor."""

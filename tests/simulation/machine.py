@@ -29,6 +29,9 @@ class Machine(VirtualPlatform):
         self.takes_short_cuts = dice.random() < 0.5
         self._storage_threads = StorageThreads(self.in_place_of_a_thread)
 
+    def draw_fault(self, kinds):
+        return self.dice.choice(kinds) if self.dice.random() < self.fault_rate and self.is_up() else None
+
     def jump(self, seconds):
         self._offset += seconds
 
@@ -103,6 +106,13 @@ class Machine(VirtualPlatform):
         ]
         self.checker.require(not stale, "P5", f"the view's {stale} are stale")
 
+    def landing_of(self, file, batch):
+        """What tells the checker that the batch is durable."""
+        self.check_the_view(file, batch)
+        (first,) = file._db.execute("SELECT min(position) FROM _ck_messages").fetchone()
+        head, events, notes = batch.view.head, codec.copy(batch.events), self.newest_note(file._db)
+        return lambda: self.checker.landed(head.id, events, first or 0, head.trimmed_seq, notes)
+
     def commit(self, file, batch):
         head = batch.view.head
         if self.takes_short_cuts:
@@ -113,16 +123,12 @@ class Machine(VirtualPlatform):
             self.faults["commits on a full disk"] += 1
             self.checker.met(head.id, "full disk")
             raise StorageError("Injected.", cause="disk_full", retryable=True)
-        fault = self.dice.choice(FAULTS) if self.dice.random() < self.fault_rate else None
+        fault = self.draw_fault(FAULTS)
         self.faults[fault or "commits without a fault"] += 1
         if fault not in ("crash before", "commit fails"):
-            self.check_the_view(file, batch)
-            (first,) = file._db.execute("SELECT min(position) FROM _ck_messages").fetchone()
-            notes = self.newest_note(file._db)
+            landed = self.landing_of(file, batch)
             file.commit(batch)
-            self.checker.landed(
-                head.id, codec.copy(batch.events), first or 0, head.trimmed_seq, notes
-            )
+            landed()
         if fault:
             self.checker.met(head.id, "crashes")
         if fault in ("crash before", "crash after"):

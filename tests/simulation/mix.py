@@ -39,6 +39,11 @@ _NEAR_CLOCK_CHANGES = [
 ]
 
 
+def topology_of(seed, without=()):
+    topology = {3: "workers", 4: "cluster"}.get(seed % 5, "alone")
+    return "alone" if topology in without else topology
+
+
 def draw_features(dice, without=()):
     share = dice.choice([0.3, 0.6, 0.9])
     return {name for name in FEATURES if dice.random() < share} - set(without)

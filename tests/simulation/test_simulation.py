@@ -18,7 +18,8 @@ def draws_most_of(pairs, seed):
 def test_a_quick_batch_holds_every_promise_and_if_thorough_brings_every_two_features_together():
     unmet = set(itertools.combinations(FEATURES, 2) if THOROUGH else ())
     fewest, fingerprints = 100 if THOROUGH else 20, []
-    short_cuts = {"commits on the loop", "jobs in groups"}
+    short_cuts = {"commits on the loop", "jobs in groups", "workers: kill", "workers: hand over"}
+    short_cuts |= {"cluster: hand over", "cluster: leases that ran out"}
     logging.disable()
     try:
         for seed in range(5000):

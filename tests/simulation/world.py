@@ -12,7 +12,6 @@ from pathlib import Path
 import trio
 
 from cellkeep import testing
-from cellkeep.actors.testing.runtime import open_on
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import describe
@@ -21,6 +20,7 @@ from tests.simulation.backups import Backups
 from tests.simulation.cast import Cast
 from tests.simulation.checker import Checker
 from tests.simulation.clients import SESSIONS, Clients
+from tests.simulation.fleet import Fleet
 from tests.simulation.machine import Machine
 
 SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None
@@ -30,10 +30,14 @@ DAY = 86400
 class World:
     def __init__(self, seed, path, without):
         self.path, self.dice, self.checker = path, random.Random(seed), Checker(path)
-        features = mix.draw_features(self.dice, without)
+        topology = mix.topology_of(seed, without)
+        # A cluster has no folder to back up.
+        features = mix.draw_features(self.dice, [*without, *["backups"] * (topology == "cluster")])
         self.limits = mix.draw_limits(self.dice, features)
         start = mix.draw_start(self.dice, features)
         self.machine = Machine(seed, self.dice, self.checker, features, start)
+        self.machine.takes_short_cuts &= topology == "alone"  # They would mix processes' jobs.
+        self.fleet = Fleet(topology, path, self.machine, self.limits, [self.checker.loop])
         self.cast = Cast(self.dice, self.checker, features)
         self.views = [self.checker.new_view(session_id) for session_id in SESSIONS]
         self.backups = None
@@ -47,11 +51,10 @@ class World:
         damaged.write_bytes(b"damaged")
 
     async def play(self):
-        (agents, cells), loop = self.cast.code(), self.checker.loop
-        loop.tracing = self.dice.choice(["off", "content"])
-        opening = open_on(self.machine, self.path, agents, None, self.limits, cells, [loop])
-        async with opening as self.runtime:
-            self.clients = Clients(self.runtime, self.machine, self.cast)
+        self.fleet.code = self.cast.code()
+        self.checker.loop.tracing = self.dice.choice(["off", "content"])
+        async with self.fleet.running() as self.runtime:
+            self.clients = Clients(self.runtime, self.fleet, self.cast)
             with trio.move_on_after(2 * DAY) as scope:
                 self.checker.on_problem = scope.cancel
                 await self.storm()
@@ -72,9 +75,16 @@ class World:
             async with trio.open_nursery() as nursery:
                 for _ in range(3):
                     nursery.start_soon(self.clients.act, 6)
+                if self.fleet.others:
+                    nursery.start_soon(self.disturb_the_fleet)
                 if self.backups:
                     nursery.start_soon(self.backups.take_some)
             watchers.cancel_scope.cancel()
+
+    async def disturb_the_fleet(self):
+        for _ in range(4):
+            await trio.sleep(self.dice.choice([0.5, 2, 6]))
+            await self.fleet.disturb()
 
     async def come_to_rest(self):
         """The faults stop and nobody asks for anything, yet only a person may still be awaited."""
@@ -83,7 +93,7 @@ class World:
         for session_id in self.checker.with_repeating_alarms():
             await self.insist(self.runtime.session(session_id).cancel_alarm, "repeats")
         self.clients.install(None)
-        await self.runtime.crash()
+        await self.fleet.calm_down()
         await trio.sleep(30)
         self.cast.is_calm = True
         await trio.sleep(2000)

@@ -29,6 +29,8 @@ _WRITTEN = msgspec.json.Decoder(Written)
 
 
 class PostgresStore:
+    lease_seconds = schema.LEASE_SECONDS
+
     def __init__(self, url: str) -> None:
         self._url = url = url.strip()
         self.label = without_password(url)

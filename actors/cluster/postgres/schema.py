@@ -4,7 +4,9 @@ Each function is one statement and so one transaction. No lock is held between t
 so a node that freezes holds none.
 """
 
-from cellkeep.actors.cluster.store import LANES, LEASE_SECONDS
+from cellkeep.actors.cluster.store import LANES
+
+LEASE_SECONDS = 5.0
 
 _TABLES = """
 CREATE TABLE cellkeep_cluster (version int NOT NULL);

@@ -75,12 +75,16 @@ class Router:
         """It reports the address at which other members reach this one."""
         async with open_background() as self._nursery:
             task_status.started(await self._nursery.start(self._network.listen, self._accept))
-            while True:
-                await self.slots.rounds.wait()
-                for link in self._links.values():
-                    member = self.slots.members.get(link.member.id)
-                    if member is None or not (link.open_requests or _may_be_asked(member)):
-                        link.life.cancel()
+            with contextlib.closing(self):
+                await self._close_needless_links()
+
+    async def _close_needless_links(self) -> None:
+        while True:
+            await self.slots.rounds.wait()
+            for link in self._links.values():
+                member = self.slots.members.get(link.member.id)
+                if member is None or not (link.open_requests or _may_be_asked(member)):
+                    link.life.cancel()
 
     def close(self) -> None:
         self._is_closed = True
@@ -193,6 +197,8 @@ class Router:
         ]
 
     def _link_to(self, member: Member) -> Link:
+        if self._is_closed:
+            raise closed_error()
         if (link := self._links.get(member.id)) is None:
             link = self._links[member.id] = Link(member, self._network)
             self._nursery.start_soon(self._keep, link)
@@ -221,14 +227,19 @@ class Router:
 
     async def accept(self, stream: trio.abc.Stream, wanted: str) -> None:
         with trio.fail_after(_HANDSHAKE_SECONDS):
-            if not await networks.challenge(stream, self.slots.me, wanted):
+            if self._is_closed or not await networks.challenge(stream, self.slots.me, wanted):
                 return
         self._visitors += 1
         try:
             answering = Answering(self._kernel, self.slots, self._network.silence_seconds)
-            await answering.serve(stream, self._nursery.start_soon)
+            await answering.serve(stream, self._start_answering)
         finally:
             self._visitors -= 1
+
+    def _start_answering(self, function: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+        if self._is_closed:
+            raise trio.ClosedResourceError
+        self._nursery.start_soon(function, *arguments)
 
     async def part(self) -> None:
         """With no session left: let the others hang up, so that none doubts a request's fate."""

@@ -61,5 +61,3 @@ class Sharing:
 
     def end(self) -> None:
         self._roster.leave()
-        if hasattr(self, "router"):
-            self.router.close()

@@ -1,6 +1,5 @@
 """One member's slots: taking its share, giving up the rest, and knowing who has the others."""
 
-import secrets
 from collections.abc import Callable, Collection
 from typing import Protocol
 
@@ -11,6 +10,7 @@ from cellkeep.actors.logs import log
 from cellkeep.actors.runtime.node.pool import Pool
 from cellkeep.actors.runtime.ownership.handover import Handover
 from cellkeep.actors.runtime.ownership.members import ExpelledError, Member, Roster, heirs, shares
+from cellkeep.actors.runtime.platform import Platform
 from cellkeep.actors.runtime.session.notifier import Notifier
 from cellkeep.store_sqlite.values.errors import CellkeepError
 from cellkeep.store_sqlite.values.limits import Limits
@@ -26,6 +26,7 @@ class Node(Protocol):
 
     pool: Pool
     limits: Limits
+    platform: Platform
 
     async def adopt(self, is_new: Callable[[str], bool], slots: Collection[int] | None) -> None: ...
     async def disown(self, is_gone: Callable[[str], bool]) -> None: ...
@@ -190,5 +191,5 @@ class Slots:
         self._node.evict_readers(lambda _: True)
         for ended in self._node.pool.close_families(set(map(family_of, self._node.pool.newest))):
             await ended.wait()
-        self.me, self._losses = replace(self.me, id=secrets.token_hex(8)), self._losses + 1
+        self.me, self._losses = replace(self.me, id=self._node.platform.new_id()), self._losses + 1
         self.hurry()
