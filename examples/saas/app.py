@@ -2,13 +2,16 @@
 
 It needs `pip install fastapi uvicorn websockets`. Sign in as a customer and ask for a refund. Then
 sign in as staff, in a private window, and approve it in the inspector's inbox.
+
+For two processes, run `uvicorn app:app --workers 2` in this folder.
 """
 
 import os
 import secrets
 import socket
+import sqlite3
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,17 +23,32 @@ from starlette.requests import HTTPConnection
 
 from cellkeep import Access, aio
 
+PORT = int(os.environ.get("PORT", 8000))
 # Your database would have these. Staff belong to no tenant.
 TENANTS = {"acme-customer": "acme", "zeta-customer": "zeta", "staff": None}
-signed_in: dict[str, str] = {}
-webhooks: dict[str, Any] = {}
+
+
+def sql(query: str, *values: str) -> list[Any]:
+    """What all workers must see is in a database, and not in a variable."""
+    with closing(sqlite3.connect("saas.sqlite")) as db, db:
+        db.execute("CREATE TABLE IF NOT EXISTS kept (kind, key, value, PRIMARY KEY (kind, key))")
+        return [value for (value,) in db.execute(query, values)]
+
+
+def look_up(kind: str, key: str) -> str | None:
+    return next(iter(sql("SELECT value FROM kept WHERE kind = ? AND key = ?", kind, key)), None)
+
+
+def keep(kind: str, key: str, value: str) -> bool:
+    """`False` if the key has a value already."""
+    return bool(sql("INSERT OR IGNORE INTO kept VALUES (?, ?, ?) RETURNING 1", kind, key, value))
 
 
 def user_of(connection: HTTPConnection) -> str | None:
-    return signed_in.get(connection.cookies.get("sign_in", ""))
+    return look_up("sign-in", connection.cookies.get("sign_in", ""))
 
 
-async def authenticate(connection: HTTPConnection, session_id: str | None) -> Access | None:
+def authenticate(connection: HTTPConnection, session_id: str | None) -> Access | None:
     if (user := user_of(connection)) == "staff":
         return Access(admin=True, subject=user)
     # No user's name has a colon, so none can pass for the start of another's.
@@ -41,7 +59,10 @@ async def authenticate(connection: HTTPConnection, session_id: str | None) -> Ac
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with aio.open_runtime("cellkeep-data", [support]) as runtime:
+    keep("secret", "webhooks", secrets.token_urlsafe())
+    os.environ.setdefault("WEBHOOK_SECRET", look_up("secret", "webhooks") or "")
+    os.environ.setdefault("WEBHOOK_URL", f"http://127.0.0.1:{PORT}/webhooks")
+    async with aio.open_runtime("cellkeep-data", [support], shared=True) as runtime:
         app.mount("/agents", aio.asgi(runtime, authenticate=authenticate))
         yield
 
@@ -59,8 +80,8 @@ def sign_in(user: Annotated[str, Body(embed=True)], request: Request, response: 
     """A real product would check a password here."""
     if user not in TENANTS:
         raise HTTPException(404, "There is no such user.")
-    signed_in.pop(request.cookies.get("sign_in", ""), None)
-    signed_in[cookie := secrets.token_urlsafe()] = user
+    sql("DELETE FROM kept WHERE kind = 'sign-in' AND key = ?", request.cookies.get("sign_in", ""))
+    keep("sign-in", cookie := secrets.token_urlsafe(), user)
     response.set_cookie("sign_in", cookie, httponly=True, samesite="lax")
 
 
@@ -74,16 +95,14 @@ def take_webhook(body: dict[str, str], x_secret: Annotated[str, Header()]) -> No
     """It stands for another service, such as a CRM."""
     if not secrets.compare_digest(x_secret.encode(), os.environ["WEBHOOK_SECRET"].encode()):
         raise HTTPException(403)
-    if body["key"] not in webhooks:
-        webhooks[body["key"]] = body
+    if keep("webhook", body["key"], body["text"]):
         print(f"Webhook: {body['session']} was told {body['text']!r}", flush=True)
 
 
 if __name__ == "__main__":
-    listener = socket.create_server(("127.0.0.1", int(os.environ.get("PORT", 8000))))
+    listener = socket.create_server(("127.0.0.1", PORT))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     os.environ.setdefault("WEBHOOK_URL", f"{url}/webhooks")
-    os.environ.setdefault("WEBHOOK_SECRET", secrets.token_urlsafe())
     print(f"Open {url}/", flush=True)
     # Without the timeout, uvicorn would wait for ever for open streams before it stops.
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)

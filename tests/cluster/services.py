@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -125,8 +126,17 @@ def sql(url, statement, *parameters):
 
 
 @contextlib.contextmanager
-def postgres_server():
+def open_folder():
+    """One that the user who runs Postgres can enter."""
     with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def postgres_server():
+    pytest.importorskip("psycopg", reason="needs the postgres extra")
+    with open_folder() as folder:
         (server := Postgres(folder)).start()
         try:
             yield server

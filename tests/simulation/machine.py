@@ -30,7 +30,11 @@ class Machine(VirtualPlatform):
         self._storage_threads = StorageThreads(self.in_place_of_a_thread)
 
     def draw_fault(self, kinds):
-        return self.dice.choice(kinds) if self.dice.random() < self.fault_rate and self.is_up() else None
+        return (
+            self.dice.choice(kinds)
+            if self.dice.random() < self.fault_rate and self.is_up()
+            else None
+        )
 
     def jump(self, seconds):
         self._offset += seconds

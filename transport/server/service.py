@@ -38,6 +38,8 @@ class Service:
         self._host, self._limits = gate.host, gate.host.limits
         self._most = self._limits.connections or spare_descriptors() - _POLITE_REFUSALS // 4
         self._connections: set[Connection] = set()
+        # Of those, the links that it carries for a sibling. They never end by themselves.
+        self._relays = 0
         self._accepting = trio.CancelScope()
         self._siblings: Siblings | None = None
         self._nursery: trio.Nursery
@@ -64,7 +66,7 @@ class Service:
         """Answer what has been asked. Send subscribers to the processes that have taken over."""
         self.stop_accepting()
         self._gate.is_leaving = True
-        while self._connections:
+        while len(self._connections) > self._relays:
             self._host.evict_remote_readers()
             for connection in self._connections:
                 connection.is_closing = True
@@ -147,4 +149,8 @@ class Service:
         if wanted == router.member_id or not (self._siblings and self._siblings.has(wanted)):
             await router.accept(stream, wanted)
         elif not await self._give(wanted, stream, head):
-            await self._siblings.relay(wanted, stream, head)
+            self._relays += 1
+            try:
+                await self._siblings.relay(wanted, stream, head)
+            finally:
+                self._relays -= 1

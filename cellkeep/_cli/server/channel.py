@@ -8,10 +8,11 @@ import trio
 
 from cellkeep.store_sqlite.disk.forking import keep_from_children
 
-# From a worker: its code is loaded, it lets others join, it serves, it has no session left.
-Report = Literal["loaded", "shared", "serving", "left", "failed"]
-# To a worker: take your share, let others join, print the address, hand over and go, shut down.
-Order = Literal["go", "share", "announce", "leave", "stop", "hurry"]
+# From a worker: its code is loaded, it lets others join, it has its share, it has no session left.
+Report = Literal["loaded", "shared", "ready", "left", "failed"]
+# To a worker: take your share, let others join, take connections, print the address, hand over
+# and go, shut down, and do that at once.
+Order = Literal["go", "share", "serve", "announce", "leave", "stop", "hurry"]
 
 
 class Channel:

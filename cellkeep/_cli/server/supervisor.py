@@ -138,7 +138,9 @@ class Supervisor:
                 await self._share([*self._current, *new])
             for process in new:
                 await process.channel.say("go")
-            await _all_report(new, "serving")
+            await _all_report(new, "ready")
+            for process in new:
+                await process.channel.say("serve")
         except CellkeepError:
             self._send_off(new)
             raise

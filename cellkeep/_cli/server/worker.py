@@ -98,12 +98,15 @@ class Worker:
             service.stop_accepting()
 
         async with open_background() as nursery:
+            self._is_serving = True
+            await channel.say("ready")
+            # Or a socket might open on a session that is about to move to a worker that is later.
+            if self._topology.cluster is None:
+                await channel.until("serve", "stop", "leave")
             await nursery.start(service.run, self._listeners)
             nursery.start_soon(on, "share", share)
             nursery.start_soon(on, "announce", announce)
             nursery.start_soon(free_the_port)
-            self._is_serving = True
-            await channel.say("serving")
             await channel.until("stop", "leave")
             async with open_background() as grace:
                 grace.start_soon(self._cancel_on_hurry, grace.cancel_scope)

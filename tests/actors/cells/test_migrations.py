@@ -84,6 +84,44 @@ async def test_a_bad_migration_is_refused_by_name_and_changes_nothing(
     assert (raised.value.cause, dump(tmp_path)) == (f"migration_{cause}", before)
 
 
+@pytest.mark.parametrize(
+    ("migration", "only_adds"),
+    [
+        (
+            "CREATE TABLE u (y UNIQUE); INSERT INTO u SELECT x FROM t; CREATE VIEW v AS SELECT 1",
+            True,
+        ),
+        (
+            "ALTER TABLE t ADD y NOT NULL DEFAULT 0; UPDATE t SET y = 1; CREATE INDEX i ON t (y)",
+            True,
+        ),
+        ("ALTER TABLE t ADD y CHECK (length(x) < 9)", False),
+        ("CREATE UNIQUE INDEX i ON t (x)", False),
+        ("CREATE TRIGGER g AFTER INSERT ON t BEGIN SELECT 1; END", False),
+        ("CREATE TABLE u (y REFERENCES t)", False),
+        ("UPDATE t SET x = x", False),
+        ("ALTER TABLE t ADD y; DELETE FROM t WHERE y", False),
+        (
+            "CREATE TABLE u (x); INSERT INTO u SELECT * FROM t; DROP TABLE t; ALTER TABLE u RENAME TO t",
+            False,
+        ),
+    ],
+)
+async def test_a_deploy_can_be_rolled_back_after_a_migration_that_only_added(
+    tmp_path, migration, only_adds
+):
+    await rows_with(tmp_path, FIRST, migration)
+    if only_adds:
+        assert (
+            await rows_with(tmp_path, FIRST)
+            == await rows_with(tmp_path, FIRST, migration)
+            == ["a;b"]
+        )
+    else:
+        with pytest.raises(MethodError, match="did more than add"):
+            await rows_with(tmp_path, FIRST)
+
+
 async def test_an_edit_is_noticed_in_any_kind_of_function(tmp_path):
     def insert(ctx, value):
         ctx.sql("INSERT INTO t VALUES (? - ?)", value, 3)

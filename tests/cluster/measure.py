@@ -1,0 +1,165 @@
+"""The figures of the scaling page: `python -m tests.cluster.measure [NAME ...]`."""
+
+import contextlib
+import os
+import resource
+import signal
+import statistics
+import sys
+import tempfile
+import time
+import types
+from pathlib import Path
+
+import trio
+
+from cellkeep import Limits, connect, open_runtime
+from tests.bench.rig import Rig, cpu_seconds, fill_with_sessions, serve_command
+from tests.cluster import services
+from tests.support.helpers import ROOT, finish, scripted
+from tests.support.processes import ServerProcess, children_of, free_port, service, succeeds
+
+TURNS = 3000
+APP = """
+from cellkeep import Agent
+bot = Agent("bot", "demo")
+"""
+
+
+def _own_children_s_cpu():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def _turns(rig, *options):
+    """100 sessions over websockets: turns a second, and milliseconds of CPU for each turn."""
+    with rig.folder() as folder:
+        server = types.SimpleNamespace(port=free_port())
+        command = [*serve_command(folder / "data", server.port), *options]
+        with service(command, server.port, folder) as process:
+            rig.drive(server, "turns", 100, 1, 1)
+            pids = [process.pid, *children_of(process.pid)]
+            before = sum(map(cpu_seconds, pids)), _own_children_s_cpu()
+            rate = rig.drive(server, "turns", 100, 1, TURNS // 100)["turns_per_second"]
+            after = sum(map(cpu_seconds, pids)), _own_children_s_cpu()
+    return rate, *(1000 * (late - early) / TURNS for early, late in zip(before, after, strict=True))
+
+
+def throughput(postgres):
+    (rig := Rig(os.environ.get("BENCH_HOME", ROOT / "build/bench"))).install()
+    ways = {
+        "one process": tuple,
+        "two workers": lambda: ("--workers", "2"),
+        "one node": lambda: ("--cluster", postgres.new_database()),
+    }
+    rounds = [{name: _turns(rig, *options()) for name, options in ways.items()} for _ in range(5)]
+    for name in ways:
+        rate, server, client = (
+            statistics.median(c) for c in zip(*(r[name] for r in rounds), strict=True)
+        )
+        print(
+            f"{name}: {rate:.0f} turns a second, {server:.2f} ms of CPU, and {client:.2f} in the client"
+        )
+
+
+async def _timed(function, *arguments):
+    began = time.perf_counter()
+    await function(*arguments)
+    return 1000 * (time.perf_counter() - began)
+
+
+def latency(postgres):
+    bot = scripted("0123456789" * 50, each_turn=True)
+
+    async def main(folder, url):
+        for name, options in {"alone": {}, "cluster": {"cluster": url}}.items():
+            async with open_runtime(folder / name, [bot], **options) as runtime:
+                session = runtime.session("commits")
+                times = [await _timed(session.save_state, n, n) for n in range(1000)]
+                print(f"{name}: {statistics.median(times):.2f} ms for a commit")
+        async with open_runtime(folder / "cluster", [bot], cluster=url) as runtime:
+            for number in range(5):
+                for _ in range(200):
+                    await finish(runtime.session(f"long {number}"))
+        limits = Limits(cache_bytes=1)
+        async with open_runtime(folder / "cold", [bot], cluster=url, limits=limits) as runtime:
+            await runtime.session("commits").snapshot(1)
+            times = [await _timed(runtime.session(f"long {n}").snapshot, 1) for n in range(5)]
+            size = (await runtime.sessions(search="long")).sessions[0].size
+        print(
+            f"A cold session of 200 turns ({size} bytes) wakes in {statistics.median(times):.1f} ms"
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        trio.run(main, Path(folder), postgres.new_database())
+
+
+@contextlib.contextmanager
+def _three_nodes(url):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        nodes = [ServerProcess(APP, Path(folder), "--cluster", url, data=name) for name in "abc"]
+        for node in nodes:
+            node.start()
+            stack.callback(node.kill)
+        yield nodes
+
+
+def failover(postgres):
+    async def main(first, second, third):
+        async with connect(first.url) as client:
+            sessions = [client.session(f"s{number}") for number in range(30)]
+
+            async def longest_wait_during(function):
+                waits = []
+
+                async def keep_asking(session):
+                    while True:
+                        waits.append(await _timed(session.set_labels, {"at": str(time.time())}))
+                        await trio.sleep(0.1)
+
+                async with trio.open_nursery() as nursery:
+                    for session in sessions:
+                        nursery.start_soon(keep_asking, session)
+                    await trio.to_thread.run_sync(function)
+                    await trio.sleep(8)
+                    nursery.cancel_scope.cancel()
+                return max(waits) / 1000
+
+            def freeze():
+                third.process.send_signal(signal.SIGSTOP)
+
+            events = {"stop": second.stop, "join": second.start, "kill": second.kill}
+            for name, event in (events | {"restart": second.start, "freeze": freeze}).items():
+                print(f"{name}: the longest wait was {await longest_wait_during(event):.2f} s")
+
+    with _three_nodes(postgres.new_database()) as nodes:
+        trio.run(main, *nodes)
+
+
+def idle(postgres):
+    done = """SELECT xact_commit, tup_returned + tup_fetched FROM pg_stat_database
+        WHERE datname = %s"""
+    for count in (100, 100_000):
+        url = postgres.new_database()
+        with tempfile.TemporaryDirectory() as folder:
+            fill_with_sessions(Path(folder), count)
+            began = time.perf_counter()
+            succeeds("cluster", "import", "--cluster", url, "--data", folder, seconds=3600)
+            took = time.perf_counter() - began
+        services.sql(url, "VACUUM ANALYZE")
+        with _three_nodes(url):
+            counts = []
+            for seconds in (15, 20):
+                time.sleep(seconds)
+                counts += services.sql(postgres.url, done, url.rpartition("/")[2])
+        statements, rows = ((late - early) / 20 for early, late in zip(*counts, strict=True))
+        print(
+            f"{count} sessions, imported in {took:.0f} s: {statements:.0f} statements and {rows:.0f} rows a second"
+        )
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with services.postgres_server() as server:
+        for measure in (throughput, latency, failover, idle):
+            if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
+                measure(server)
