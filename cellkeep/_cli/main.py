@@ -48,7 +48,7 @@ class _LazyGroup(click.Group):
 )
 @click.version_option(package_name="cellkeep")
 def cellkeep() -> None:
-    """Durable sessions for AI agents, in one process."""
+    """Durable sessions for AI agents."""
 
 
 def main() -> None:
