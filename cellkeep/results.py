@@ -3,6 +3,8 @@
 from cellkeep.actors.api.artifact_bytes import ArtifactBytes
 from cellkeep.actors.api.board import Updated
 from cellkeep.actors.cells.method import Method
+from cellkeep.actors.reports.failures import FailureGroup, FailurePage
+from cellkeep.actors.reports.usage import UsageGroup, UsageReport
 from cellkeep.actors.tools.context import OptionalAwait
 from cellkeep.actors.tools.file_results import File
 from cellkeep.store_sqlite.board.artifacts import ArtifactRemoved, Artifacts
@@ -14,6 +16,7 @@ from cellkeep.store_sqlite.disk.index_entries import IndexEntry
 from cellkeep.store_sqlite.rules.deletion import Deleted
 from cellkeep.store_sqlite.rules.delivery.redelivery import Deliveries
 from cellkeep.store_sqlite.rules.delivery.undelivered import Delivery
+from cellkeep.store_sqlite.rules.given_up import FailureInfo
 from cellkeep.store_sqlite.rules.labels import Labelled
 from cellkeep.store_sqlite.rules.reads import (
     Checkpoints,
@@ -65,6 +68,9 @@ __all__ = [
     "FactView",
     "FailedTurns",
     "Failure",
+    "FailureGroup",
+    "FailureInfo",
+    "FailurePage",
     "File",
     "Forked",
     "FoundMessage",
@@ -86,6 +92,8 @@ __all__ = [
     "Submitted",
     "TurnState",
     "Updated",
+    "UsageGroup",
+    "UsageReport",
     "WorkItem",
     "WorkList",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import secrets
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -56,6 +57,10 @@ class Environment:
     tracing: Tracing = "off"
     # The agents that ask a model whenever they have no open call.
     loop_agents: frozenset[str] = frozenset()
+
+
+# For reading a file that no runtime has open.
+NO_PROCESS = Environment(Limits(), (), frozenset(), lambda: secrets.token_hex(8))
 
 
 @attrs.frozen
@@ -151,6 +156,7 @@ class Transaction(msgspec.Struct):
     # Whether the queue is known to have been empty, and whether `_OUTLOOK_TABLES` have changed.
     had_no_queue: bool = False
     has_changed_outlook: bool = False
+    has_spent: bool = False
     _changes_undone: int = 0
     _depth: int = 0
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import datetime
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, cast
 
@@ -10,7 +11,9 @@ from cellkeep.actors.api.backends import Backend, Feed, TrustedBackend
 from cellkeep.actors.api.board import Board
 from cellkeep.actors.api.operation_row import BaseOperation
 from cellkeep.actors.api.operations import Operations
-from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.reports.failures import FailurePage
+from cellkeep.actors.reports.usage import UsageReport
+from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage, unix_time
 from cellkeep.actors.runtime.session.stream import Item, position_after
 from cellkeep.store_sqlite.rules.reads import TurnState
 from cellkeep.store_sqlite.values.cursors import format_cursor, parse_cursor
@@ -95,6 +98,44 @@ class Sessions:
             of="pending", search=search, labels=labels or {}, agent=agent, after=after, limit=limit
         )
         return cast("PendingPage", await self._backend.listing(query))
+
+    async def failures(
+        self,
+        *,
+        since: datetime.datetime | float | None = None,
+        cause: str | None = None,
+        search: str = "",
+        labels: Mapping[str, str] | None = None,
+        agent: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> FailurePage:
+        """Failed turns, and parked sends, alarms and hooks, in all sessions. This wakes none.
+
+        since: a Unix time, or a `datetime` with a zone. The last filters are as for `sessions`.
+        """
+        query = Query(
+            of="failures",
+            since=unix_time(since),
+            cause=cause,
+            search=search,
+            labels=labels or {},
+            agent=agent,
+            after=after,
+            limit=limit,
+        )
+        return cast("FailurePage", await self._backend.listing(query))
+
+    async def usage(
+        self, *, by: str = "agent", since: datetime.datetime | float | None = None
+    ) -> UsageReport:
+        """The tokens that all sessions have spent, and their cost. This wakes none of them.
+
+        by: "agent", "model", "day", "hour", or "label:" and a label's name.
+        since: as for `failures`. It counts from the start of that hour.
+        """
+        query = Query(of="usage", by=by, since=unix_time(since))
+        return cast("UsageReport", await self._backend.listing(query))
 
 
 class Session(Operations, Board):

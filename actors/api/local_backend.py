@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cellkeep.actors.api import lists
 from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.feeds import After, FollowingFeed, open_feed
 from cellkeep.actors.api.performing import check, perform
+from cellkeep.actors.reports import lists
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.node.host import Host
 from cellkeep.actors.runtime.node.listing import Query

@@ -65,6 +65,8 @@ class Sight:
             if isinstance(event, events.NumberedEvent):
                 return events.Hidden(seq=event.seq)
             return None
+        if isinstance(event, events.CallAnswered) and event.reason and not self.caller.may_approve:
+            return attrs.evolve(event, reason=None)
         if isinstance(event, events.ChildEvent):
             inner = self.of_event(event.event)
             return event if inner is event.event else inner and attrs.evolve(event, event=inner)

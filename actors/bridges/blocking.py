@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from cellkeep.actors.api.board import Board, LoserPath, Updated
 from cellkeep.actors.api.handles import Session, Sessions, Turn
 from cellkeep.actors.api.operation_row import BaseOperation, Blocking
 from cellkeep.actors.api.operations import BoardOperations, Operations
+from cellkeep.actors.reports.failures import FailurePage
+from cellkeep.actors.reports.usage import UsageReport
 from cellkeep.actors.runtime.node.listing import PendingPage, SessionPage
 from cellkeep.store_sqlite.values.board_records import WorkItem
 from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError
@@ -163,3 +166,26 @@ class BlockingSessions:
                 search=search, labels=labels, agent=agent, after=after, limit=limit
             )
         )
+
+    def failures(
+        self,
+        *,
+        since: datetime.datetime | float | None = None,
+        cause: str | None = None,
+        search: str = "",
+        labels: Mapping[str, str] | None = None,
+        agent: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> FailurePage:
+        """Failed turns, and parked sends, alarms and hooks, in all sessions."""
+        chosen: dict[str, Any] = {"search": search, "labels": labels, "agent": agent}
+        return _finish(
+            self._sessions.failures(since=since, cause=cause, after=after, limit=limit, **chosen)
+        )
+
+    def usage(
+        self, *, by: str = "agent", since: datetime.datetime | float | None = None
+    ) -> UsageReport:
+        """The tokens that all sessions have spent, and their cost."""
+        return _finish(self._sessions.usage(by=by, since=since))

@@ -16,7 +16,7 @@ from cellkeep.actors.cluster.cache import Cache, Standing
 from cellkeep.actors.cluster.lease import Lease
 from cellkeep.actors.cluster.store import SLOTS, Change, Store, UnreachableError
 from cellkeep.actors.cluster.writer import Writer
-from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.node.listing import Found, Query
 from cellkeep.actors.runtime.node.storage_threads import Grouping
 from cellkeep.actors.runtime.ownership.members import ExpelledError
 from cellkeep.actors.runtime.platform import Platform
@@ -120,6 +120,8 @@ class ClusterStorage:
             entry=IndexEntry.of(view, view.wake_at),
             size=file.size,
             pending=None if is_same else pending_in(view),
+            failures=None if view.failures == before.failures else view.failures,
+            usage=() if view.usage is before.usage else sorted({*view.usage} - {*before.usage}),
         )
 
     async def _write(self, awake: _Awake, change: Change) -> None:
@@ -203,9 +205,7 @@ class ClusterStorage:
             if write.member_id == self.lease.member_id and is_gone(session_id):
                 raise StorageError("A write is still on its way.", retryable=True)
 
-    async def listing(
-        self, query: Query, awake: Mapping[str, Summary]
-    ) -> SessionPage | PendingPage:
+    async def listing(self, query: Query, awake: Mapping[str, Summary]) -> Found:
         return await self._patiently(self._store.listing, query)
 
     async def idle_since(self, time: float) -> list[str]:

@@ -7,10 +7,12 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.node.listing import Found, Query
 from cellkeep.actors.runtime.ownership.members import Member
 from cellkeep.store_sqlite.disk.index_entries import IndexEntry, PendingInfo
+from cellkeep.store_sqlite.rules.given_up import FailureInfo
 from cellkeep.store_sqlite.values.errors import StorageError
+from cellkeep.store_sqlite.values.spent import UsageRow
 
 SLOTS = 256
 # Small commits have a lane of their own, so that no large one holds them up.
@@ -38,6 +40,9 @@ class Change(msgspec.Struct, kw_only=True):
     size: int = 0
     # `None` if they are as they were.
     pending: Sequence[PendingInfo] | None = None
+    failures: Sequence[FailureInfo] | None = None
+    # Only the rows that have changed.
+    usage: Sequence[UsageRow] = ()
     # The artifacts that were uploaded for it, and, if any others must go, all that stay.
     uploaded: Sequence[str] = ()
     kept: Sequence[str] | None = None
@@ -114,7 +119,7 @@ class Store(Protocol):
     async def load(self, session_id: str) -> Stored: ...
     async def artifact_part(self, session_id: str, hash: str, part: int) -> bytes | None: ...
     async def waking(self, slots: Collection[int]) -> dict[str, float]: ...
-    async def listing(self, query: Query) -> SessionPage | PendingPage: ...
+    async def listing(self, query: Query) -> Found: ...
     async def idle_since(self, time: float) -> list[str]: ...
     async def waiting_for_others(self, agents: list[str]) -> dict[str, list[str]]: ...
 

@@ -77,6 +77,8 @@ def _read(path: Path) -> tuple[Change, list[Path]]:
         entry=IndexEntry.of(view, view.wake_at),
         size=len(image),
         pending=pending_in(view),
+        failures=view.failures,
+        usage=view.usage,
     )
     files = [blobs.folder_for(path) / hash for hash in hashes]
     return change, [file for file in files if file.exists()]

@@ -20,7 +20,6 @@ from cellkeep.actors.frameworks.past import Origin, Past, origin_of
 from cellkeep.actors.middleware import budget
 from cellkeep.actors.models.metering import Charge
 from cellkeep.actors.models.model import ToolSpec, read_arguments
-from cellkeep.actors.models.prices import Priced
 from cellkeep.actors.models.providers.refusals import from_response
 from cellkeep.actors.models.repairs import is_about_history
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
@@ -43,6 +42,7 @@ from cellkeep.store_sqlite.values.records import (
     estimated,
     tokens_in,
 )
+from cellkeep.store_sqlite.values.spent import Priced
 
 _HELD = "held "
 _ASKING = "asking "
@@ -131,7 +131,8 @@ class Mirror:
         notes = CallNotes(platform.now, draft.message_id if is_shown else None, None)
         notes.instructions, notes.tools = request.instructions, request.tools
         notes.sent, notes.input_size = Sent((), 0, added=request.message_count), request.size
-        notes.trying(request.model, request.provider, {})
+        own = self._port.meter and self._port.meter.own_price(request.model)
+        notes.trying(Priced(request.model, request.provider, own=own), {})
         self._port.model_calls.append(notes)
         draft.notes = notes
         self.record(_ASKING + draft.message_id, tokens_in(request.size()))

@@ -17,7 +17,7 @@ from cellkeep.actors.middleware import payers
 from cellkeep.actors.middleware.context import MiddlewareContext, spent_by
 from cellkeep.actors.models.metering import Meter
 from cellkeep.actors.models.model import ModelRequest
-from cellkeep.actors.models.prices import checked_prices
+from cellkeep.actors.prices import checked_prices
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.rules.runs import spending

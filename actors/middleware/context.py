@@ -26,7 +26,8 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundErr
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.model_calls import Sent
 from cellkeep.store_sqlite.values.records import NO_USAGE, Message, Part, Usage
-from cellkeep.store_sqlite.values.stored import NewInput, StoredRun
+from cellkeep.store_sqlite.values.spent import Spent
+from cellkeep.store_sqlite.values.stored import NewInput, Screened, StoredRun
 
 _RETRIES = 5
 
@@ -76,7 +77,7 @@ class InputContext(Context):
         super().__init__(kernel, given.session_id, given)
         self._kernel, self._given, self._meter, self._way_back = kernel, given, meter, WayBack()
         self._unstored = {artifact.id: data for artifact, data in given.files}
-        self._now, self._spent = kernel.platform.now, NO_USAGE
+        self._now, self._spent = kernel.platform.now, list[Spent]()
 
     def board(self, id: str | None = None) -> Board:
         """The methods and shared state of the session `id`, or of this one, as for a tool.
@@ -105,8 +106,13 @@ class InputContext(Context):
             message = await super()._ask(model, request, reply)
             notes.end(message.finish_reason)
         finally:
-            self._spent += notes.spent
+            if notes.spent != NO_USAGE:
+                self._spent.append(Spent(self.agent, notes.model, notes.spent))
         return message
+
+    def _with_what_was_spent(self, messages: tuple[Message, ...]) -> Screened:
+        usage = sum((call.usage for call in self._spent), NO_USAGE)
+        return Screened(messages, usage, tuple(self._spent))
 
 
 class MiddlewareContext(Context):

@@ -14,7 +14,7 @@ from cellkeep.store_sqlite.rules.runs import spending
 from cellkeep.store_sqlite.rules.transcript.inputs import messages_from
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, RunStartRejectedError
 from cellkeep.store_sqlite.values.limits import checked_for_storing
-from cellkeep.store_sqlite.values.records import NO_USAGE, Message
+from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import NewInput, Screened
 
 
@@ -22,10 +22,10 @@ async def screen(middleware: Sequence[object], kernel: Kernel, given: NewInput) 
     meter = meter_for(kernel, given.session_id, given, middleware)
     hooks, ctx = hooks_for("on_input", middleware), InputContext(kernel, given, meter)
     try:
-        return Screened(await _through(hooks, kernel, given, ctx), ctx._spent)
+        return ctx._with_what_was_spent(await _through(hooks, kernel, given, ctx))
     except CellkeepError:
-        if ctx._spent != NO_USAGE:
-            count = functools.partial(spending.add_beside_a_turn, usage=ctx._spent)
+        if (spent := ctx._with_what_was_spent(())).calls:
+            count = functools.partial(spending.add_for_refused_input, screened=spent)
             kernel.ask_later(given.parent or given.session_id, count)
         raise
     finally:

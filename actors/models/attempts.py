@@ -9,8 +9,8 @@ from typing import Any
 import trio
 
 from cellkeep.actors import logs
+from cellkeep.actors.models.metering import Meter
 from cellkeep.actors.models.model import Model, ModelRequest, Reply
-from cellkeep.actors.models.prices import Priced
 from cellkeep.actors.models.repairs import is_about_history, may_be_about_history
 from cellkeep.actors.models.window import text_size
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
@@ -22,6 +22,7 @@ from cellkeep.store_sqlite.values.errors import (
     describe,
 )
 from cellkeep.store_sqlite.values.records import tokens_in
+from cellkeep.store_sqlite.values.spent import Priced
 
 _LONGEST_BACKOFF = 8.0
 _SECRET_SETTING = re.compile("api.?key|secret|password|authoriz|token$|headers", re.IGNORECASE)
@@ -81,12 +82,9 @@ async def _metered(model: Model, request: ModelRequest, reply: Reply) -> ModelEr
     assert meter is not None
     assert notes is not None
     notes.withdraw_attempt()
-    priced = Priced(
-        name_of(model), getattr(model, "_recorded_provider", None), getattr(model, "_url", None)
-    )
     before = notes.spent
     size = _input_size(request, *notes.measured)
-    charge = await meter.begin(priced, tokens_in(size), lambda: notes.spent - before)
+    charge = await meter.begin(_priced(model, None), tokens_in(size), lambda: notes.spent - before)
     error = await _attempt(model, request, reply)
     if error is None:
         spent = notes.spent_if_whole - before
@@ -101,11 +99,7 @@ async def _attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelEr
     if (notes := reply._notes) is not None:
         notes.instructions, notes.tools = request.instructions, request.tools
         notes.input_size = functools.partial(_input_size, request, *notes.measured)
-        notes.trying(
-            name_of(model),
-            getattr(model, "_recorded_provider", type(model).__name__),
-            _settings_of(model),
-        )
+        notes.trying(_priced(model, reply._meter), _settings_of(model))
     try:
         await model.generate(request, reply)
     except Exception as raised:
@@ -114,6 +108,18 @@ async def _attempt(model: Model, request: ModelRequest, reply: Reply) -> ModelEr
             notes.failed(error)
         return error
     return None
+
+
+def _priced(model: Model, meter: Meter | None) -> Priced:
+    name, url = name_of(model), getattr(model, "_url", None)
+    provider = getattr(model, "_recorded_provider", type(model).__name__)
+    url = _without_credentials(url) if isinstance(url, str) else None
+    return Priced(name, provider, url, meter.own_price(name) if meter else None)
+
+
+@functools.lru_cache(maxsize=64)
+def _without_credentials(url: str) -> str:
+    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
 
 
 def _input_size(request: ModelRequest, measured: Sequence[Any], size: int) -> int:

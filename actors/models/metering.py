@@ -7,7 +7,7 @@ from typing import Literal
 import attrs
 import trio
 
-from cellkeep.actors.models.prices import Priced, cost_of
+from cellkeep.actors.prices import cost_of
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.ownership.forwarding import at_owner
 from cellkeep.actors.runtime.session.mailbox import Lane
@@ -15,6 +15,7 @@ from cellkeep.store_sqlite.rules.runs import ledger
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
 from cellkeep.store_sqlite.values.records import NO_USAGE, Usage
+from cellkeep.store_sqlite.values.spent import Price, Priced
 from cellkeep.store_sqlite.values.stored import Account
 
 Amounts = dict[str, list[tuple[Account, float]]]
@@ -74,6 +75,11 @@ class Meter:
         if self._accounts is None:
             self._accounts = await self._find_accounts()
         return self._accounts
+
+    def own_price(self, model: str) -> Price | None:
+        """The first that a budget gives. Call `accounts` before it."""
+        tables = (account.prices or {} for account in self._accounts or ())
+        return next((table[model] for table in tables if model in table), None)
 
     async def begin(self, model: Priced, input_tokens: int, usage: Callable[[], Usage]) -> Charge:
         """Raises `RunFailedError` if a budget is spent, or is in money and the price is unknown."""

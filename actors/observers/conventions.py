@@ -40,7 +40,7 @@ def attributes_of(session_id: str, activity: Activity) -> dict[str, Any]:
 def _model_call(call: NewModelCall, settings: dict[str, Any]) -> dict[str, Any]:
     facts, usage = call.facts, call.usage
     return {
-        "gen_ai.provider.name": call.provider,
+        "gen_ai.provider.name": call.model.provider,
         **{f"gen_ai.request.{name}": settings.get(name) for name in _SETTINGS},
         "gen_ai.response.finish_reasons": [facts.finish_reason] if facts.finish_reason else None,
         "gen_ai.response.time_to_first_chunk": facts.first_token_seconds,

@@ -15,6 +15,7 @@ from cellkeep.store_sqlite.values.errors import CellkeepError
 _MODULES = (
     "server.command",
     "sessions",
+    "operating",
     "chat",
     "maintenance",
     "backups",

@@ -1,23 +1,18 @@
 """The commands that look at sessions, call and signal them, fork them and delete them."""
 
-import datetime
 from typing import Any
 
 import click
 
 from cellkeep._cli.display import Display
 from cellkeep._cli.target import Target, existing, on_target
-from cellkeep._cli.terminal import printable
+from cellkeep._cli.terminal import printable, when
 from cellkeep.actors.opening import Runtime
 from cellkeep.actors.runtime.node.listing import SessionInfo
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.events import Broadcast, Event, NumberedEvent
 
 _COUNT = click.IntRange(0)
-
-
-def _when(time: float) -> str:
-    return f"{datetime.datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
 
 
 @click.command()
@@ -45,7 +40,7 @@ async def sessions(target: Target, labels: tuple[str, ...], limit: int, **filter
                 break
     lines = [f"{'STATUS':12}{'MESSAGES':>8}{'KB':>8}  {'UPDATED':21}ID"] + [
         f"{info.status:12}{info.message_count:8}{info.size // 1000:8}"
-        f"  {_when(info.updated_at):21}{info.id}"
+        f"  {when(info.updated_at):21}{info.id}"
         for info in found
     ]
     lines += ["There are more; raise --limit."] * bool(after)
@@ -77,13 +72,13 @@ async def show(target: Target, session_id: str, limit: int) -> None:
     for call in snapshot.pending:
         display.note(f"waits for {call.kind} of {call.name}, call {call.call_id}")
     for wait in snapshot.waits:
-        until = "" if wait.until is None else f" until {_when(wait.until)}"
+        until = "" if wait.until is None else f" until {when(wait.until)}"
         if wait.kind == "signal":
             display.note(f"waits for the signal {wait.name}{until}")
         elif wait.kind == "time":
             display.note(f"sleeps{until}" + (f", to try {wait.name} again" if wait.name else ""))
     for alarm in snapshot.alarms:
-        display.note(f"wakes at {_when(alarm.due)} for {alarm.name}")
+        display.note(f"wakes at {when(alarm.due)} for {alarm.name}")
     if points := [f"{point.id} ({point.message_count})" for point in checkpoints.checkpoints]:
         display.note(f"newest checkpoints, with their message counts: {', '.join(points)}")
 
@@ -105,7 +100,7 @@ async def tail(target: Target, session_id: str, after: str | None, follow: bool)
             fields = codec.decode(codec.pack(event))
             shown = {name: fields[name] for name in fields if name not in ("type", "seq", "time")}
             click.echo(
-                printable(f"{event.seq} {_when(event.time)} {event.type} {codec.to_text(shown)}")
+                printable(f"{event.seq} {when(event.time)} {event.type} {codec.to_text(shown)}")
             )
 
     async with target.open() as source:
@@ -137,9 +132,7 @@ async def invoke(
     ARGUMENTS is a JSON object, such as '{"value": 21.4}'.
     """
     given = codec.parse(arguments, """ARGUMENTS, which should be like '{"value": 1}',""")
-    async with target.open() as source:
-        if isinstance(source, Runtime):
-            raise click.ClickException("No server has this folder. Start `cellkeep serve` first.")
+    async with target.open_served() as source:
         invoked = await source.session(session_id).invoke(method, given, request_id=request_id)
     target.report(invoked, codec.to_text(invoked.result))
 

@@ -13,7 +13,7 @@ import trio
 from cellkeep._cli import options
 from cellkeep._cli.terminal import printable
 from cellkeep.actors.api.handles import Session, Sessions
-from cellkeep.actors.opening import open_for_maintenance
+from cellkeep.actors.opening import Runtime, open_for_maintenance
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import NotFoundError, StorageError
@@ -50,6 +50,15 @@ class Target:
                 sessions = await stack.enter_async_context(
                     connect_to(Endpoint(url, self.token, None, is_unseen=True), _PATIENCE_SECONDS)
                 )
+            yield sessions
+
+    @contextlib.asynccontextmanager
+    async def open_served(self) -> AsyncIterator[Sessions]:
+        """For what needs the app's code."""
+        async with self.open() as sessions:
+            if isinstance(sessions, Runtime):
+                message = "No server has this folder. Start `cellkeep serve` first."
+                raise click.ClickException(message)
             yield sessions
 
     def report(self, value: Any, text: str) -> None:

@@ -1,5 +1,6 @@
 """Text from users, models and tools, made safe for a terminal; and lines from the keyboard."""
 
+import datetime
 import os
 import re
 import sys
@@ -12,6 +13,10 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def printable(text: str) -> str:
     """Show control characters instead of obeying them."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def when(time: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
 
 
 class Keyboard:

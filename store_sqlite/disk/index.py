@@ -22,7 +22,7 @@ from typing import Any
 
 import attrs
 
-from cellkeep.store_sqlite.disk import durable, marks
+from cellkeep.store_sqlite.disk import durable, index_tables, marks
 from cellkeep.store_sqlite.disk.connections import (
     EmptiedError,
     connect_as_owner,
@@ -34,38 +34,21 @@ from cellkeep.store_sqlite.disk.index_entries import (
     IndexEntry,
     PendingInfo,
     entry_from,
-    pending_in,
     scan,
 )
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, View
+from cellkeep.store_sqlite.disk.usage_sums import SUMS, Grain, UsageSums
+from cellkeep.store_sqlite.rules.given_up import FailureInfo
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.store_sqlite.values.session_ids import LEDGER_PREFIX
 
 _log = logging.getLogger("cellkeep")
 
-_VERSION = 3
 _MARK_WITH_FILE = -1.0
 LONGEST_BUDGET_SECONDS = 31 * 86400
 _PATIENCE_SECONDS = 0.25
-_SCHEMA = """
-CREATE TABLE sessions (
-    id TEXT PRIMARY KEY, status TEXT NOT NULL DEFAULT 'new', agent TEXT, parent TEXT,
-    message_count INTEGER NOT NULL DEFAULT 0, updated_at REAL NOT NULL DEFAULT 0, wake_at REAL,
-    labels TEXT NOT NULL DEFAULT '{}', failed_turns INTEGER NOT NULL DEFAULT 0
-) WITHOUT ROWID;
-CREATE INDEX waking ON sessions (wake_at) WHERE wake_at NOT NULL;
-CREATE INDEX recent ON sessions (updated_at);
-CREATE TABLE labels (id TEXT, name TEXT, value TEXT NOT NULL, PRIMARY KEY (id, name)) WITHOUT ROWID;
-CREATE INDEX labelled ON labels (name, value);
-CREATE TABLE pending (id TEXT NOT NULL, seq INTEGER, asked_at REAL NOT NULL, body TEXT NOT NULL);
-CREATE INDEX pending_by_session ON pending (id);
-CREATE INDEX pending_in_order ON pending (asked_at, id, seq);
-"""
 _WAKING = "SELECT id, wake_at FROM sessions WHERE wake_at NOT NULL ORDER BY wake_at"
-_FROM_VERSION_2 = """BEGIN;
-ALTER TABLE sessions ADD failed_turns INTEGER NOT NULL DEFAULT 0;
-PRAGMA user_version = 3; COMMIT"""
 
 
 def is_mark(wake_at: float | None) -> bool:
@@ -117,9 +100,9 @@ class Index:
             try:
                 self._connect()
                 (version,) = self._db.execute("PRAGMA user_version").fetchone()
-                if version == 2:  # To rebuild it would forget the sessions whose files are lost.
-                    self._db.executescript(_FROM_VERSION_2)
-                if version in (2, _VERSION):
+                if version in (2, 3):
+                    index_tables.upgrade(self._db, version, self._folder)
+                if version in (2, 3, index_tables.VERSION):
                     self._take_in_marks()
                     self._db.execute(_WAKING).fetchall()
                     return
@@ -180,7 +163,7 @@ class Index:
         self.close()
         durable.remove_database(self._folder.index_path)
         self._connect()
-        self._db.executescript(_SCHEMA)
+        self._db.executescript(index_tables.SCHEMA)
         self._db.execute("BEGIN")
         for path in self._folder.session_paths():
             try:
@@ -193,7 +176,7 @@ class Index:
                     raise
                 _log.error("Left out of the index: %s", error)
         # The version goes in last, so a scan that was cut short starts again.
-        self._db.execute(f"PRAGMA user_version = {_VERSION}")
+        self._db.execute(f"PRAGMA user_version = {index_tables.VERSION}")
         self._db.execute("COMMIT")
         shutil.rmtree(self._folder.marks, ignore_errors=True)
         durable.sync_path(self._folder.root)
@@ -292,22 +275,11 @@ class Index:
         db, id = self._db, write.session_id
         if write.keeps_row:
             db.execute("UPDATE sessions SET wake_at = ? WHERE id = ?", (write.wake_at, id))
-            return
-        db.execute("DELETE FROM labels WHERE id = ?", (id,))
-        db.execute("DELETE FROM pending WHERE id = ?", (id,))
-        if write.view is None:
-            if db.execute("DELETE FROM sessions WHERE id = ?", (id,)).rowcount:
-                self._has_residue = True
-            return
-        is_mark_with_file = write.wake_at == AT_ONCE and not write.is_new
-        entry = IndexEntry.of(write.view, _MARK_WITH_FILE if is_mark_with_file else write.wake_at)
-        row = *attrs.astuple(entry, recurse=False)[:7], write.view.head.labels, entry.failed_turns
-        db.execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-        for label in entry.labels.items():
-            db.execute("INSERT INTO labels VALUES (?, ?, ?)", (id, *label))
-        for call in pending_in(write.view):
-            values = id, call.seq, call.asked_at, codec.pack(call)
-            db.execute("INSERT INTO pending VALUES (?, ?, ?, ?)", values)
+        elif write.view is None:
+            self._has_residue |= index_tables.remove(db, id)
+        else:
+            wake_at = _mark(write.is_new) if write.wake_at == AT_ONCE else write.wake_at
+            index_tables.put(db, write.view, wake_at)
 
     def _failure(self, error: sqlite3.Error) -> StorageError:
         with contextlib.suppress(sqlite3.Error):
@@ -332,13 +304,39 @@ class Index:
         self, after: tuple[float, str, int], filters: Filters, without: list[str], limit: int
     ) -> list[PendingInfo]:
         """The oldest calls that wait, apart from those of the sessions in `without`."""
-        passes, values = filters.as_sql()
-        query = f"""SELECT body FROM pending JOIN sessions USING (id)
-            WHERE (asked_at, pending.id, seq) > (?, ?, ?) AND {passes}
-            AND pending.id NOT IN (SELECT value FROM json_each(?))
-            ORDER BY asked_at, pending.id, seq LIMIT ?"""
-        rows = self._read(query, [*after, *values, json.dumps(without), limit])
+        rest = "(asked_at, own.id, seq) > (?, ?, ?) ORDER BY asked_at, own.id, seq LIMIT ?"
+        rows = self._joined("body", "pending", filters, without, rest, *after, limit)
         return [codec.unpack(body, PendingInfo) for (body,) in rows]
+
+    def count_pending(self, filters: Filters, without: list[str]) -> int:
+        return int(self._joined("count(*)", "pending", filters, without)[0][0])
+
+    def failures(self, since: float, filters: Filters, without: list[str]) -> list[FailureInfo]:
+        rows = self._joined("body", "failures", filters, without, "failed_at >= ?", since)
+        return [codec.unpack(body, FailureInfo) for (body,) in rows]
+
+    def _joined(
+        self,
+        columns: str,
+        table: str,
+        filters: Filters,
+        without: list[str],
+        rest: str = "1",
+        *more: Any,
+    ) -> list[Any]:
+        passes, values = filters.as_sql()
+        query = f"""SELECT {columns} FROM {table} AS own JOIN sessions USING (id)
+            WHERE {passes} AND own.id NOT IN (SELECT value FROM json_each(?)) AND {rest}"""
+        return self._read(query, [*values, json.dumps(without), *more])
+
+    def usage(self, grain: Grain, without: list[str]) -> UsageSums:
+        query = f"""SELECT iif(?1 IS NULL, '', id), hour / ?2 * ?2, what, {SUMS} FROM usage
+            WHERE hour >= ?3 AND id NOT IN (SELECT value FROM json_each(?4)) GROUP BY 1, 2, 3"""
+        rows = self._read(query, [grain.label, grain.hours, grain.first, json.dumps(without)])
+        query = """SELECT sessions.id, value, parent FROM sessions LEFT JOIN labels
+            ON labels.id = sessions.id AND name = ? WHERE value NOT NULL OR parent NOT NULL"""
+        owners = [] if grain.label is None else self._read(query, [grain.label])
+        return UsageSums(rows, {id: (value, parent) for id, value, parent in owners})
 
     def _read(self, query: str, values: list[Any]) -> list[Any]:
         with self._lock:

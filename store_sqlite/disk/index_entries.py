@@ -11,8 +11,13 @@ import attrs
 from cellkeep.store_sqlite.disk import durable
 from cellkeep.store_sqlite.disk.connections import begin_reading, connect
 from cellkeep.store_sqlite.disk.session_file import AT_ONCE, OUTLOOK, View, read_inbox
+from cellkeep.store_sqlite.rules import given_up
+from cellkeep.store_sqlite.rules.given_up import FailureInfo
+from cellkeep.store_sqlite.rules.runs import run_table, usage_log
+from cellkeep.store_sqlite.transaction import NO_PROCESS, Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import PendingCall, SessionStatus
+from cellkeep.store_sqlite.values.spent import UsageRow
 
 
 @attrs.frozen
@@ -84,10 +89,12 @@ class Summary:
 
     entry: IndexEntry
     pending: list[PendingInfo]
+    failures: tuple[FailureInfo, ...] = ()
+    usage: tuple[UsageRow, ...] = ()
 
     @classmethod
     def of(cls, view: View) -> "Summary":
-        return cls(IndexEntry.of(view, view.due), pending_in(view))
+        return cls(IndexEntry.of(view, view.due), pending_in(view), view.failures, view.usage)
 
 
 @attrs.frozen(kw_only=True)
@@ -133,7 +140,15 @@ def scan(path: Path) -> View:
     """As much of a session's view as the index needs, from a file that may be in use."""
     with durable.storage_errors(path), contextlib.closing(connect(path, read_only=True)) as db:
         head = begin_reading(db, path)
-        due, owes, holds, *_ = db.execute(OUTLOOK).fetchone()
+        due, owes, holds, has_parked, *_ = db.execute(OUTLOOK).fetchone()
+        tx = Transaction(db, NO_PROCESS, 0, head, None)
+        tx.run = run_table.find(tx, head.run_id or "")
         return View(
-            head, due=due, has_outgoing=owes, has_held_outgoing=holds, inbox=read_inbox(db, head)
+            head,
+            due=due,
+            has_outgoing=owes,
+            has_held_outgoing=holds,
+            inbox=read_inbox(db, head),
+            failures=given_up.failures(tx, has_parked),
+            usage=usage_log.read(tx),
         )

@@ -8,13 +8,14 @@ import sqlite3
 import threading
 from typing import TYPE_CHECKING
 
+from cellkeep.store_sqlite.disk import older_usage
 from cellkeep.store_sqlite.values.errors import StorageError
 
 if TYPE_CHECKING:
     import sqlite_utils
 
 APPLICATION_ID = int.from_bytes(b"CELL")
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 READ_MARKS = "SELECT * FROM pragma_application_id, pragma_user_version"
 
 _FORMAT_1 = """
@@ -121,6 +122,12 @@ CREATE TABLE _ck_spending (
 CREATE TABLE _ck_payers (key TEXT, keeper TEXT, PRIMARY KEY (key, keeper)) WITHOUT ROWID;
 CREATE TABLE _ck_deleted_runs (digest TEXT PRIMARY KEY) WITHOUT ROWID
 """
+_FORMAT_4 = """
+CREATE TABLE _ck_usage (
+    hour INTEGER, what TEXT, calls INTEGER NOT NULL, input INTEGER NOT NULL,
+    output INTEGER NOT NULL, cached INTEGER NOT NULL, reasoning INTEGER NOT NULL,
+    estimated INTEGER NOT NULL, PRIMARY KEY (hour, what)) WITHOUT ROWID
+"""
 
 
 def _run(db: sqlite_utils.Database, script: str) -> None:
@@ -147,7 +154,12 @@ def _to_format_3(db: sqlite_utils.Database) -> None:
     db.execute(f"UPDATE _ck_runs SET body = {began_in_2} WHERE json_extract(body, '$.apart')")
 
 
-_MIGRATIONS = (_to_format_1, _to_format_2, _to_format_3)
+def _to_format_4(db: sqlite_utils.Database) -> None:
+    _run(db, _FORMAT_4)
+    db.execute(f"INSERT INTO _ck_usage {older_usage.query(has_model_calls=True)}")
+
+
+_MIGRATIONS = (_to_format_1, _to_format_2, _to_format_3, _to_format_4)
 
 
 def check_format(application_id: int, version: int, name: str) -> None:
@@ -177,11 +189,17 @@ def migrate(db: sqlite3.Connection) -> None:
 
 def as_current_format(version: int) -> list[str]:
     """Statements after which a read-only connection sees an older file as the current format."""
-    if version >= 3:
+    if version >= 4:
         return []
-    since_2 = [
+    since_4 = [
         "PRAGMA temp_store = MEMORY",
-        "CREATE TEMP VIEW _ck_deliveries AS SELECT NULL AS due, NULL AS holds WHERE 0",
+        f"CREATE TEMP VIEW _ck_usage AS {older_usage.query(has_model_calls=version > 1)}",
+    ]
+    if version == 3:
+        return since_4
+    since_2 = [
+        *since_4,
+        "CREATE TEMP VIEW _ck_deliveries AS SELECT NULL AS due, NULL AS holds, 0 AS body WHERE 0",
     ]
     since_3 = "0 AS failed_turns, 0 AS exchanges, '[]' AS handoffs"
     if version == 2:

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.disk import blobs, connections, deleted_ids, durable, schema
-from cellkeep.store_sqlite.rules import state
-from cellkeep.store_sqlite.rules.delivery import outbox
+from cellkeep.store_sqlite.rules import given_up, state
+from cellkeep.store_sqlite.rules.delivery import outbox, undelivered
+from cellkeep.store_sqlite.rules.runs import usage_log
 from cellkeep.store_sqlite.rules.transcript import retention
 from cellkeep.store_sqlite.rules.waits import timers
 from cellkeep.store_sqlite.sandbox import Sandbox
@@ -31,6 +32,7 @@ from cellkeep.store_sqlite.values.cell_code import Addressed, Socket
 from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
 from cellkeep.store_sqlite.values.events import Broadcast, CallAnswered, CallPending, NumberedEvent
 from cellkeep.store_sqlite.values.records import TurnResult
+from cellkeep.store_sqlite.values.spent import UsageRow
 from cellkeep.store_sqlite.values.state.states import State, StoredState
 from cellkeep.store_sqlite.values.stored import Draft, Head, Question, StoredRun
 
@@ -45,6 +47,7 @@ _SAVE_HEAD = (
 )
 OUTLOOK = f"""SELECT ({timers.NEXT_DUE}), EXISTS (SELECT 1 FROM {outbox.NOT_HELD}),
     EXISTS (SELECT 1 FROM _ck_deliveries WHERE holds NOT NULL),
+    EXISTS (SELECT 1 FROM {undelivered.PARKED}),
     (SELECT group_concat(child, '/') FROM _ck_open_calls),
     (SELECT min(position) FROM _ck_messages), EXISTS (SELECT 1 FROM _ck_queue)"""
 _ABOUT_QUESTIONS = {CallPending, CallAnswered}
@@ -69,6 +72,8 @@ class View(msgspec.Struct, frozen=True):
     has_messages: bool = False
     has_queued_input: bool = False
     inbox: tuple[Question, ...] = ()
+    failures: tuple[given_up.FailureInfo, ...] = ()
+    usage: tuple[UsageRow, ...] = ()
 
     @property
     def state(self) -> State:
@@ -292,9 +297,15 @@ class SessionFile:
     def _view_of(self, tx: Transaction, *, is_first: bool = False) -> View:
         last = self.view
         has_no_first = tx.head.message_count and not last.has_messages
-        if not (is_first or tx.has_changed_outlook or last.children or has_no_first):
-            return replace(last, head=tx.head, run=tx.run, stored_state=state.stored(tx))
-        due, owes, holds, children, first_position, has_queued = tx.db.execute(OUTLOOK).fetchone()
+        usage = usage_log.read(tx, None if is_first else last.usage)
+        may_have_failures = last.failures or tx.head.status == "failed" or tx.head.failed_turns
+        is_same = not (tx.has_changed_outlook or last.children or has_no_first or may_have_failures)
+        if is_same and not is_first:
+            return replace(
+                last, head=tx.head, run=tx.run, stored_state=state.stored(tx), usage=usage
+            )
+        outlook = tx.db.execute(OUTLOOK).fetchone()
+        due, owes, holds, has_parked, children, first_position, has_queued = outlook
         inbox = self.view.inbox
         if is_first or not _ABOUT_QUESTIONS.isdisjoint(map(type, tx.events)):
             inbox = read_inbox(tx.db, tx.head)
@@ -311,6 +322,8 @@ class SessionFile:
             first_position is not None,
             bool(has_queued),
             inbox,
+            given_up.failures(tx, has_parked),
+            usage,
         )
 
     def commit(self, batch: Batch) -> None:

@@ -54,7 +54,8 @@ def of_turn(tx: Transaction, runs: list[StoredRun]) -> list[TraceSpan]:
     if (draft := tx.draft) is not None and draft.run_id == ids[-1]:
         notes += [(draft.run_id, note) for note in draft.work_notes]
         records += [
-            (None, draft.run_id, tx.head.seq, call.model, call.facts) for call in draft.model_calls
+            (None, draft.run_id, tx.head.seq, call.model.name, call.facts)
+            for call in draft.model_calls
         ]
     story = _Story(runs, {(note.kind, note.name): note for _, note in notes})
     story.runs[ids[0]].details["input_text"] = turns.input_of(tx, runs)

@@ -90,7 +90,7 @@ def doing(tx: Transaction) -> dict[str, Any]:
     if run is None or (draft := tx.draft) is None or draft.run_id != run.id:
         return {"models": [], "steps": []}
     models = [
-        {"name": call.model, "failures": [a.error for a in call.facts.attempts if a.error]}
+        {"name": call.model.name, "failures": [a.error for a in call.facts.attempts if a.error]}
         for call in draft.model_calls
         if call.facts.finish_reason is None
     ]

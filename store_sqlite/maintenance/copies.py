@@ -1,7 +1,6 @@
 """Copying one session out of a folder that may be live, and bringing a copy back to life."""
 
 import contextlib
-import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -13,14 +12,11 @@ from cellkeep.store_sqlite.disk.connections import WHILE_OPENING, begin_reading,
 from cellkeep.store_sqlite.disk.folder import COARSEST_FILE_TIME
 from cellkeep.store_sqlite.disk.session_file import SessionFile
 from cellkeep.store_sqlite.rules.delivery import sub_agents
-from cellkeep.store_sqlite.transaction import Environment, Transaction
+from cellkeep.store_sqlite.transaction import NO_PROCESS, Transaction
 from cellkeep.store_sqlite.values.errors import StorageError
-from cellkeep.store_sqlite.values.limits import Limits
 from cellkeep.store_sqlite.values.stored import Head
 
 Progress = Callable[[int, int], None]
-
-_ENVIRONMENT = Environment(Limits(), (), frozenset(), lambda: secrets.token_hex(8))
 
 
 @contextlib.contextmanager
@@ -30,7 +26,7 @@ def reading(path: Path, *, frozen: bool = False) -> Iterator[Transaction]:
         with WHILE_OPENING:
             cleanup.callback((db := connect(path, read_only=True, frozen=frozen)).close)
             head = begin_reading(db, path)
-        yield Transaction(db, _ENVIRONMENT, time.time(), head, None)
+        yield Transaction(db, NO_PROCESS, time.time(), head, None)
 
 
 def copy_database(source: Path, target: Path) -> Head:
@@ -112,7 +108,7 @@ def rewrite(path: Path, rule: Callable[[Transaction], object]) -> Head:
     """Apply one rule to a file that nobody else has open."""
     with reading(path) as tx:
         session_id = tx.head.id
-    with contextlib.closing(SessionFile(path, session_id, _ENVIRONMENT)) as file:
+    with contextlib.closing(SessionFile(path, session_id, NO_PROCESS)) as file:
         file.open()
         batch = file.apply([rule], time.time())
         if isinstance(batch.answers[0], Exception):

@@ -173,12 +173,13 @@ class CallPending(NumberedEvent):
 
 @attrs.frozen(kw_only=True)
 class CallAnswered(NumberedEvent):
-    """A call stopped waiting."""
+    """A call stopped waiting. A session token gets the `reason` only if it may approve."""
 
     type: Literal["call_answered"] = _tag("call_answered")
     call_id: str
     answer: AnswerKind
     by: str | None = None
+    reason: str | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -6,6 +6,7 @@ import attrs
 import msgspec
 
 from cellkeep.store_sqlite.values.records import Failure, FinishReason, LeftOut, Usage
+from cellkeep.store_sqlite.values.spent import Priced
 
 
 @attrs.frozen(kw_only=True)
@@ -91,12 +92,7 @@ class NewModelCall(msgspec.Struct, frozen=True):
     setup: str
     instructions: str
     facts: CallFacts
-    # For its trace. It is not stored.
-    provider: str
-
-    @property
-    def model(self) -> str:
-        return str(msgspec.json.decode(self.setup)[0])
+    model: Priced
 
     @property
     def usage(self) -> Usage:

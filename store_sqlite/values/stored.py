@@ -29,6 +29,7 @@ from cellkeep.store_sqlite.values.records import (
     Usage,
 )
 from cellkeep.store_sqlite.values.session_ids import is_alarm_s_run_id
+from cellkeep.store_sqlite.values.spent import Spent
 from cellkeep.store_sqlite.values.work_notes import WorkNote
 
 NO_HANDOFFS = "[]"
@@ -203,6 +204,7 @@ class Screened:
 
     messages: tuple[Message, ...]
     usage: Usage = NO_USAGE
+    calls: tuple[Spent, ...] = ()
 
     @property
     def text(self) -> str:

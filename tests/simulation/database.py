@@ -16,6 +16,7 @@ from cellkeep.actors.runtime.ownership.members import ExpelledError
 from cellkeep.store_sqlite.disk import cached_file
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import Summary
+from cellkeep.store_sqlite.disk.usage_sums import UsageSums
 from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.store_sqlite.values.session_ids import LEDGER_PREFIX, family_of, slot_of
 
@@ -102,10 +103,13 @@ class Database:
             cached_file.discard(path)
         elif change.kind != "sweep":
             self.sessions[id] = version + 1, (log := [*log * (change.kind == "log"), change.body])
-            pending = change.pending
-            if pending is None:
-                pending = self.summaries[id].pending if version else []
-            self.summaries[id] = Summary(change.entry, list(pending))
+            known = self.summaries[id] if version else Summary(change.entry, [])
+            self.summaries[id] = Summary(
+                change.entry,
+                list(known.pending if change.pending is None else change.pending),
+                known.failures if change.failures is None else change.failures,
+                tuple({row[:2]: row for row in (*known.usage, *change.usage)}.values()),
+            )
             cached_file.rebuild(path, log)
             landed()
         return True
@@ -122,8 +126,14 @@ class Database:
     def entries(self):
         return [summary.entry for summary in self.summaries.values()]
 
-    # With these two, it stands in for an index that has no rows.
-    page = pending = lambda *_: []
+    # With these, it stands in for an index that has no rows.
+    page = pending = failures = lambda *_: []
+
+    def count_pending(self, *_):
+        return 0
+
+    def usage(self, *_):
+        return UsageSums()
 
 
 class Connection:

@@ -47,6 +47,8 @@ ROUTES = {
     "GET /v1/openapi.json": ({"read"}, None),
     "GET /v1/sessions": ({"admin"}, None),
     "GET /v1/pending": ({"admin"}, None),
+    "GET /v1/failures": ({"admin"}, None),
+    "GET /v1/usage": ({"admin"}, None),
     "POST /inspector/_markdown": ({"read"}, {"texts": []}),
     "GET /metrics": ({"admin"}, None),
     "GET /v1/sessions/{id}": ({"read"}, None),

@@ -16,7 +16,7 @@ from cellkeep.actors.api.backends import Feed
 from cellkeep.actors.api.handles import Sessions
 from cellkeep.actors.api.operations import find_operation
 from cellkeep.actors.background import open_background
-from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.node.listing import Query
 from cellkeep.actors.runtime.session.stream import Subscription
 from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.rules.runs.entries import Abandoned
@@ -32,6 +32,7 @@ from cellkeep.transport import wire
 from cellkeep.transport.client import artifacts
 from cellkeep.transport.client.endpoint import Endpoint
 from cellkeep.transport.client.link import ConnectionLostError, Link, NotBegunError
+from cellkeep.transport.lists import LABELS, LISTS
 from cellkeep.transport.tokens import check_fits_a_header
 
 _DEEPEST_JSON = 500
@@ -89,12 +90,10 @@ class RemoteBackend:
         return Subscription(self._link(session_id).stream, read, after)
 
     async def listing(self, query: Query) -> Any:
-        given = {
-            name: getattr(query, name) for name in ("search", "status", "agent", "after", "limit")
-        }
+        kind, names, _ = LISTS[query.of]
+        given = {name: getattr(query, name) for name in names if name != LABELS}
         given |= {f"label.{name}": value for name, value in query.labels.items()}
         asked = {name: value for name, value in given.items() if value is not None}
-        kind = SessionPage if query.of == "sessions" else PendingPage
         with trio.move_on_after(self._timeout):
             return msgspec.json.decode(await self._fetch(f"/v1/{query.of}", asked), type=kind)
         message = f"The server did not answer {query.of} within {self._timeout:g} s."

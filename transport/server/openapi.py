@@ -12,9 +12,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from cellkeep.actors.api.operations import OPERATIONS
-from cellkeep.actors.runtime.node.listing import PendingPage, SessionPage
 from cellkeep.store_sqlite.values.events import AnyEvent
 from cellkeep.store_sqlite.values.records import Failure, TurnResult
+from cellkeep.transport.lists import LABELS, LISTS
 from cellkeep.transport.server.responses import json_response
 from cellkeep.transport.server.routes import guarded
 from cellkeep.transport.server.visitor import Visitor
@@ -40,19 +40,15 @@ _OTHER_ROUTES = [
     _Route("metrics", "GET /metrics", "Metrics for Prometheus.", "text/plain"),
     _Route("openapi", "GET /v1/openapi.json", "This document."),
     _Route("agents", "GET /v1/agents", "The agents and their tools."),
-    _Route(
-        "sessions",
-        "GET /v1/sessions",
-        "A page of sessions, the newest first. `label.NAME=VALUE` filters by a label.",
-        SessionPage,
-        "search status agent after limit",
-    ),
-    _Route(
-        "pending",
-        "GET /v1/pending",
-        "A page of the calls that wait for an answer. `label.NAME=VALUE` filters by a label.",
-        PendingPage,
-        "search agent after limit",
+    *(
+        _Route(
+            name,
+            f"GET /v1/{name}",
+            summary + f" `{LABELS}=VALUE` filters by a label." * (LABELS in parameters),
+            result,
+            " ".join(each for each in parameters if each != LABELS),
+        )
+        for name, (result, parameters, summary) in LISTS.items()
     ),
     _Route(
         "get_session",
@@ -109,7 +105,8 @@ async def openapi(request: Request, visitor: Visitor) -> Response:
 
 @functools.cache
 def document() -> dict[str, Any]:
-    types = [Failure, TurnResult, dict, SessionPage, PendingPage, *get_args(AnyEvent)]
+    types = [Failure, TurnResult, dict, *get_args(AnyEvent)]
+    types += [route.result for route in LISTS.values()]
     types += [kind for row in OPERATIONS.values() for kind in (row.arguments.type, row.result_type)]
     found, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
@@ -188,7 +185,7 @@ def _parameters(path: str, query: str) -> list[dict[str, Any]]:
             "name": name,
             "in": place,
             "required": place == "path",
-            "schema": {"type": "integer" if name == "limit" else "string"},
+            "schema": {"type": {"limit": "integer", "since": "number"}.get(name, "string")},
         }
         for place, names in (("path", re.findall(r"{(\w+)}", path)), ("query", query.split()))
         for name in names

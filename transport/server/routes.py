@@ -25,6 +25,7 @@ from cellkeep.store_sqlite.values.errors import (
     WrongNodeError,
 )
 from cellkeep.store_sqlite.values.events import NumberedEvent, Reset
+from cellkeep.transport.lists import LABELS, LISTS
 from cellkeep.transport.server.responses import (
     EventSourceResponse,
     error_body,
@@ -113,32 +114,26 @@ async def agents(request: Request, visitor: Visitor) -> Response:
     return json_response({"agents": listed, "access": access})
 
 
-async def sessions(request: Request, visitor: Visitor) -> Response:
-    return await _listing(request, visitor, "sessions", ["search", "status", "agent", "after"])
-
-
-async def pending(request: Request, visitor: Visitor) -> Response:
-    return await _listing(request, visitor, "pending", ["search", "agent", "after"])
-
-
-async def _listing(request: Request, visitor: Visitor, of: Any, names: list[str]) -> Response:
-    given: dict[str, Any] = {}
-    labels = {}
+async def listing(request: Request, visitor: Visitor) -> Response:
+    of = request.url.path.rpartition("/")[2]
+    names = LISTS[of].parameters
+    given: dict[str, Any] = {"of": of, "labels": {}}
     # A filter that was ignored would pass for one that matched everything.
     for name, value in request.query_params.items():
         if len(set(request.query_params.getlist(name))) > 1:
             raise InvalidRequestError(f"The parameter {name!r:.40} is given more than once.")
-        if name.startswith("label."):
-            labels[name.removeprefix("label.")] = value
+        if name.startswith("label.") and LABELS in names:
+            given["labels"][name.removeprefix("label.")] = value
         elif name in names:
             given[name] = value
-        elif name not in ("limit", "_"):
+        elif name != "_":
             raise InvalidRequestError(
-                f"There is no parameter {name!r:.40}. There are {', '.join(names)}, limit and"
-                " label.NAME."
+                f"There is no parameter {name!r:.40}. There are {', '.join(names)}."
             )
-    query = Query(of=of, labels=labels, limit=whole_number(request, "limit", 100), **given)
-    return json_response(await visitor.listing(query))
+    given["limit"] = whole_number(request, "limit", 100)
+    with contextlib.suppress(ValueError):  # `Query` refuses the text.
+        given["since"] = float(given.get("since", 0))
+    return json_response(await visitor.listing(Query(**given)))
 
 
 async def snapshot(request: Request, visitor: Visitor) -> Response:
@@ -200,8 +195,7 @@ async def _event_frames(feed: Feed) -> AsyncGenerator[bytes, None]:
 ROUTES: list[BaseRoute] = [
     Route("/healthz", health),
     guarded("GET", "/v1/agents", agents),
-    guarded("GET", "/v1/sessions", sessions),
-    guarded("GET", "/v1/pending", pending),
+    *(guarded("GET", f"/v1/{name}", listing) for name in LISTS),
     guarded("GET", "/v1/sessions/{id}", snapshot),
     guarded("GET", "/v1/sessions/{id}/events", events),
     guarded("POST", "/v1/sessions/{id}/{operation}", operation),

@@ -204,6 +204,15 @@ export interface Filters {
   limit?: number;
 }
 
+/** `cost` is in dollars, for all but the `unpriced_tokens`. */
+export interface UsageGroup {
+  key: string | null;
+  calls: number;
+  usage: Usage;
+  cost: number;
+  unpriced_tokens: number;
+}
+
 export interface Client {
   /** With a `caller` or `claims`, an admin acts for that user. */
   session(id: string, user?: { caller?: string | number; claims?: Record<string, unknown> }): Session;
@@ -215,6 +224,21 @@ export interface Client {
   pending(query?: Filters): Promise<{
     calls: (PendingCall & { session_id: string; agent: string | null; labels: Record<string, string>; asked_at: number })[];
     next: string | null;
+    count: number;
+  }>;
+  /** Failed turns and parked deliveries in any session, oldest first. `since` is in seconds since 1970. */
+  failures(query?: Filters & { since?: number; cause?: string }): Promise<{
+    causes: { cause: string; count: number; first_at: number; last_at: number; message: string }[];
+    failures: {
+      session_id: string; kind: "turn" | "send" | "alarm" | "hook"; id: string; name: string;
+      cause: string; message: string; failed_at: number; caller: string | null;
+    }[];
+    next: string | null;
+  }>;
+  usage(query?: { by?: "agent" | "model" | "day" | "hour" | `label:${string}`; since?: number }): Promise<{
+    by: string;
+    groups: UsageGroup[];
+    total: UsageGroup;
   }>;
 }
 

@@ -59,6 +59,14 @@ class Client {
     return this.request(`/v1/pending?${filters(query)}`);
   }
 
+  failures(query = {}) {
+    return this.request(`/v1/failures?${filters(query)}`);
+  }
+
+  usage(query = {}) {
+    return this.request(`/v1/usage?${filters(query)}`);
+  }
+
   async request(path, body, signal = AbortSignal.timeout(this.timeout)) {
     const post = body === undefined ? {} : { method: "POST", body: JSON.stringify(body) };
     const response = await this.fetch(path, { ...post, signal });

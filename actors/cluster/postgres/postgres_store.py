@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cellkeep.actors.cluster.postgres import bulk, lists, rows, schema
 from cellkeep.actors.cluster.postgres.connection import Connection, Pool, without_password
 from cellkeep.actors.cluster.store import LANES, Change, Roll, Stored, Written
-from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.node.listing import Found, Query
 from cellkeep.actors.runtime.ownership.members import ExpelledError, Member
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import NotFoundError, StorageError
@@ -118,7 +118,7 @@ class PostgresStore:
         found = await self._lease.run(_WAKING, _array(slots), seconds=_SECONDS_TO_WRITE)
         return {id.decode(): _float(due) for id, due in found}
 
-    async def listing(self, query: Query) -> SessionPage | PendingPage:
+    async def listing(self, query: Query) -> Found:
         return await lists.page(self._readers.run, query)
 
     async def idle_since(self, time: float) -> list[str]:

@@ -35,11 +35,13 @@ def labels_of(labels: Mapping[str, str]) -> list[str]:
 def _fields_of(change: Change) -> dict[str, Any]:
     fields: dict[str, Any] = {"id": change.id, "kind": change.kind, "version": change.version}
     if change.kind == "delete":
-        return fields | {"key": deleted_ids.key_of(change.id), "pending": [], "kept": []}
+        key = deleted_ids.key_of(change.id)
+        return fields | {"key": key, "pending": [], "failures": [], "kept": []}
     if (entry := change.entry) is not None:
         fields |= {
             "status": entry.status,
             "agent": entry.agent,
+            "parent": entry.parent,
             "has_failed": entry.status == "failed" or entry.failed_turns > 0,
             "updated_at": entry.updated_at,
             "wake_at": entry.wake_at,
@@ -54,6 +56,12 @@ def _fields_of(change: Change) -> dict[str, Any]:
             {"seq": call.seq, "asked_at": call.asked_at, "body": codec.pack(call)}
             for call in change.pending
         ]
+    if change.failures is not None:
+        fields["failures"] = [
+            {"failed_at": each.failed_at, "body": codec.pack(each)} for each in change.failures
+        ]
+    if change.usage:
+        fields["usage"] = change.usage
     if change.uploaded:
         fields["uploaded"] = change.uploaded
     if change.kept is not None:

@@ -23,7 +23,7 @@ CREATE TABLE cellkeep_sessions (
     id text COLLATE "C" PRIMARY KEY, slot int NOT NULL, version bigint NOT NULL,
     folded_id text NOT NULL, status text NOT NULL, agent text, has_failed boolean NOT NULL,
     updated_at float8 NOT NULL, wake_at float8, labels text[] NOT NULL, size bigint NOT NULL,
-    entry text NOT NULL);
+    entry text NOT NULL, parent text);
 CREATE INDEX ON cellkeep_sessions (updated_at, id);
 CREATE INDEX ON cellkeep_sessions (slot) WHERE wake_at IS NOT NULL;
 CREATE TABLE cellkeep_log (
@@ -33,6 +33,13 @@ CREATE TABLE cellkeep_pending (
     id text COLLATE "C", seq bigint, asked_at float8 NOT NULL, body text NOT NULL,
     PRIMARY KEY (id, seq));
 CREATE INDEX ON cellkeep_pending (asked_at, id, seq);
+CREATE TABLE cellkeep_failures (
+    id text COLLATE "C" NOT NULL, failed_at float8 NOT NULL, body text NOT NULL);
+CREATE INDEX ON cellkeep_failures (id);
+CREATE TABLE cellkeep_usage (
+    id text COLLATE "C", hour bigint, digest uuid, what text COLLATE "C" NOT NULL, calls bigint,
+    input bigint, output bigint, cached bigint, reasoning bigint, estimated bigint,
+    PRIMARY KEY (id, hour, digest));
 CREATE TABLE cellkeep_artifacts (
     id text COLLATE "C", hash text, part int, body bytea NOT NULL,
     uploader text REFERENCES cellkeep_members ON DELETE CASCADE, PRIMARY KEY (id, hash, part));
@@ -83,7 +90,7 @@ BEGIN
         id text, kind text, version bigint, start int, length int, slot int, folded_id text,
         status text, agent text, has_failed boolean, updated_at float8, wake_at float8,
         labels text[], size bigint, entry text, pending jsonb, uploaded text[], kept text[],
-        key text)
+        key text, parent text, failures jsonb, usage jsonb)
     LOOP
         IF c.kind = 'delete' THEN
             DELETE FROM cellkeep_sessions
@@ -97,11 +104,11 @@ BEGIN
         ELSIF c.version = 0 THEN
             INSERT INTO cellkeep_sessions VALUES (
                 c.id, c.slot, 1, c.folded_id, c.status, c.agent, c.has_failed, c.updated_at,
-                c.wake_at, c.labels, c.size, c.entry) ON CONFLICT DO NOTHING;
+                c.wake_at, c.labels, c.size, c.entry, c.parent) ON CONFLICT DO NOTHING;
         ELSE
             UPDATE cellkeep_sessions SET version = version + 1, status = c.status, agent = c.agent,
                 has_failed = c.has_failed, updated_at = c.updated_at, wake_at = c.wake_at,
-                labels = c.labels, size = c.size, entry = c.entry
+                labels = c.labels, size = c.size, entry = c.entry, parent = c.parent
             WHERE id = c.id AND version = c.version;
         END IF;
         IF c.kind != 'delete' AND NOT FOUND THEN refused = refused || c.id; CONTINUE; END IF;
@@ -116,6 +123,22 @@ BEGIN
             DELETE FROM cellkeep_pending WHERE id = c.id;
             INSERT INTO cellkeep_pending SELECT c.id, * FROM jsonb_to_recordset(c.pending)
                 AS call(seq bigint, asked_at float8, body text);
+        END IF;
+        IF c.failures IS NOT NULL THEN
+            DELETE FROM cellkeep_failures WHERE id = c.id;
+            INSERT INTO cellkeep_failures SELECT c.id, * FROM jsonb_to_recordset(c.failures)
+                AS failure(failed_at float8, body text);
+        END IF;
+        IF c.kind = 'delete' THEN
+            DELETE FROM cellkeep_usage WHERE id = c.id;
+        ELSIF c.usage IS NOT NULL THEN
+            INSERT INTO cellkeep_usage SELECT c.id, (u->0)::bigint,
+                encode(substr(sha256(convert_to(u->>1, 'UTF8')), 1, 16), 'hex')::uuid, u->>1,
+                (u->2)::bigint, (u->3)::bigint, (u->4)::bigint, (u->5)::bigint, (u->6)::bigint,
+                (u->7)::bigint FROM jsonb_array_elements(c.usage) AS u
+            ON CONFLICT (id, hour, digest) DO UPDATE SET calls = excluded.calls,
+                input = excluded.input, output = excluded.output, cached = excluded.cached,
+                reasoning = excluded.reasoning, estimated = excluded.estimated;
         END IF;
         IF c.uploaded IS NOT NULL THEN
             UPDATE cellkeep_artifacts SET uploader = NULL

@@ -6,7 +6,7 @@ import io
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 
 from cellkeep.actors.runtime.node import listing
-from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.node.listing import Found, Query
 from cellkeep.actors.runtime.node.storage_threads import Grouping
 from cellkeep.actors.runtime.node.wake_index import WakeIndex
 from cellkeep.actors.runtime.platform import Platform
@@ -116,10 +116,8 @@ class FolderStorage:
     async def disown(self, is_gone: Callable[[str], bool]) -> None:
         self._wake_index.forget(is_gone)
 
-    async def listing(
-        self, query: Query, awake: Mapping[str, Summary]
-    ) -> SessionPage | PendingPage:
-        def read() -> SessionPage | PendingPage:
+    async def listing(self, query: Query, awake: Mapping[str, Summary]) -> Found:
+        def read() -> Found:
             fresh = {**self._wake_index.ahead_of_index(awake), **awake}
             return listing.read(self._index, self.folder, query, fresh)
 

@@ -1,6 +1,7 @@
-"""The lists of sessions and of pending calls, from the index and the awake actors."""
+"""What spans sessions, from the index and the awake actors."""
 
 import contextlib
+import datetime
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,9 +12,14 @@ import attrs
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.index_entries import Filters, IndexEntry, PendingInfo, Summary
+from cellkeep.store_sqlite.disk.usage_sums import Grain, UsageSums
+from cellkeep.store_sqlite.rules.given_up import FailureInfo
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 from cellkeep.store_sqlite.values.records import SessionStatus
+from cellkeep.store_sqlite.values.spent import DAY, HOUR
+
+_YEAR_10000 = 253_402_300_800
 
 
 @attrs.frozen(kw_only=True)
@@ -36,19 +42,38 @@ class SessionPage:
 
 @attrs.frozen
 class PendingPage:
-    """The calls that have waited longest first. Pass `next` as `after` for the following page."""
+    """The calls that have waited longest first. Pass `next` as `after` for the following page.
+
+    `count` is that of all pages.
+    """
 
     calls: tuple[PendingInfo, ...]
     next: str | None
+    count: int
+
+
+# What a store finds for a query of each kind.
+Found = SessionPage | PendingPage | list[FailureInfo] | UsageSums
 
 
 @attrs.frozen(kw_only=True)
 class Query(Filters):
-    """One page of either list."""
+    """One page of a list, or a report of usage."""
 
-    of: Literal["sessions", "pending"]
+    of: Literal["sessions", "pending", "failures", "usage"]
     after: str | None = None
     limit: int = 100
+    since: float = 0
+    cause: str | None = None
+    by: str = "agent"
+
+    @property
+    def label(self) -> str | None:
+        return self.by.removeprefix("label:") if self.by.startswith("label:") else None
+
+    @property
+    def grain(self) -> Grain:
+        return Grain(int(self.since // HOUR), 1 if self.by == "hour" else DAY // HOUR, self.label)
 
     def __attrs_post_init__(self) -> None:
         if not (isinstance(self.limit, int) and 1 <= self.limit <= 1000):
@@ -59,22 +84,42 @@ class Query(Filters):
             )
         if not (isinstance(self.labels, Mapping) and len(self.labels) <= 32):
             raise InvalidRequestError('labels takes up to 32, as in labels={"owner": "ada"}.')
-        optional = [text for text in (self.agent, self.after) if text is not None]
-        for text in (self.search, *optional, *self.labels, *self.labels.values()):
+        optional = [text for text in (self.agent, self.after, self.cause) if text is not None]
+        for text in (self.search, self.by, *optional, *self.labels, *self.labels.values()):
             if not (isinstance(text, str) and text == codec.repair(text)):
                 raise InvalidRequestError(f"A filter takes text, not {text!r:.40}.")
+        if not (self.label or self.by in ("agent", "model", "day", "hour")):
+            raise InvalidRequestError(
+                f"Usage is grouped by agent, model, day, hour or label:NAME, not {self.by!r:.40}."
+            )
+        if not (type(self.since) in (int, float) and abs(self.since) < _YEAR_10000):
+            raise InvalidRequestError(
+                "since takes a Unix time in seconds, or a datetime with a zone,"
+                f" not {self.since!r:.60}."
+            )
 
 
-def read(
-    index: Index, folder: Folder, query: Query, fresh: Mapping[str, Summary | None]
-) -> SessionPage | PendingPage:
+def unix_time(since: datetime.datetime | float | None) -> Any:
+    """What is not a time is left for `Query` to refuse."""
+    if isinstance(since, datetime.datetime) and since.utcoffset() is not None:
+        return since.timestamp()
+    return 0 if since is None else since
+
+
+def read(index: Index, folder: Folder, query: Query, fresh: Mapping[str, Summary | None]) -> Found:
     """`fresh` are the sessions whose rows in the index are out of date."""
     admitted = [each for each in fresh.values() if each and query.admit(each.entry)]
+    if query.of == "usage":
+        return index.usage(query.grain, list(fresh)).add(admitted, query.grain)
+    if query.of == "failures":
+        found = [each for own in admitted for each in own.failures if each.failed_at >= query.since]
+        return found + index.failures(query.since, query, list(fresh))
     if query.of == "pending":
+        count = index.count_pending(query, list(fresh)) + sum(len(s.pending) for s in admitted)
         after = pending_position(query)
         calls = index.pending(after, query, list(fresh), query.limit + 1)
         calls += [call for each in admitted for call in each.pending if _place_of(call) > after]
-        return page_of_calls(sorted(calls, key=_place_of), query.limit)
+        return page_of_calls(sorted(calls, key=_place_of), query.limit, count)
     before = session_position(query)
     rows = [
         row
@@ -91,6 +136,10 @@ def session_position(query: Query) -> tuple[float, str]:
     return _position(query.after, math.inf)
 
 
+def failure_position(query: Query) -> tuple[float, str]:
+    return _position(query.after, -math.inf)
+
+
 def pending_position(query: Query) -> tuple[float, str, int]:
     time, rest = _position(query.after, -math.inf)
     session_id, _, seq = rest.rpartition("/")
@@ -104,9 +153,9 @@ def page_of_sessions(infos: Sequence[SessionInfo], limit: int) -> SessionPage:
     return SessionPage(tuple(infos[:limit]), f"{last.updated_at!r}/{last.id}" if last else None)
 
 
-def page_of_calls(calls: Sequence[PendingInfo], limit: int) -> PendingPage:
+def page_of_calls(calls: Sequence[PendingInfo], limit: int, count: int) -> PendingPage:
     next = "/".join(map(str, _place_of(calls[limit - 1]))) if len(calls) > limit else None
-    return PendingPage(tuple(calls[:limit]), next)
+    return PendingPage(tuple(calls[:limit]), next, count)
 
 
 def _place_of(call: PendingInfo) -> tuple[float, str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from cellkeep.actors.runtime.node.listing import PendingPage, Query, SessionPage
+from cellkeep.actors.runtime.node.listing import Found, Query
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index_entries import Summary
 from cellkeep.store_sqlite.disk.session_file import Batch, SessionFile
@@ -47,9 +47,7 @@ class Storage(Protocol):
     async def disown(self, is_gone: Callable[[str], bool]) -> None:
         """Some sessions, all asleep, are no longer this process's."""
 
-    async def listing(
-        self, query: Query, awake: Mapping[str, Summary]
-    ) -> SessionPage | PendingPage: ...
+    async def listing(self, query: Query, awake: Mapping[str, Summary]) -> Found: ...
 
     async def idle_since(self, time: float) -> list[str]:
         """The sessions that were last written before `time` and wait for nothing."""

@@ -17,9 +17,11 @@ from cellkeep.store_sqlite.values.records import (
     failure_of,
     tokens_in,
 )
+from cellkeep.store_sqlite.values.spent import Priced
 
 _NEWEST_ATTEMPTS = 50
 _ERROR_CHARS = 1000
+_NO_MODEL = Priced("")
 _counts = operator.attrgetter(*attrs.fields_dict(Usage))
 
 
@@ -34,7 +36,7 @@ class CallNotes:
         self.tools: Sequence[Any] = ()
         self.sent = Sent((), 0)
         self.usage, self.has_reported = NO_USAGE, False
-        self._model, self._provider, self._settings = "", "", dict[str, Any]()
+        self.model, self._settings = _NO_MODEL, dict[str, Any]()
         self.is_over = False
         self._started_at = now()
         self._ended_at: float | None = None
@@ -49,8 +51,8 @@ class CallNotes:
         self.output_size = 0
         self._usage_before = self._estimate = NO_USAGE
 
-    def trying(self, model: str, provider: str, settings: dict[str, Any]) -> None:
-        self._model, self._provider, self._settings = model, provider, settings
+    def trying(self, model: Priced, settings: dict[str, Any]) -> None:
+        self.model, self._settings = model, settings
         self._attempt_began, self._first_token = self._now(), None
         self.output_size, self._usage_before, self.has_reported = 0, self.usage, False
 
@@ -114,12 +116,12 @@ class CallNotes:
             (*self._failures, last) if last else tuple(self._failures),
             self._asked_by,
         )
-        setup = codec.encode([self._model, self._settings, self.tools]).decode()
-        return NewModelCall(setup, self.instructions, facts, self._provider)
+        setup = codec.encode([self.model.name, self._settings, self.tools]).decode()
+        return NewModelCall(setup, self.instructions, facts, self.model)
 
     def _open_attempt(self, now: float) -> ModelAttempt | None:
         if (began := self._attempt_began) is None:
             return None
         return ModelAttempt(
-            model=self._model, started_at=round(began, 3), seconds=round(now - began, 3)
+            model=self.model.name, started_at=round(began, 3), seconds=round(now - began, 3)
         )

@@ -25,7 +25,7 @@ def deliveries(tx: Transaction) -> Deliveries:
 def retry_delivery(tx: Transaction, id: str) -> Deliveries:
     """Try a delivery now, and for three more days if need be. The answer lists them all."""
     if (delivery := _find(tx, id)).kind != "send" or table.is_held(tx, delivery):
-        table.save(tx, attrs.evolve(delivery, tries=0, due=tx.now))
+        table.save(tx, attrs.evolve(delivery, tries=0, due=tx.now, parked_at=None))
     return deliveries(tx)
 
 

@@ -17,6 +17,8 @@ from cellkeep.store_sqlite.values.records import Failure
 # With the waits below, these take three days.
 MOST_TRIES = 442
 _LONGEST_WAIT = 600.0
+# A send that is being tried has no time in its row either, but has one in its body.
+PARKED = "_ck_deliveries WHERE due IS NULL AND json_extract(body, '$.due') IS NULL"
 
 
 @attrs.frozen(kw_only=True)
@@ -27,6 +29,7 @@ class Delivery:
     to: a send's recipient.
     due: the Unix time of its next try, or `None` if it is parked.
     error: why its last try failed, if that is known.
+    parked_at: the Unix time at which it was parked.
     """
 
     id: str
@@ -36,6 +39,7 @@ class Delivery:
     tries: int = 0
     due: float | None = None
     error: Failure | None = None
+    parked_at: float | None = None
 
 
 def wait_after(tries: int) -> float:
@@ -53,6 +57,10 @@ def payload_of(tx: Transaction, delivery: Delivery) -> str:
 
 def all_of(tx: Transaction) -> list[Delivery]:
     return tx.all(Delivery, "SELECT body FROM _ck_deliveries ORDER BY rowid")
+
+
+def parked(tx: Transaction) -> list[Delivery]:
+    return tx.all(Delivery, f"SELECT body FROM {PARKED} ORDER BY rowid")
 
 
 def due_now(tx: Transaction) -> list[Delivery]:
@@ -76,7 +84,8 @@ def put_off(tx: Transaction, delivery: Delivery, payload: Any = None) -> None:
     """Count a try, and set the time of the next, if there is to be one."""
     tries = delivery.tries + 1
     due = tx.now + wait_after(tries) if tries < MOST_TRIES else None
-    save(tx, attrs.evolve(delivery, tries=tries, due=due), payload)
+    parked_at = tx.now if due is None else None
+    save(tx, attrs.evolve(delivery, tries=tries, due=due, parked_at=parked_at), payload)
     if due is None:
         logging.getLogger("cellkeep").error(
             "The %s %r has failed for three days, and is parked. Retry or drop the delivery %r.",

@@ -44,8 +44,12 @@ class _Kept:
 
 def failed_turns(tx: Transaction) -> FailedTurns:
     """The turns that have failed and can be retried."""
+    return FailedTurns(tuple(run.public() for run in all_of(tx)))
+
+
+def all_of(tx: Transaction) -> list[StoredRun]:
     last = [tx.run] if tx.run and tx.run.status == tx.head.status == "failed" else []
-    return FailedTurns(tuple(run.public() for run in (*set_aside(tx), *last)))
+    return [*set_aside(tx), *last]
 
 
 def drop_failed_turn(tx: Transaction, turn_id: str) -> FailedTurns:

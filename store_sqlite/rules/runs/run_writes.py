@@ -10,7 +10,7 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.cells import failures, methods
 from cellkeep.store_sqlite.cells.frames import Origin
 from cellkeep.store_sqlite.rules import state, telemetry_spans, work_notes
-from cellkeep.store_sqlite.rules.runs import endings, handoffs, run_table, screening
+from cellkeep.store_sqlite.rules.runs import endings, handoffs, run_table, screening, usage_log
 from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.rules.runs.run_start import start_queued
 from cellkeep.store_sqlite.rules.transcript import message_log, tool_calls
@@ -24,7 +24,6 @@ from cellkeep.store_sqlite.values.errors import (
 )
 from cellkeep.store_sqlite.values.events import CustomEvent
 from cellkeep.store_sqlite.values.records import (
-    NO_USAGE,
     Alarm,
     Failure,
     Message,
@@ -106,7 +105,7 @@ def record_unfinished(tx: Transaction, run_id: str, written: Written, error: Fai
         if not opened:
             message_log.checkpoint(tx, "step")
     else:
-        run = _with_ending(run, written)
+        run = _with_ending(tx, run, written)
     if is_cut_off and run.cut_offs <= _MOST_CUT_OFFS:
         return True
     end(tx, run, "failed", error)
@@ -258,6 +257,7 @@ def _with_reply(tx: Transaction, run: StoredRun, written: Written) -> StoredRun:
     for artifact, data in written.files:
         artifacts.attach(tx, artifact, data)
     return _with_ending(
+        tx,
         run,
         written,
         reply_seq=message_log.append(tx, message_log.with_artifacts(tx, written.message)),
@@ -267,11 +267,13 @@ def _with_reply(tx: Transaction, run: StoredRun, written: Written) -> StoredRun:
     )
 
 
-def _with_ending(run: StoredRun, written: Written, **changes: Any) -> StoredRun:
+def _with_ending(tx: Transaction, run: StoredRun, written: Written, **changes: Any) -> StoredRun:
     message = written.message
+    if message.usage and not written.has_record:
+        usage_log.add_unrecorded(tx, run.agent, message.usage)
+        changes["usage"] = run.usage + message.usage
     return replace(
         run,
-        usage=run.usage if written.has_record else run.usage + (message.usage or NO_USAGE),
         finish_reason=message.finish_reason,
         cut_offs=run.cut_offs + 1 if message.finish_reason == "length" else 0,
         **changes,

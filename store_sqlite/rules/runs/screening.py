@@ -2,7 +2,7 @@
 
 import attrs
 
-from cellkeep.store_sqlite.rules.runs import handoffs, spending
+from cellkeep.store_sqlite.rules.runs import handoffs, spending, usage_log
 from cellkeep.store_sqlite.rules.transcript import message_log
 from cellkeep.store_sqlite.rules.transcript.inputs import messages_from
 from cellkeep.store_sqlite.transaction import Transaction
@@ -16,6 +16,7 @@ _DIGEST_OF_CHANGED_INPUT = 4
 
 def screened_entry(tx: Transaction, entry: Entry, agent: str) -> Entry:
     if (done := entry.screened) is not None:
+        usage_log.add_all(tx, done.calls)
         return attrs.evolve(entry, messages=done.messages, usage=done.usage, screened=None)
     was_screened = entry.accepted and entry.kind != "spawn"
     agents = _screening(tx, agent)
@@ -59,6 +60,7 @@ def _through(
     for name in agents:
         done = (tx.screen or tx.env.screen)(attrs.evolve(given, agent=name, messages=messages))
         messages, usage = done.messages, usage + done.usage
+        usage_log.add_all(tx, done.calls)
     return messages, usage
 
 

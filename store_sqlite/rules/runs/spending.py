@@ -7,12 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules.delivery import outbox
-from cellkeep.store_sqlite.rules.runs import run_table
+from cellkeep.store_sqlite.rules.runs import run_table, usage_log
 from cellkeep.store_sqlite.rules.runs.fence import fence
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.records import NO_USAGE, Usage, estimated, tokens_in
-from cellkeep.store_sqlite.values.stored import Envelope, Parent, StoredRun
+from cellkeep.store_sqlite.values.stored import Envelope, Parent, Screened, StoredRun
 
 _LAST_CALL = """SELECT seq, coalesce(json_extract(body, '$[4][0]'), 0) FROM _ck_model_calls
     WHERE json_extract(body, '$[0]') NOT NULL ORDER BY number DESC LIMIT 1"""
@@ -23,6 +23,7 @@ _MESSAGES_SINCE = """SELECT body FROM _ck_messages JOIN _ck_events USING (seq)
 def add(tx: Transaction, run_id: str, usage: Usage) -> None:
     """For what has no record of a model call."""
     run = fence(tx.run, run_id)
+    usage_log.add_unrecorded(tx, run.agent, usage)
     run_table.save(tx, replace(run, usage=run.usage + usage))
 
 
@@ -30,6 +31,13 @@ def add_beside_a_turn(tx: Transaction, usage: Usage) -> None:
     """For input that started no turn. It counts in the session's newest, as a sub-agent's would."""
     if tx.run is not None and usage != NO_USAGE:
         run_table.save(tx, replace(tx.run, child_usage=tx.run.child_usage + usage))
+
+
+def add_for_refused_input(tx: Transaction, screened: Screened) -> None:
+    """It must not bring a session into being."""
+    if tx.head.epoch is not None:
+        usage_log.add_all(tx, screened.calls)
+        add_beside_a_turn(tx, screened.usage)
 
 
 def add_lost_call(tx: Transaction, run: StoredRun) -> StoredRun:
@@ -42,8 +50,8 @@ def add_lost_call(tx: Transaction, run: StoredRun) -> StoredRun:
     seq, last = tx.db.execute(_LAST_CALL).fetchone() or (0, 0)
     since = [load_event(body).message for body in tx.values(_MESSAGES_SINCE, seq)]
     size = sum(len(each.text) + len(str(each.result or "")) for each in since)
-    usage = run.usage + estimated(max(1, last + tokens_in(size)))
-    return run_table.save(tx, replace(run, usage=usage, is_a_loop=False))
+    usage_log.add_unrecorded(tx, run.agent, lost := estimated(max(1, last + tokens_in(size))))
+    return run_table.save(tx, replace(run, usage=run.usage + lost, is_a_loop=False))
 
 
 def count_child(tx: Transaction, run_id: str | None, child: str, total: Any) -> None:

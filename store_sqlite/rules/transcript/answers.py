@@ -42,8 +42,8 @@ def submit(
 ) -> Submitted:
     """Answer a pending call. The turn goes on once all of its pending calls have answers.
 
-    For an approval, give `approved`; the model is told the `reason` for a denial. For a client
-    tool, give `result` or `error`.
+    For an approval, give `approved`. A `reason` is stored with the answer, and the model is told
+    that for a denial. For a client tool, give `result` or `error`.
 
     The same answer twice is harmless. Raises `AnswerConflictError` if the call has another answer
     or is past its deadline, and `RunSupersededError` if its turn no longer waits for it.
@@ -69,7 +69,7 @@ def take(tx: Transaction, call_id: str, answer: dict[str, Any]) -> Submitted:
     kind: AnswerKind = "approved" if approved else "denied"
     if approved is None:
         kind = "result" if "result" in answer else "error"
-    pending_calls.close(tx, question, kind, digest)
+    pending_calls.close(tx, question, kind, digest, answer.get("reason"))
     if (child := question.pending.child) is not None:
         body = {"call_id": question.child_call_id, "answer": answer, "caller": tx.caller.subject}
         outbox.post(tx, Envelope(to=child, kind="answer", body=body))

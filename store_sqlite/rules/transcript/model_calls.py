@@ -10,7 +10,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import telemetry_spans
-from cellkeep.store_sqlite.rules.runs import run_table
+from cellkeep.store_sqlite.rules.runs import run_table, usage_log
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.arguments import Count, Name
@@ -104,7 +104,8 @@ def store(tx: Transaction, run: StoredRun, calls: Sequence[NewModelCall]) -> Sto
             _ADD, tx.head.seq, setup, instructions, codec.to_text(call.facts.trimmed()), run.id
         )
         if any(call.facts.usage):
-            run = replace(run, usage=run.usage + call.usage)
+            run = replace(run, usage=run.usage + (usage := call.usage))
+            usage_log.add(tx, run.agent, call.model, usage)
         telemetry_spans.model_called(tx, call)
     return run
 

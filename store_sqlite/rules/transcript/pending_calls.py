@@ -40,7 +40,11 @@ def ask(
 
 
 def close(
-    tx: Transaction, question: Question, answer: AnswerKind, digest: str | None = None
+    tx: Transaction,
+    question: Question,
+    answer: AnswerKind,
+    digest: str | None = None,
+    reason: str | None = None,
 ) -> None:
     call_id = question.pending.call_id
     closed = attrs.evolve(question, answer_digest=digest, closed=answer)
@@ -50,4 +54,6 @@ def close(
         call_id,
     )
     by = tx.caller.subject if digest else None
-    tx.emit(CallAnswered(run_id=tx.head.run_id, call_id=call_id, answer=answer, by=by))
+    tx.emit(
+        CallAnswered(run_id=tx.head.run_id, call_id=call_id, answer=answer, by=by, reason=reason)
+    )

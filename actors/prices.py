@@ -2,23 +2,17 @@
 
 import contextlib
 import datetime
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedError
 from cellkeep.store_sqlite.values.records import Usage
+from cellkeep.store_sqlite.values.spent import Price, Priced
 
-# By a model's name: dollars for a million tokens of input, of output and of cached input.
-Prices = dict[str, tuple[float, float, float]]
-
-
-class Priced(NamedTuple):
-    """What a price is looked up by."""
-
-    name: str
-    provider: str | None = None
-    url: str | None = None
+# By a model's name.
+Prices = dict[str, Price]
 
 
 def checked_prices(given: Mapping[str, Sequence[float]] | None) -> Prices | None:
@@ -42,13 +36,32 @@ def cost_of(model: Priced, usage: Usage, own: Prices, now: float) -> float:
     if (row := own.get(model.name)) is not None:
         tokens = usage.input_tokens - cached, usage.output_tokens, cached
         return sum(count * price for count, price in zip(tokens, row, strict=True)) / 1e6
+    if (cost := _listed_cost(model, usage.input_tokens, usage.output_tokens, cached, now)) is None:
+        raise RunFailedError(
+            f"The model {model.name!r} has no known price, so a budget in dollars cannot allow it."
+            " Give its price in the Budget's prices.",
+            cause="unknown_price",
+        )
+    return cost
+
+
+@functools.lru_cache(maxsize=4096)
+def price_of(model: Priced, input_tokens: int, now: float) -> Price | None:
+    """For a request of that length."""
+    size = max(1, input_tokens)
+    if model.own is not None or (base := _listed_cost(model, size, 0, 0, now)) is None:
+        return model.own
+    with_output = _listed_cost(model, size, 1000, 0, now) or 0
+    all_cached = _listed_cost(model, size, 0, size, now) or 0
+    return base / size * 1e6, (with_output - base) * 1e3, all_cached / size * 1e6
+
+
+def _listed_cost(model: Priced, input: int, output: int, cached: int, now: float) -> float | None:
     with contextlib.suppress(ImportError):
         import genai_prices
 
         counts = genai_prices.Usage(
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=cached,
+            input_tokens=input, output_tokens=output, cache_read_tokens=cached
         )
         at = datetime.datetime.fromtimestamp(now, datetime.UTC)
         places: list[dict[str, Any]] = [{"provider_api_url": model.url}] * bool(model.url)
@@ -58,8 +71,4 @@ def cost_of(model: Priced, usage: Usage, own: Prices, now: float) -> float:
                     counts, model.name, genai_request_timestamp=at, **place
                 )
                 return float(found.total_price)
-    raise RunFailedError(
-        f"The model {model.name!r} has no known price, so a budget in dollars cannot allow it."
-        " Give its price in the Budget's prices.",
-        cause="unknown_price",
-    )
+    return None

@@ -4,11 +4,14 @@ from typing import Any
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
+from cellkeep.actors.reports import failures, usage
 from cellkeep.actors.runtime.node.host import Host
 from cellkeep.actors.runtime.node.listing import Query, SessionPage
 from cellkeep.actors.runtime.ownership.forwarding import of_any_member
 from cellkeep.store_sqlite.disk.index_entries import Summary
+from cellkeep.store_sqlite.disk.usage_sums import UsageSums
 
 
 class _Live(msgspec.Struct):
@@ -18,8 +21,10 @@ class _Live(msgspec.Struct):
     subscribers: dict[str, int]
 
 
-async def live_sessions(host: Host, _: str) -> _Live:
+async def live_sessions(host: Host, _: str, of: str) -> _Live:
     views = [actor.view for actor in host.pool.newest.values()]
+    if of != "usage":
+        views = [replace(view, usage=()) for view in views]
     return _Live(
         {view.head.id: Summary.of(view) for view in views if view.head.epoch is not None},
         set(host.pool.awake),
@@ -31,8 +36,9 @@ _LIVE = of_any_member(live_sessions)
 
 
 async def answer(host: Host, query: Query) -> Any:
-    others = await host.router.ask_all(_LIVE.name, [], _LIVE.result.decode) if host.router else {}
-    live = await live_sessions(host, "")
+    router = host.router
+    others = await router.ask_all(_LIVE.name, [query.of], _LIVE.result.decode) if router else {}
+    live = await live_sessions(host, "", query.of)
     for other in others.values():
         for id, summary in other.summaries.items():
             known = live.summaries.get(id, summary)
@@ -40,6 +46,10 @@ async def answer(host: Host, query: Query) -> Any:
         live.awake |= other.awake
         live.subscribers |= other.subscribers
     page = await host.storage.listing(query, live.summaries)
+    if isinstance(page, list):
+        return await host.platform.in_storage_thread(failures.page, page, query)
+    if isinstance(page, UsageSums):
+        return await host.platform.in_storage_thread(usage.report, page, query)
     if not isinstance(page, SessionPage):
         return page
     infos = [

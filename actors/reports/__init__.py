@@ -1,0 +1,1 @@
+"""What spans sessions: their lists, failures and usage. None of it wakes a session."""

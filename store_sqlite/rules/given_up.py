@@ -1,0 +1,69 @@
+"""What has failed in a session, and will not be tried again unless someone asks."""
+
+from typing import Literal
+
+import attrs
+
+from cellkeep.store_sqlite.rules.delivery import undelivered
+from cellkeep.store_sqlite.rules.runs import failed_turns
+from cellkeep.store_sqlite.transaction import Transaction
+from cellkeep.store_sqlite.values.records import Failure
+
+_MESSAGE_CHARS = 300
+
+
+@attrs.frozen(kw_only=True)
+class FailureInfo:
+    """A failed turn, or a send, an alarm or a hook that is parked.
+
+    id: the turn's, for `retry`, or the delivery's, for `retry_delivery`.
+    name: of the agent, or of the method.
+    cause: the error's, or its `code` if it has none.
+    message: the start of the error's.
+    """
+
+    session_id: str
+    kind: Literal["turn", "send", "alarm", "hook"]
+    id: str
+    name: str
+    cause: str
+    message: str
+    failed_at: float
+    caller: str | None = None
+
+
+def failures(tx: Transaction, has_parked: bool) -> tuple[FailureInfo, ...]:
+    """A sub-agent's failure is left out, since its parent has gone on with that as the result."""
+    if not (has_parked or tx.head.failed_turns or tx.head.status == "failed") or tx.head.deleting:
+        return ()
+    turns = [
+        FailureInfo(
+            session_id=tx.head.id,
+            kind="turn",
+            id=run.turn_id,
+            name=run.agent,
+            failed_at=run.ended_at or tx.head.updated_at,
+            caller=run.caller,
+            **_why(run.error),
+        )
+        for run in failed_turns.all_of(tx)
+        if run.parent is None
+    ]
+    parked = [
+        FailureInfo(
+            session_id=tx.head.id,
+            kind=delivery.kind,
+            id=delivery.id,
+            name=delivery.name,
+            failed_at=delivery.parked_at or tx.head.updated_at,
+            **_why(delivery.error),
+        )
+        for delivery in (undelivered.parked(tx) if has_parked else ())
+    ]
+    return (*turns, *parked)
+
+
+def _why(error: Failure | None) -> dict[str, str]:
+    if error is None:
+        return {"cause": "unknown", "message": ""}
+    return {"cause": error.cause or error.code, "message": error.message[:_MESSAGE_CHARS]}
