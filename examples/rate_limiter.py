@@ -15,7 +15,7 @@ def admit(ctx: CellContext, limit: int = 5, seconds: float = 60) -> bool:
     ctx.sql("DELETE FROM requests WHERE time <= ?", ctx.now - seconds)
     if ctx.sql("SELECT count(*) FROM requests")[0][0] >= limit:
         return False  # If nothing was deleted, this costs no disk write.
-    ctx.sql("INSERT INTO requests VALUES (?)", ctx.now)
+    ctx.sql("INSERT INTO requests (time) VALUES (?)", ctx.now)
     return True
 
 

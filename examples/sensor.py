@@ -15,7 +15,7 @@ def record(ctx: CellContext, value: float) -> str | None:
     """Store one reading. If that starts a turn, return the turn's id."""
     if not ctx.sql("SELECT 1 FROM readings LIMIT 1"):
         ctx.set_alarm("tidy", forget_old, cron="@daily")
-    ctx.sql("INSERT INTO readings VALUES (?, ?)", ctx.now, value)
+    ctx.sql("INSERT INTO readings (time, value) VALUES (?, ?)", ctx.now, value)
     if value <= 80:
         return None
     return ctx.execute("The boiler is too hot. What is the mean?", agent="analyst")

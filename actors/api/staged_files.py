@@ -12,6 +12,7 @@ import trio
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.ownership.forwarding import LinkLostError, of_any_member
 from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values.errors import WrongNodeError
 
 CHUNK_BYTES = 1024 * 1024
@@ -24,7 +25,8 @@ class Staged(msgspec.Struct, frozen=True):
     name: str
 
     def path_for(self, kernel: Kernel) -> Path:
-        return kernel.folder.staging / self.name
+        # It has no member if it is from before the folder was shared.
+        return (kernel.folder if self.member else Folder(kernel.folder.root)).staging / self.name
 
 
 @contextlib.asynccontextmanager

@@ -40,7 +40,8 @@ class _Awake(msgspec.Struct):
     # Who this node was when it read the session.
     member_id: str
     standing: Standing
-    has_written: bool = False
+    # Whether the store may have artifacts that it has dropped, here or under its last owner.
+    needs_a_sweep: bool
 
 
 class ClusterStorage:
@@ -80,7 +81,7 @@ class ClusterStorage:
             log, file.used_ids = stored.log, stored.used_ids
             sizes = len(log[0]) if log else 0, sum(map(len, log[1:]))
             standing = Standing(stored.version, *sizes, stored.has_artifacts)
-        self._awake[session_id] = _Awake(member_id, standing)
+        self._awake[session_id] = _Awake(member_id, standing, bool(log))
 
         def open() -> None:
             if log:
@@ -126,7 +127,7 @@ class ClusterStorage:
 
     async def _write(self, awake: _Awake, change: Change) -> None:
         await self._writer.write(awake.member_id, change)
-        standing, awake.has_written = awake.standing, True
+        standing, awake.needs_a_sweep = awake.standing, True
         standing.version += change.kind != "sweep"
         standing.has_artifacts |= bool(change.uploaded)
         if change.kind == "image":
@@ -169,7 +170,7 @@ class ClusterStorage:
     async def _tidy_up(self, file: CachedFile, awake: _Awake) -> None:
         """What retention or a removal has dropped must not stay in the log."""
         standing, kept = awake.standing, None
-        if awake.has_written and standing.has_artifacts:
+        if awake.needs_a_sweep and standing.has_artifacts:
             kept = sorted(await self._platform.in_storage_thread(file.artifact_hashes))
         if file.needs_an_image or (file.has_retention and standing.log_bytes):
             change = await self._change(file, None, file.view)

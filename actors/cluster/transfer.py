@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from cellkeep.actors.cluster import artifact_parts
-from cellkeep.actors.cluster.store import Change, Store, UnreachableError
+from cellkeep.actors.cluster.store import Change, Store
 from cellkeep.actors.logs import log
 from cellkeep.actors.runtime.platform import Platform
 from cellkeep.store_sqlite.board import artifacts
@@ -16,31 +16,29 @@ from cellkeep.store_sqlite.disk import (
     census,
     deleted_ids,
     durable,
+    marks,
     older_folders,
 )
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.index_entries import IndexEntry, pending_in, scan
 from cellkeep.store_sqlite.maintenance.copies import reading
-from cellkeep.store_sqlite.values.errors import CellkeepError, StorageError
+from cellkeep.store_sqlite.values.errors import StorageError
 from cellkeep.store_sqlite.values.session_ids import family_of
 
 
 async def bring_in(folder: Folder, store: Store, platform: Platform) -> int:
     """The caller has the folder to itself. Its sessions go from it once the store has them all."""
     in_thread, count = platform.in_storage_thread, 0
-    token, _ = known = folder.cluster() or (secrets.token_hex(16), None)
-    paths = await in_thread(_sessions_in, folder) if folder.exists else []
-    if folder.exists and not await store.has_imported(token):
-        folder.note_cluster(token, store.label)
-        try:
+    token, database = folder.cluster() or (secrets.token_hex(16), store.label)
+    if database != store.label:
+        log.warning("%s was a node of another database before: %s.", folder.root, database)
+    if folder.has_sessions:
+        paths = await in_thread(_sessions_in, folder)
+        if not await store.has_imported(token):
             count = await _import(folder, paths, token, store, platform)
-        except CellkeepError as error:
-            if known[1] is None and not isinstance(error, UnreachableError):
-                folder.cluster_mark.unlink()
-            raise
-        log.warning("Moved %d sessions from %s into the cluster.", count, folder.root)
-    await in_thread(_empty, folder)
+            log.warning("Moved %d sessions from %s into the cluster.", count, folder.root)
+        await in_thread(_empty, folder, paths)
     folder.note_cluster(secrets.token_hex(16), store.label)
     return count
 
@@ -60,6 +58,8 @@ async def _import(
             await importer.add(*await platform.in_storage_thread(_read, path))
         for key, used in await platform.in_storage_thread(deleted_ids.all_in, folder):
             await importer.add_used_ids(key, used)
+        # Until just before the commit, it is an ordinary folder.
+        folder.note_cluster(token, store.label)
     return len(paths)
 
 
@@ -84,12 +84,21 @@ def _read(path: Path) -> tuple[Change, list[Path]]:
     return change, [file for file in files if file.exists()]
 
 
-def _empty(folder: Folder) -> None:
+def _empty(folder: Folder, paths: list[Path]) -> None:
+    """Only of cellkeep's own files. The index goes last, since it shows that some may be left."""
     with durable.storage_errors(folder.root):
+        for path in paths:
+            shutil.rmtree(blobs.folder_for(path), ignore_errors=True)
+            durable.remove_database(path)
+        for session_id in marks.read(folder):
+            marks.remove(folder, session_id)
+        for path in (*deleted_ids.paths_in(folder), folder.backup_identity):
+            path.unlink(missing_ok=True)
+        shutil.rmtree(folder.backup_work, ignore_errors=True)
+        for part in (*folder.root.glob("sessions/?/"), folder.root / "sessions", folder.marks):
+            with contextlib.suppress(OSError):
+                part.rmdir()
         durable.remove_database(folder.index_path)
-        for part in (folder.marks, folder.backup_work, folder.root / "sessions"):
-            if part.exists():
-                shutil.rmtree(part)
         durable.sync_path(folder.root)
 
 

@@ -9,7 +9,7 @@ Apart from `write`, everything here runs on the trio loop. Other threads use `Li
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -17,9 +17,10 @@ import msgspec
 
 from cellkeep.actors.frameworks.link import Link
 from cellkeep.actors.frameworks.past import Origin, Past, origin_of
+from cellkeep.actors.frameworks.requests import Request
 from cellkeep.actors.middleware import budget
 from cellkeep.actors.models.metering import Charge
-from cellkeep.actors.models.model import ToolSpec, read_arguments
+from cellkeep.actors.models.model import read_arguments
 from cellkeep.actors.models.providers.refusals import from_response
 from cellkeep.actors.models.repairs import is_about_history
 from cellkeep.actors.runtime.session.model_call_log import CallNotes
@@ -46,19 +47,6 @@ from cellkeep.store_sqlite.values.spent import Priced
 
 _HELD = "held "
 _ASKING = "asking "
-
-
-@attrs.frozen(kw_only=True)
-class Request:
-    """What a framework asks of a model, for the record of the call."""
-
-    model: str
-    provider: str
-    instructions: str
-    tools: Sequence[ToolSpec]
-    message_count: int
-    # Gives about how many characters it has.
-    size: Callable[[], int]
 
 
 @attrs.define(eq=False)
@@ -132,6 +120,7 @@ class Mirror:
         notes.instructions, notes.tools = request.instructions, request.tools
         notes.sent, notes.input_size = Sent((), 0, added=request.message_count), request.size
         own = self._port.meter and self._port.meter.own_price(request.model)
+        notes.own_messages = request.newest
         notes.trying(Priced(request.model, request.provider, own=own), {})
         self._port.model_calls.append(notes)
         draft.notes = notes

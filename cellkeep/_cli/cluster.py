@@ -22,8 +22,15 @@ T = TypeVar("T")
 
 def database_of(folder: Folder, url: str | None) -> str | None:
     """A node's folder remembers it, without the password. A folder with sessions has none."""
-    if url is not None and (options.was_typed("cluster") or not folder.exists):
+    if url is not None and options.was_typed("cluster"):
         return url
+    folder.refuse_in_mid_import()
+    if url is not None and not folder.has_sessions:
+        return url
+    if url is not None and not options.was_typed("folder"):
+        raise click.UsageError(
+            f"CELLKEEP_CLUSTER is set, but {folder.root} has sessions. Give --cluster or --data."
+        )
     return None if (known := folder.cluster()) is None else url or known[1]
 
 

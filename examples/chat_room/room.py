@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import os
 import secrets
 import threading
 import urllib.parse
@@ -37,8 +38,7 @@ def show_who_is_here(ctx: CellContext) -> None:
 class Site(http.server.BaseHTTPRequestHandler):
     """Stands in for your own site, which knows its users and gives each a session token."""
 
-    admin_token = secrets.token_hex()
-    cellkeep_url = ""
+    admin_token = cellkeep_url = ""
 
     def do_GET(self) -> None:
         query = urllib.parse.parse_qs(urllib.parse.urlsplit(self.path).query)
@@ -51,10 +51,20 @@ class Site(http.server.BaseHTTPRequestHandler):
         self.wfile.write(page.substitute(server=self.cellkeep_url, token=token).encode())
 
 
+def admin_token() -> str:
+    """It must outlast a restart, like the ports, or open pages could not come back."""
+    if not (file := Path("room-token")).exists():
+        file.touch(mode=0o600)
+        file.write_text(secrets.token_hex())
+    return file.read_text()
+
+
 async def main() -> None:
-    site = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Site)
-    origin = f"http://127.0.0.1:{site.server_port}"
-    start = functools.partial(serve, port=0, token=Site.admin_token, allowed_origins=[origin])
+    Site.admin_token = admin_token()
+    site_port, port = int(os.getenv("SITE_PORT", "8000")), int(os.getenv("CELLKEEP_PORT", "8484"))
+    site = http.server.ThreadingHTTPServer(("127.0.0.1", site_port), Site)
+    origin = f"http://127.0.0.1:{site_port}"
+    start = functools.partial(serve, port=port, token=Site.admin_token, allowed_origins=[origin])
     async with (
         open_runtime("cellkeep-data", cells=[room]) as runtime,
         trio.open_nursery() as nursery,

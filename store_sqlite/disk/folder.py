@@ -122,7 +122,21 @@ class Folder:
         with storage_errors(self.cluster_mark):
             write_new_file(self.cluster_mark, f"{token} {database}".encode())
 
+    @property
+    def has_sessions(self) -> bool:
+        """Unlike `exists`, it is not misled by a folder `sessions` that is someone else's."""
+        return self.index_path.exists() or any(self.session_paths())
+
+    def refuse_in_mid_import(self) -> None:
+        if self.cluster_mark.is_file() and self.has_sessions:
+            raise StorageError(
+                f"A move of the sessions in {self.root} into a cluster was cut short, and they may"
+                " be only here. Finish it with `cellkeep cluster import`.",
+                cause="in_mid_import",
+            )
+
     def _refuse_a_node_s(self) -> None:
+        self.refuse_in_mid_import()
         if self.cluster_mark.is_file():
             raise StorageError(
                 f"{self.root} is the folder of a cluster's node, whose sessions are in Postgres."

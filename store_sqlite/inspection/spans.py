@@ -57,7 +57,7 @@ def of_turn(tx: Transaction, runs: list[StoredRun]) -> list[TraceSpan]:
             (None, draft.run_id, tx.head.seq, call.model.name, call.facts)
             for call in draft.model_calls
         ]
-    story = _Story(runs, {(note.kind, note.name): note for _, note in notes})
+    story = _Story(runs, [note for _, note in notes])
     story.runs[ids[0]].details["input_text"] = turns.input_of(tx, runs)
     for body in tx.values(_EVENTS, *turns.seqs_of(tx, runs)):
         story.take(load_event(body))
@@ -161,11 +161,13 @@ def _step_spans(notes: list[tuple[str, WorkNote]]) -> Iterator[TraceSpan]:
 class _Story:
     """The spans that a turn's events tell of: runs, tool calls, waits and signals."""
 
-    def __init__(self, runs: list[StoredRun], notes: dict[Any, WorkNote]) -> None:
-        self.runs = {run.id: _run_span(run, notes.get(("run", run.id))) for run in runs}
+    def __init__(self, runs: list[StoredRun], notes: list[WorkNote]) -> None:
+        self._notes: dict[Any, WorkNote] = {(note.kind, note.name): note for note in notes}
+        self._read = [note for note in notes if note.kind == "signal"]
+        self.runs = {run.id: _run_span(run, self._notes.get(("run", run.id))) for run in runs}
         self.spans: list[TraceSpan] = []
         self.replies: dict[str | None, Message] = {}
-        self._notes, self._last = notes, runs[-1]
+        self._last = runs[-1]
         self._run_id = runs[0].id
         self._calls: dict[str | None, TraceSpan] = {}
         self._waits: dict[object, list[TraceSpan]] = collections.defaultdict(list)
@@ -187,13 +189,17 @@ class _Story:
                 wait.facts = {"until": event.deadline, "for": event.kind, "child": event.child}
                 wait.details["input"] = event.arguments
             case events.CallAnswered():
-                self._end_wait(event.call_id, event.time, event.answer, by=event.by)
-                if event.answer == "approved" and (call := self._calls.get(event.call_id)):
+                said = {"by": event.by, "reason": event.reason}
+                self._end_wait(event.call_id, event.time, event.answer, **said)
+                if call := self._calls.get(event.call_id):
                     call.started_at, call.seq = event.time, event.seq
-                    call.run_id = None  # It is the run that goes on which calls it.
+                    if event.answer == "approved":
+                        call.run_id = None  # It is the run that goes on which calls it.
             case events.RunStarted():
                 for call in self._calls.values():
-                    call.run_id = call.run_id or event.run_id
+                    # No tool is at work while its run is suspended.
+                    if call.run_id is None or (event.entry == "continue" and call.kind == "tool"):
+                        call.run_id, call.started_at, call.seq = event.run_id, event.time, event.seq
             case events.WaitStarted():
                 wait = self._begin_wait(event, (event.kind, event.name), event.name or "")
                 wait.facts = {"until": event.until, "for": event.kind}
@@ -202,7 +208,9 @@ class _Story:
                 how = (
                     "cancelled" if event.by == "cancellation" else "timed out" if is_late else "ok"
                 )
-                self._end_wait((event.kind, event.name), event.time, how)
+                ended = self._end_wait((event.kind, event.name), event.time, how)
+                if ended and (read := next((n for n in self._read if n.seq == event.seq), None)):
+                    ended.details["output_text"] = read.input
             case events.SignalReceived():
                 signal = self._add(event, "signal", event.name)
                 signal.ended_at, signal.status = event.time, "received"
@@ -210,13 +218,28 @@ class _Story:
     def finish(self, tx: Transaction) -> None:
         for span in self.spans:
             span.run_id = span.run_id or self._last.id
-            if span.kind == "signal" and (data := tx.value(_UNREAD, span.name, span.started_at)):
-                span.status, span.details["input"] = "unread", codec.decode(data)
+            if span.kind == "signal":
+                self._add_data(tx, span)
             if span.ended_at is None and not self._last.live:
                 span.ended_at, span.status = self._last.ended_at, "stopped"
+        for span in self.spans:
+            if span.kind == "sub-agent":
+                span.facts["waited"] = _time_waited(self.spans, span.facts["child"], tx.now)
+                spent = "SELECT usage FROM _ck_children WHERE id = ?"
+                span.usage = tx.one(Usage, spent, span.facts["child"])
         for call in tool_calls.open_calls(tx) if self._last.live else ():
             if call.id in self._calls and call.stage not in ("started", "delegated"):
                 self._calls[call.id].status = "waiting"
+
+    def _add_data(self, tx: Transaction, signal: TraceSpan) -> None:
+        alike = (
+            n for n in self._read if (n.name, n.started_at) == (signal.name, signal.started_at)
+        )
+        if (note := next(alike, None)) is not None:
+            self._read.remove(note)
+            signal.details["input_text"] = note.input
+        elif data := tx.value(_UNREAD, signal.name, signal.started_at):
+            signal.status, signal.details["input"] = "unread", codec.decode(data)
 
     def _take_message(self, event: events.MessageAdded) -> None:
         message, run = event.message, self.runs[self._run_id]
@@ -250,11 +273,24 @@ class _Story:
         wait.status = "waiting"
         return wait
 
-    def _end_wait(self, key: object, time: float, status: str, **facts: Any) -> None:
+    def _end_wait(self, key: object, time: float, status: str, **facts: Any) -> TraceSpan | None:
+        wait = None
         if waits := self._waits[key]:
             # Events do not tell sleeps apart, and the one that is due first ends first.
             waits.remove(wait := min(waits, key=lambda wait: wait.facts["until"] or 0))
             wait.ended_at, wait.status, wait.facts = time, status, wait.facts | facts
+        return wait
+
+
+def _time_waited(spans: list[TraceSpan], child: str, now: float) -> float:
+    """For answers to a sub-agent's calls, of which several may wait at once."""
+    total = reached = 0.0
+    for wait in (
+        span for span in spans if span.kind == "wait" and span.facts.get("child") == child
+    ):
+        start, reached = max(reached, wait.started_at), max(reached, wait.ended_at or now)
+        total += reached - start
+    return total
 
 
 def _run_span(run: StoredRun, note: WorkNote | None) -> TraceSpan:

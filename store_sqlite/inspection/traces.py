@@ -79,6 +79,7 @@ def sent(tx: Transaction, number: Count, before: Count | None = None) -> dict[st
             }
             for position, body in rows[:_MESSAGES_IN_A_PAGE][::-1]
         ],
+        "own_messages": model_calls.own_messages(tx, what),
         "has_more": len(rows) > _MESSAGES_IN_A_PAGE,
         "checkpoint_id": tx.value(at_length, what.transcript_length or None, began),
     }

@@ -23,7 +23,10 @@ _INPUT_AS_IT_WAS = """SELECT body FROM (SELECT position, seq FROM _ck_messages
 
 @attrs.frozen(kw_only=True)
 class TurnSummary:
-    """`rewound` says whether a rewind has dropped "all" or "some" of its messages."""
+    """`rewound` says whether a rewind has dropped "all" or "some" of its messages.
+
+    `usage` includes that of its sub-agents.
+    """
 
     id: str
     run_id: str
@@ -82,7 +85,7 @@ def summary_of(tx: Transaction, runs: list[StoredRun]) -> TurnSummary:
         error=last.error,
         started_at=first.started_at,
         ended_at=None if last.live else last.ended_at,
-        usage=sum((run.usage for run in runs), NO_USAGE),
+        usage=sum((run.usage + run.child_usage for run in runs), NO_USAGE),
         rewound=_how_rewound(tx, *seqs_of(tx, runs)),
     )
 

@@ -229,8 +229,20 @@ def error_to_wire(error: CellkeepError) -> dict[str, Any]:
         "cause": error.cause,
         "message": error.message,
         "retryable": error.retryable,
-        **error.details,
+        **{name: value for name, value in error.details.items() if _can_be_sent(value)},
     }
+
+
+def _can_be_sent(detail: object) -> bool:
+    try:
+        msgspec.to_builtins(detail, str_keys=True)
+    except (TypeError, RecursionError):
+        return False
+    return True
+
+
+def is_shutting_down(error: CellkeepError) -> bool:
+    return isinstance(error, OverloadedError) and error.cause == "shutting_down"
 
 
 def error_from_wire(fields: Mapping[str, Any]) -> CellkeepError:

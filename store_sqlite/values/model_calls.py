@@ -62,6 +62,8 @@ class Sent(msgspec.Struct, array_like=True, frozen=True):
     left_out: tuple[LeftOut, ...] = ()
     changed_ids: tuple[str, ...] = ()
     added: int = 0
+    # The digests of the newest of those that a framework sent, in the table of texts.
+    own: tuple[int, ...] = ()
 
 
 class CallFacts(msgspec.Struct, array_like=True, frozen=True):
@@ -93,6 +95,8 @@ class NewModelCall(msgspec.Struct, frozen=True):
     instructions: str
     facts: CallFacts
     model: Priced
+    # For `Sent.own`: the JSON of each one's role and text.
+    own_messages: tuple[str, ...] = ()
 
     @property
     def usage(self) -> Usage:

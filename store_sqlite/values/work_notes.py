@@ -33,10 +33,11 @@ class WorkNote(msgspec.Struct, omit_defaults=True, frozen=True):
 
     An `attempt` is a failure of a step that will be tried again, and `arguments` are those that
     middleware gave a tool. `within` is the path of the step around a step, and `seq` the newest
-    event when it began. One that is at work has no `ended_at`.
+    event when it began. One that is at work has no `ended_at`. A `signal` is noted when it is
+    read, with the time at which it came.
     """
 
-    kind: Literal["step", "attempt", "tool", "arguments", "run"]
+    kind: Literal["step", "attempt", "tool", "arguments", "run", "signal"]
     name: str
     started_at: float = 0.0
     ended_at: float | None = None
@@ -51,7 +52,7 @@ class WorkNote(msgspec.Struct, omit_defaults=True, frozen=True):
 
 def excerpt(*values: Any) -> str:
     """The values as JSON, cut short. One that JSON cannot hold shows only its type."""
-    return _cut(", ".join(map(_start_of, values)))
+    return cut(", ".join(map(_start_of, values)))
 
 
 def _start_of(value: Any) -> str:
@@ -63,7 +64,7 @@ def _start_of(value: Any) -> str:
         return f"<{type(value).__name__}>"
 
 
-def _cut(text: str) -> str:
+def cut(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
 
 
@@ -73,7 +74,7 @@ def raised_by(error: BaseException) -> Raised:
     for _ in range(_MOST_CAUSES):
         if frames := _frames_of(each):
             lines = "".join(traceback.format_list(frames[-_MOST_FRAMES:]))
-            blocks.append(lines + _cut(describe(each)))
+            blocks.append(lines + cut(describe(each)))
             own = [frame for frame in frames if not frame.filename.startswith((*LIBRARIES, "<"))]
             if own and where is None:
                 where = f"{Path(own[-1].filename).name}:{own[-1].lineno}, in {own[-1].name}"
@@ -82,7 +83,7 @@ def raised_by(error: BaseException) -> Raised:
             break
         each = first_in(cause)
     text = "\n\nwhich came from:\n".join(blocks)
-    return Raised(_cut(describe(error)), where, text)
+    return Raised(cut(describe(error)), where, text)
 
 
 def _frames_of(error: BaseException) -> list[traceback.FrameSummary]:

@@ -14,7 +14,15 @@ import trio
 from cellkeep import connect, connect_blocking
 from tests.faults.workers import deploy_under_load, kill_workers
 from tests.support.helpers import ROOT, finish
-from tests.support.processes import cli, free_port, service, still_alive, succeeds, wait_for
+from tests.support.processes import (
+    ServerProcess,
+    cli,
+    free_port,
+    service,
+    still_alive,
+    succeeds,
+    wait_for,
+)
 
 APP = """
 import os
@@ -168,3 +176,46 @@ def test_uvicorn_runs_the_saas_example_with_two_workers(tmp_path):
             send(f"{path}/submit", staff, call_id=asked["pending"][0]["call_id"], approved=True)
         wait_for(lambda: log.read_text().count("went back to") == 2)
         assert len(list((tmp_path / "cellkeep-data/.cellkeep-members").glob("*.json"))) == 2
+
+
+def test_the_first_deploy_lets_the_old_code_clean_up_and_an_upload_finish(tmp_path):
+    keeps = """
+import atexit, concurrent.futures, pathlib, tempfile
+scratch = tempfile.TemporaryDirectory(dir=".", prefix=f"scratch-{os.getpid()}-")
+pool = concurrent.futures.ProcessPoolExecutor(1)
+pathlib.Path(f"pool-{os.getpid()}").write_text(str(pool.submit(os.getpid).result()))
+atexit.register(pathlib.Path(f"ended-{os.getpid()}").touch)
+"""
+    server = ServerProcess(APP + keeps, tmp_path)
+    server.start()
+    try:
+        pid = owners(server)["s0"]
+
+        def body():
+            yield b"before, "
+            wait_for(lambda: any((server.data / ".cellkeep-staging").glob("*")))
+            server.deploy()
+            wait_for(lambda: owners(server)["s0"] != pid)
+            yield b"and after"
+
+        url = f"{server.url}/v1/sessions/s0/artifacts"
+        stored = httpx2.post(url, content=body(), trust_env=False, timeout=60).raise_for_status()
+        assert (
+            httpx2.get(f"{url}/{stored.json()['id']}", trust_env=False).text == "before, and after"
+        )
+        wait_for(lambda: not any(tmp_path.glob(f"scratch-{pid}-*")))
+        assert (tmp_path / f"ended-{pid}").exists()
+        assert not still_alive([int((tmp_path / f"pool-{pid}").read_text())])
+        server.deploy()
+        assert server.stop() == 0
+    finally:
+        server.kill()
+
+
+def test_a_file_named_like_a_standard_module_does_not_stop_workers(tmp_path):
+    (tmp_path / "secrets.py").write_text("KEY = 1")
+    (tmp_path / "app.py").write_text(APP)
+    command = [sys.executable, "-P", "-m", "cellkeep", "serve", "app.py", "--workers", "2"]
+    with service([*command, "--port", str(port := free_port())], port, tmp_path):
+        health = httpx2.get(f"http://127.0.0.1:{port}/healthz", trust_env=False, timeout=60)
+        assert health.json()["ok"]

@@ -313,3 +313,40 @@ with cellkeep.open_runtime_blocking({str(tmp_path)!r}) as runtime:
     runtime.session("a").save_state(1, 0)
 print([name for name in sys.modules if any(word in name for word in ("cluster", "psycopg", "router"))])"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_an_import_takes_only_its_own_files_and_one_cut_short_hides_nothing(tmp_path, database):
+    with open_runtime_blocking(data := tmp_path / "data") as runtime:
+        runtime.session("s").add_artifact(b"bytes")
+    others = [data / "sessions/notes.txt", next(data.glob("sessions/?/")) / "copy.sqlite.bak"]
+    for path in others:
+        path.write_text("mine")
+    (data / "cluster").write_text("token dbname=elsewhere")
+    for command in (["verify"], ["backup", tmp_path / "copy"], ["sessions"]):
+        assert "was cut short" in cli(*command, "--data", data).stderr
+    assert "Moved 1" in succeeds("cluster", "import", "--cluster", database, "--data", data)
+    assert {path for path in (data / "sessions").rglob("*") if path.is_file()} == set(others)
+    assert "Checked 1" in succeeds("verify", "--data", data)
+
+
+@pytest.mark.parametrize("password", ["Sek/r3t", "Sek@r3t"])
+def test_a_password_that_splits_the_address_is_not_shown(password):
+    pytest.importorskip("psycopg", reason="needs psycopg")
+    url = f"postgresql://localhost:{password}@127.0.0.1:{free_port()}/app"
+    said = cli("cluster", "status", "--cluster", url).stderr
+    assert "%2F" in said
+    assert "r3t" not in said
+
+
+async def test_an_heir_sweeps_the_artifacts_that_a_dead_owner_dropped(
+    start_node, database, tmp_path
+):
+    node = start_node(APP, "dies")
+    with connect_blocking(node.url) as client:
+        session = client.session("s")
+        session.remove_artifact(session.add_artifact(SECRET.encode()).id)
+    node.kill()
+    assert SECRET.encode() in everything_in(database)
+    async with open_runtime(tmp_path / "heir", cluster=database) as runtime:
+        await runtime.session("s").snapshot()
+    assert SECRET.encode() not in everything_in(database)

@@ -9,8 +9,11 @@ import trio
 from cellkeep import (
     Agent,
     Budget,
+    Cell,
+    ForbiddenError,
     Limits,
     MethodError,
+    ModelError,
     StorageError,
     ToolContext,
     open_runtime,
@@ -224,3 +227,61 @@ async def test_a_folder_goes_from_one_process_to_several_and_back(tmp_path):
                 await until(events, "run_finished")
             counts = [each.message_count for each in (await runtime.sessions()).sessions]
     assert counts == [8] * len(IDS)
+
+
+async def test_failures_usage_and_the_inbox_s_count_span_them(open_one):
+    @tool(approval=True)
+    def pay() -> None: ...
+
+    async def reply(request, reply):
+        await reply.usage(10, 1)
+        said = request.messages[-1].text
+        return {"fail": ModelError("Down\0.", cause="outage"), "pay": call("pay")}.get(said, "ok")
+
+    helper = Agent("helper", ScriptedModel(reply))
+    lead = Agent("lead", ScriptedModel(call("helper", input="go"), "ok"), tools=[helper.as_tool()])
+    agents = [Agent("bot", ScriptedModel(reply, each_turn=True), tools=[pay]), lead]
+    async with open_one(agents) as a, open_one(agents) as b:
+        for id, said in zip(IDS, ["fail", "pay", "go"] * 4, strict=True):
+            await a.session(id).set_labels({'te"nant': said})
+            await finish(a.session(id), said, agent="lead" if said == "go" else "bot")
+        await finish(a.session(IDS[0]), "fail")
+        await a.session(IDS[3]).delete()
+        for runtime in (a, b):
+            groups = (await runtime.usage(by='label:te"nant')).groups
+            assert {g.key: g.usage.input_tokens for g in groups} == {
+                "fail": 40,
+                "pay": 40,
+                "go": 40,
+            }
+            assert [g.calls for g in (await runtime.usage(by="model")).groups] == [12]
+            assert [(g.cause, g.count) for g in (await runtime.failures()).causes] == [
+                ("outage", 3)
+            ]
+            assert (await runtime.pending(limit=1)).count == 4
+        await finish(b.session(IDS[0]), "go")
+        assert len((await a.failures(labels={'te"nant': "fail"}, since=1)).failures) == 2
+
+
+@pytest.mark.parametrize("cause", ["closed", "shutting_down"])
+async def test_a_user_s_error_crosses_once_whatever_its_cause_and_details(open_one, cause):
+    shop, calls = Cell("shop"), []
+
+    @shop.method
+    def buy(ctx) -> None:
+        calls.append(ctx.session_id)
+        raise MethodError("No.", cause=cause)
+
+    class Quota:
+        async def on_input(self, ctx, messages):
+            raise ForbiddenError("No.", cause=cause, quota=object(), left=0)
+
+    agents = [scripted("hi", middleware=[Quota()])]
+    async with open_one(agents, cells=[shop]) as a, open_one(agents, cells=[shop]):
+        for id in IDS:
+            with pytest.raises(MethodError):
+                await buy(a.session(id))
+            with pytest.raises(ForbiddenError) as raised:
+                await a.session(id).execute("hi")
+            assert raised.value.details["left"] == 0
+    assert calls == IDS

@@ -3,6 +3,7 @@
 Importing is most of what a short command or a server's start takes, and the tests run hundreds.
 """
 
+import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.connection
@@ -40,6 +41,7 @@ def _detach(duplicate):
 
 def _be_the_command(arguments, cwd, env, descriptors):
     os.setsid()
+    atexit._clear()
     for number, descriptor in enumerate(descriptors):
         os.dup2(descriptor, number)
         os.close(descriptor)
@@ -47,7 +49,10 @@ def _be_the_command(arguments, cwd, env, descriptors):
     os.environ.clear()
     os.environ.update(env)
     sys.stdin, sys.argv = os.fdopen(0), ["cellkeep", *arguments]
-    main.main()
+    try:
+        main.main()
+    finally:
+        atexit._run_exitfuncs()  # A deploy needs them, and multiprocessing leaves them out.
 
 
 class Forked:

@@ -27,6 +27,7 @@ from cellkeep.store_sqlite.values.errors import (
     RunStartAbandonedError,
     RunStartOutcomeUnknownError,
     TransportError,
+    is_shutting_down,
 )
 from cellkeep.transport import wire
 from cellkeep.transport.client import artifacts
@@ -107,7 +108,7 @@ class RemoteBackend:
                     self.endpoint.note_reached()
                     return await response.aread()
             except CellkeepError as error:
-                is_away = isinstance(error, TransportError) or error.cause == "shutting_down"
+                is_away = isinstance(error, TransportError) or is_shutting_down(error)
                 if not (is_away and error.retryable and self.endpoint.was_reached):
                     raise
             await trio.sleep(_SECONDS_BETWEEN_FETCHES)
@@ -136,11 +137,15 @@ class RemoteBackend:
                     ) from None
                 may_have_landed = True
             except CellkeepError as error:
-                closing = error.cause == "closed" and error.retryable
+                closing = (
+                    isinstance(error, TransportError)
+                    and error.cause == "closed"
+                    and error.retryable
+                )
                 if operation.repeatable and (closing or error.details.get("outcome_unknown")):
                     may_have_landed = True
                 # "Nothing was done" would be true only of this attempt, not of the one before.
-                if not (error.cause == "shutting_down" or (may_have_landed and error.retryable)):
+                if not (is_shutting_down(error) or (may_have_landed and error.retryable)):
                     raise
             await trio.sleep(0.1)
 

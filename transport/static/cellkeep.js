@@ -21,7 +21,7 @@ const transportError = (type, message, retryable) =>
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 const backoff = (failures) => sleep(Math.min(2000, 100 * 2 ** failures) * (0.5 + Math.random() / 2));
 const isOutage = (error) =>
-  error.code === "transport_error" || error.cause === "shutting_down" || error.outcome_unknown;
+  error.code === "transport_error" || (error.code === "overloaded" && error.cause === "shutting_down") || error.outcome_unknown;
 
 function newId() {
   const bytes = crypto.getRandomValues(new Uint8Array(8));

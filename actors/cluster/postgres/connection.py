@@ -30,9 +30,12 @@ def without_password(url: str) -> str:
         settings = psycopg.conninfo.conninfo_to_dict(url)
     except psycopg.Error:  # Its words may quote the password.
         settings = {}
-    if not settings:
+    # Such an address was split at a character of its password.
+    place = "".join(str(settings.get(name, "")) for name in ("host", "dbname"))
+    if not settings or "@" in place or str(settings.get("port", "")).strip("0123456789,"):
         raise InvalidRequestError(
             "The cluster's address is not one like postgresql://user:password@host/database."
+            " In a password, write / as %2F, @ as %40 and % as %25."
         )
     public = {name: text for name, text in settings.items() if not name.endswith("password")}
     return str(psycopg.conninfo.make_conninfo(**public))

@@ -15,6 +15,7 @@ from langchain_core.messages import (
 
 from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import REFUSED_RESULT, Past, origin_of
+from cellkeep.actors.frameworks.requests import call_as_text
 from cellkeep.actors.models.conversation import call_arguments, in_order, result_text
 from cellkeep.actors.tools.invoking import MAY_HAVE_HAPPENED
 from cellkeep.store_sqlite.board import artifacts
@@ -65,6 +66,14 @@ def _without_pictures(message: Any) -> Any:
 
 def text_of(message: BaseMessage) -> str:
     return content if isinstance(content := message.content, str) else str(message.text)
+
+
+def as_sent(message: BaseMessage) -> tuple[str, list[str]]:
+    calls = [
+        call_as_text(call["name"], call["args"]) for call in getattr(message, "tool_calls", ())
+    ]
+    role = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}.get(message.type)
+    return role or message.type, [text_of(message), *calls]
 
 
 def reasoning_of(message: BaseMessage) -> str:

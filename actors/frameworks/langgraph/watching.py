@@ -26,8 +26,9 @@ from cellkeep.actors.frameworks.langgraph.saver import Writes
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES
 from cellkeep.actors.frameworks.langgraph.tool_guard import ToolGuard, namespace_of, task_of
 from cellkeep.actors.frameworks.link import Link
-from cellkeep.actors.frameworks.mirror import Draft, Request, Said
+from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import origin_of
+from cellkeep.actors.frameworks.requests import Request, newest_of
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.store_sqlite.values.records import NO_USAGE
 
@@ -243,5 +244,6 @@ def _request_of(
         instructions=messages.text_of(sent[0]) if sent and sent[0].type == "system" else "",
         tools=tools,
         message_count=len(sent),
+        newest=newest_of(sent, messages.as_sent),
         size=lambda: sum(len(messages.text_of(each)) for each in sent),
     )

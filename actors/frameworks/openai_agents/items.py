@@ -7,8 +7,9 @@ from typing import Any
 import agents
 from openai.types import responses
 
-from cellkeep.actors.frameworks.mirror import Draft, Request, Said
+from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import Past
+from cellkeep.actors.frameworks.requests import Request, as_text, call_as_text, newest_of
 from cellkeep.actors.models.conversation import result_text
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.store_sqlite.board import artifacts
@@ -118,8 +119,18 @@ def request_of(
         instructions=instructions or "",
         tools=tools,
         message_count=len(given),
+        newest=newest_of(given, _as_sent),
         size=lambda: len(instructions or "") + sum(map(_size_of, given)),
     )
+
+
+def _as_sent(item: Item) -> tuple[str, list[str]]:
+    if item.get("type") == "function_call":
+        return "assistant", [call_as_text(item.get("name"), item.get("arguments"))]
+    role = item.get("role") or ("tool" if "output" in item else str(item.get("type")))
+    if isinstance(content := item.get("content") or item.get("output") or "", list):
+        return role, [part.get("text") or "(A file.)" for part in content if isinstance(part, dict)]
+    return role, [as_text(content)]
 
 
 def _size_of(item: Item) -> int:

@@ -10,11 +10,12 @@ from typing import Any
 import agents
 
 from cellkeep.actors.frameworks.json_values import as_json
-from cellkeep.actors.frameworks.mirror import Draft, Request, Said
+from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.openai_agents import items
 from cellkeep.actors.frameworks.openai_agents.items import Item
 from cellkeep.actors.frameworks.past import call_key
 from cellkeep.actors.frameworks.replayed_run import ReplayedRun
+from cellkeep.actors.frameworks.requests import Request
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.store_sqlite.rules.transcript.framework_history import Row
 from cellkeep.store_sqlite.values import codec

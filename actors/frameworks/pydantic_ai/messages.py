@@ -8,6 +8,7 @@ import pydantic_ai as ai
 from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.mirror import Draft, Said
 from cellkeep.actors.frameworks.past import Past
+from cellkeep.actors.frameworks.requests import as_text, call_as_text
 from cellkeep.actors.models.conversation import result_text
 from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.values.records import FinishReason, Message, Outcome, ToolCall, Usage
@@ -49,6 +50,22 @@ def usage_of(spender: ai.ModelResponse | ai.RunContext[Any]) -> Usage:
         spent.cache_read_tokens,
         spent.output_reasoning_tokens,
     )
+
+
+def as_sent(message: ai.ModelMessage) -> tuple[str, list[str]]:
+    role = "assistant" if isinstance(message, ai.ModelResponse) else "user"
+    pieces = []
+    for part in message.parts:
+        if isinstance(part, ai.ToolCallPart):
+            pieces.append(call_as_text(part.tool_name, part.args))
+        elif isinstance(part, ai.ToolReturnPart):
+            role = "tool"
+            pieces.append(part.model_response_str())
+        elif isinstance(part, ai.UserPromptPart) and not isinstance(part.content, str):
+            pieces += [each if isinstance(each, str) else "(A file.)" for each in part.content]
+        elif not isinstance(part, ai.FilePart):
+            pieces.append(as_text(getattr(part, "content", "")))
+    return role, pieces
 
 
 def finish_reason_of(response: ai.ModelResponse) -> FinishReason:

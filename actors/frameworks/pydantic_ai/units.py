@@ -15,10 +15,11 @@ import pydantic_ai as ai
 from pydantic_ai import durable_exec as durable
 
 from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy
-from cellkeep.actors.frameworks.mirror import Draft, Request
+from cellkeep.actors.frameworks.mirror import Draft
 from cellkeep.actors.frameworks.past import call_key
 from cellkeep.actors.frameworks.pydantic_ai import messages
 from cellkeep.actors.frameworks.replayed_run import STARTED, ReplayedRun
+from cellkeep.actors.frameworks.requests import Request, newest_of
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.actors.workflows import errors
@@ -258,6 +259,7 @@ def _request_of(id: durable.ModelRequestId, params: durable.ModelRequestParams) 
             for tool in (*offered.function_tools, *offered.output_tools)
         ],
         message_count=len(params.messages),
+        newest=newest_of(params.messages, messages.as_sent),
         size=lambda: sum(
             len(str(getattr(part, "content", "")))
             for each in params.messages

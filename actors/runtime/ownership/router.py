@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from cellkeep.actors.background import open_background
+from cellkeep.actors.logs import log
 from cellkeep.actors.runtime.interfaces import Kernel, Peer
 from cellkeep.actors.runtime.ownership import networks
 from cellkeep.actors.runtime.ownership.answering import Answering
@@ -25,6 +26,7 @@ from cellkeep.store_sqlite.values.errors import (
     StorageError,
     TransportError,
     WrongNodeError,
+    is_shutting_down,
 )
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ T = TypeVar("T")
 _HANDSHAKE_SECONDS = 10
 _SECONDS_TO_GATHER = 0.5
 _SECONDS_TO_PART = 1.0
+_SECONDS_TO_REPORT = 8
 
 
 class Router:
@@ -45,6 +48,7 @@ class Router:
         # The requests that wait for each session's owner, in the order that they came.
         self._lines: dict[str, list[tuple[int, trio.Event]]] = {}
         self._visitors = 0
+        self._out_of_reach: dict[str, float] = {}
         self._is_closed = False
         self._nursery: trio.Nursery
         slots.on_news = self._spread_news
@@ -121,10 +125,12 @@ class Router:
             except LinkLostError:
                 obstacle = _lost_answer()
             except CellkeepError as error:
-                is_going = not is_here and error.cause in ("closed", "shutting_down")
+                # A user's error may have any cause.
+                has_closed = isinstance(error, TransportError) and error.cause == "closed"
+                is_going = not is_here and (has_closed or is_shutting_down(error))
                 if not (is_going or isinstance(error, WrongNodeError)):
                     raise
-                obstacle = _lost_answer() if error.cause == "closed" else error
+                obstacle = _lost_answer() if has_closed else error
             may_have_landed |= obstacle.cause == "connection_lost"
             if may_have_landed and not repeatable:
                 raise obstacle
@@ -207,9 +213,22 @@ class Router:
     async def _keep(self, link: Link) -> None:
         try:
             await link.run()
+            if link.refusal is None:
+                self._out_of_reach.pop(link.member.id, None)
+            elif not link.life.cancel_called:
+                self._report(link.member, link.refusal)
         finally:
             del self._links[link.member.id]
             self.slots.hurry()
+
+    def _report(self, member: Member, refusal: str) -> None:
+        """Only one that stays on the roster for longer than a dead one would."""
+        now = trio.current_time()
+        known = {id: time for id, time in self._out_of_reach.items() if id in self.slots.members}
+        self._out_of_reach = known
+        if now - known.setdefault(member.id, now) > _SECONDS_TO_REPORT:
+            log.error("Cannot reach %s: %s. Check its --advertise.", member.address, refusal)
+            known[member.id] = now + 60
 
     def _spread_news(self) -> None:
         for member in self._others():

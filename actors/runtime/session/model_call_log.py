@@ -35,6 +35,7 @@ class CallNotes:
         self.instructions = ""
         self.tools: Sequence[Any] = ()
         self.sent = Sent((), 0)
+        self.own_messages: tuple[str, ...] = ()
         self.usage, self.has_reported = NO_USAGE, False
         self.model, self._settings = _NO_MODEL, dict[str, Any]()
         self.is_over = False
@@ -117,7 +118,7 @@ class CallNotes:
             self._asked_by,
         )
         setup = codec.encode([self.model.name, self._settings, self.tools]).decode()
-        return NewModelCall(setup, self.instructions, facts, self.model)
+        return NewModelCall(setup, self.instructions, facts, self.model, self.own_messages)
 
     def _open_attempt(self, now: float) -> ModelAttempt | None:
         if (began := self._attempt_began) is None:

@@ -1,12 +1,15 @@
 """Running this same command again, as a worker or as the supervisor, with what it must inherit."""
 
+import atexit
+import contextlib
 import os
 import signal
 import subprocess
 import sys
-from typing import NoReturn
+import threading
 
 import msgspec
+from msgspec.structs import replace
 
 from cellkeep._cli import environment
 
@@ -58,20 +61,60 @@ def working_folder() -> str:
 
 def start_worker(inheritance: Inheritance, *, caches_bytecode: bool) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, *["-B"] * (not caches_bytecode), "-m", "cellkeep", *sys.argv[1:]],
+        _command(*["-B"] * (not caches_bytecode)),
         cwd=inheritance.working_folder,
         env=_environment_with(inheritance),
         pass_fds=inheritance.descriptors,
     )
 
 
-def become_supervisor(inheritance: Inheritance) -> NoReturn:
-    for descriptor in inheritance.descriptors:
-        os.set_inheritable(descriptor, True)
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait until it has its handlers.
-    os.chdir(inheritance.working_folder)
-    command = [sys.executable, "-m", "cellkeep", *sys.argv[1:]]
-    os.execve(sys.executable, command, _environment_with(inheritance))
+class Rebirth:
+    """Dropping an app's code: this process ends as usual, and at last becomes a new supervisor.
+
+    Make it before the app is loaded, so that the app's exit handlers come before its own.
+    """
+
+    def __init__(self) -> None:
+        self._plan: Inheritance | None = None
+        self._is_deploy_wanted = False
+        atexit.register(self._carry_out)
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_is_deploy_wanted", True))
+
+    @property
+    def is_planned(self) -> bool:
+        return self._plan is not None
+
+    def plan(self, given: Inheritance, patience: float) -> None:
+        """The app's threads and exit handlers get `patience` seconds."""
+        self._process = os.getpid()
+        self._plan = replace(
+            given,
+            listeners=list(map(os.dup, given.listeners)),
+            locks=list(map(os.dup, given.locks)),
+            children=[replace(each, channel=os.dup(each.channel)) for each in given.children],
+        )
+        timer = threading.Timer(patience, self._carry_out)
+        timer.daemon = True
+        timer.start()
+
+    def _carry_out(self) -> None:
+        if (plan := self._plan) is None or self._process != os.getpid():
+            return
+        for descriptor in plan.descriptors:
+            os.set_inheritable(descriptor, True)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # They wait until it has its handlers.
+        if self._is_deploy_wanted:
+            signal.raise_signal(signal.SIGHUP)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os.chdir(plan.working_folder)
+        os.execve(sys.executable, _command(), _environment_with(plan))
+
+
+def _command(*options: str) -> list[str]:
+    """The working folder's files hide modules only if they did so for the first command."""
+    safe_path = [] if sys.argv[0].endswith("__main__.py") and not sys.flags.safe_path else ["-P"]
+    return [sys.executable, *options, *safe_path, "-m", "cellkeep", *sys.argv[1:]]
 
 
 def _environment_with(inheritance: Inheritance) -> dict[str, str]:

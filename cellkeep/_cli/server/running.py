@@ -15,7 +15,7 @@ import trio
 from cellkeep._cli.app import App
 from cellkeep._cli.server import inheritance, watching
 from cellkeep._cli.server.channel import Channel
-from cellkeep._cli.server.inheritance import SIGNALS, Child, Inheritance
+from cellkeep._cli.server.inheritance import SIGNALS, Child, Inheritance, Rebirth
 from cellkeep._cli.server.settings import Settings
 from cellkeep._cli.server.supervisor import Supervisor
 from cellkeep._cli.server.worker import Worker
@@ -39,7 +39,10 @@ def run(settings: Settings, inherited: Inheritance | None) -> int:
             return _work(settings, inherited, inherited.worker)
     is_alone = inherited is None and settings.workers == 1 and not settings.is_supervised
     folder = inherited.working_folder if inherited else inheritance.working_folder()
-    trio.run(_supervise, settings, inherited, folder, _load(settings) if is_alone else None)
+    rebirth = Rebirth()
+    trio.run(
+        _supervise, settings, inherited, folder, rebirth, _load(settings) if is_alone else None
+    )
     return 0
 
 
@@ -87,7 +90,11 @@ def _work(settings: Settings, inherited: Inheritance, me: Child) -> int:
 
 
 async def _supervise(
-    settings: Settings, state: Inheritance | None, working_folder: str, app: App | None
+    settings: Settings,
+    state: Inheritance | None,
+    working_folder: str,
+    rebirth: Rebirth,
+    app: App | None,
 ) -> None:
     if state is None:
         listeners = await serving.listen(settings.host, settings.port)
@@ -104,17 +111,18 @@ async def _supervise(
     with trio.open_signal_receiver(*SIGNALS) as signals:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         async with open_background() as nursery:
-            supervisor, life = Supervisor(settings, state, nursery), _Life()
+            supervisor, life = Supervisor(settings, state, nursery, rebirth), _Life()
             nursery.start_soon(life.follow, signals, supervisor)
             try:
                 await life.serve(settings, supervisor, app)
             finally:
                 for listener in listeners:
                     listener.socket.close()
-                with trio.CancelScope(shield=not nursery.cancel_scope.cancel_called):
-                    await supervisor.stop()
+                if not rebirth.is_planned:
+                    with trio.CancelScope(shield=not nursery.cancel_scope.cancel_called):
+                        await supervisor.stop()
+                    shutil.rmtree(supervisor.meeting_place, ignore_errors=True)
                 supervisor.close()
-                shutil.rmtree(supervisor.meeting_place, ignore_errors=True)
             if settings.back_up is not None and life.has_served:
                 with trio.CancelScope() as life.stage:
                     await settings.back_up.finish()

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from cellkeep._cli.app import App
 from cellkeep._cli.server import inheritance
 from cellkeep._cli.server.channel import Channel, Order, Report
-from cellkeep._cli.server.inheritance import Child, Inheritance
+from cellkeep._cli.server.inheritance import Child, Inheritance, Rebirth
 from cellkeep._cli.server.settings import Settings
 from cellkeep._cli.server.worker import Worker
 from cellkeep.actors.logs import log
@@ -45,7 +45,10 @@ class _Process:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, state: Inheritance, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, settings: Settings, state: Inheritance, nursery: trio.Nursery, rebirth: Rebirth
+    ) -> None:
+        self._rebirth = rebirth
         self._settings, self._state, self._nursery = settings, state, nursery
         self._locks = [keep_from_children(io.FileIO(each)) for each in state.locks]
         self._all: list[_Process] = []
@@ -221,7 +224,9 @@ class Supervisor:
         ]
         locks = [lock.fileno() for lock in self._locks]
         if len(children) == len(self._all) >= self._settings.workers:
-            inheritance.become_supervisor(replace(self._state, locks=locks, children=children))
+            patience = self._settings.limits.shutdown_grace_seconds
+            self._rebirth.plan(replace(self._state, locks=locks, children=children), patience)
+            self._nursery.cancel_scope.cancel()
 
 
 async def _all_report(processes: list[_Process], word: Report) -> None:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 from msgspec import Meta
@@ -35,6 +35,8 @@ _BRIEFLY = f"""SELECT call.number, id, seq,
     (SELECT json_extract(body, '$[0]') FROM _ck_texts WHERE digest = setup), call.body
     {_OF_RUNS} ORDER BY call.number"""
 _ADD = "INSERT INTO _ck_model_calls SELECT NULL, number, ?, ?, ?, ? FROM _ck_runs WHERE id = ?"
+_TEXTS_IN_USE = """SELECT setup FROM _ck_model_calls UNION SELECT instructions FROM _ck_model_calls
+    UNION SELECT value FROM _ck_model_calls, json_each(body, '$[6][5]')"""
 _IDS_AS_THEY_WERE = """SELECT id FROM (SELECT position, id, seq FROM _ck_messages
     UNION ALL SELECT position, id, seq FROM _ck_rewound WHERE until > ?1)
     WHERE seq <= ?1 AND position >= ?2 AND position < ?3 ORDER BY position"""
@@ -100,9 +102,8 @@ def store(tx: Transaction, run: StoredRun, calls: Sequence[NewModelCall]) -> Sto
             texts = setup, call.setup, instructions, call.instructions
             tx.write("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?), (?, ?)", *texts)
             tx.stored_texts = setup, instructions
-        tx.write(
-            _ADD, tx.head.seq, setup, instructions, codec.to_text(call.facts.trimmed()), run.id
-        )
+        facts = _with_own_messages(tx, call) if call.own_messages else call.facts
+        tx.write(_ADD, tx.head.seq, setup, instructions, codec.to_text(facts.trimmed()), run.id)
         if any(call.facts.usage):
             run = replace(run, usage=run.usage + (usage := call.usage))
             usage_log.add(tx, run.agent, call.model, usage)
@@ -110,13 +111,24 @@ def store(tx: Transaction, run: StoredRun, calls: Sequence[NewModelCall]) -> Sto
     return run
 
 
+def _with_own_messages(tx: Transaction, call: NewModelCall) -> CallFacts:
+    """Most were in the call before too. Each record lists them all, so their digests are short."""
+    rows = [(_digest.__wrapped__(text) >> 20, text) for text in call.own_messages]
+    tx.write_many("INSERT OR IGNORE INTO _ck_texts VALUES (?, ?)", rows)
+    return replace(call.facts, sent=replace(call.facts.sent, own=tuple(row[0] for row in rows)))
+
+
+def own_messages(tx: Transaction, sent: Sent) -> list[Any]:
+    query = "SELECT body FROM _ck_texts WHERE digest = ?"
+    return [codec.decode(tx.value(query, digest)) for digest in sent.own]
+
+
 def trim(tx: Transaction) -> None:
     """A record goes when the events of its time do. The newest stays, so that numbers only rise."""
     newest = "SELECT max(number) FROM _ck_model_calls"
     old = f"DELETE FROM _ck_model_calls WHERE seq < ? AND number < ({newest})"
     if tx.write(old, tx.head.trimmed_seq):
-        used = "SELECT setup FROM _ck_model_calls UNION SELECT instructions FROM _ck_model_calls"
-        tx.write(f"DELETE FROM _ck_texts WHERE digest NOT IN ({used})")
+        tx.write(f"DELETE FROM _ck_texts WHERE digest NOT IN ({_TEXTS_IN_USE})")
         tx.stored_texts = None
     tx.write("DELETE FROM _ck_rewound WHERE until <= ?", tx.head.trimmed_seq)
 

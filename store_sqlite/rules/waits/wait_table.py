@@ -11,9 +11,11 @@ from typing import Any
 
 import attrs
 
+from cellkeep.store_sqlite.rules import work_notes
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.stored import CallEnding, OpenWait
+from cellkeep.store_sqlite.values.work_notes import WorkNote, cut
 
 _OLDEST_FOR_SIGNAL = """SELECT path FROM _ck_waits
     WHERE ready_at IS NULL AND signal = ? ORDER BY rowid LIMIT 1"""
@@ -101,7 +103,13 @@ def remove(tx: Transaction, path: str, *, has_read_its_signal: bool = False) -> 
     name = tx.value("SELECT signal FROM _ck_waits WHERE path = ? AND has_signal", path)
     tx.write("DELETE FROM _ck_waits WHERE path = ?", path)
     if name is not None and has_read_its_signal:
-        tx.write(f"DELETE FROM _ck_signals WHERE number = ({_OLDEST_SIGNAL})", name)
+        oldest = f"FROM _ck_signals WHERE number = ({_OLDEST_SIGNAL})"
+        for time, data in tx.db.execute(f"SELECT time, data {oldest}", (name,)).fetchall():
+            note = WorkNote(
+                "signal", name, round(time, 3), tx.now, seq=tx.head.seq, input=cut(data)
+            )
+            work_notes.store(tx, tx.head.run_id or "", [note])
+        tx.write(f"DELETE {oldest}", name)
     elif name is not None:
         offer_signal(tx, name)
 

@@ -2,6 +2,8 @@
 import { connect } from "../cellkeep.js";
 import { button, clearNotices, drawNotices, holdMovedButtons, notify } from "./actions.js";
 import { h, onRedraw, redraw, render } from "./dom.js";
+import { failuresView } from "./failures.js";
+import { keepFocus } from "./focus.js";
 import { inboxView } from "./inbox.js";
 import { listView } from "./list.js";
 import { isOffline } from "./loading.js";
@@ -12,6 +14,7 @@ import { restorePlace } from "./place.js";
 import { sessionView } from "./session.js";
 import { signIn, signOut } from "./signin.js";
 import { tourView } from "./tour.js";
+import { usageView } from "./usage.js";
 import { counted, inWords, parseExactly } from "./words.js";
 
 const root = document.getElementById("app");
@@ -42,6 +45,8 @@ function viewFor([page, id]) {
   if (!own && !app.can("admin")) return { draw: () => empty("You may open only your own sessions. Add #/s/ and the id of one to the address, and reload.") };
   if (page === "s" && id) return sessionView(app, id);
   if (page === "inbox" && app.inbox) return app.inbox;
+  if (page === "failures" && app.inbox) return failuresView(app);
+  if (page === "usage" && app.inbox) return usageView(app);
   if (page === "tour" && app.hasTour) return tourView(app);
   const tour = app.hasTour && empty(h("a", { href: "#/tour" }, "Take the tour"));
   return { isHome: true, draw: () => [h("h1.unseen", "cellkeep"), empty("Choose a session, or start one with New. Press / to search."), tour] };
@@ -68,22 +73,19 @@ function drawTop() {
   return h("header.top",
     h("a.skip", { href: "#main", onclick: (event) => (event.preventDefault(), document.getElementById("main").focus()) }, "Skip to the content"),
     h("a.brand", { href: "#/" }, h("img", { src: "inspector/icon.svg", alt: "" }), "cellkeep"),
-    app.inbox && link("inbox", "Inbox", app.inbox.drawCount()),
+    app.inbox && [link("inbox", "Inbox", app.inbox.drawCount()), link("failures", "Failures"), link("usage", "Usage")],
     app.hasTour && app.inbox && link("tour", "Tour"),
     h("span", { id: "connection", role: "status" }, isOffline() && ["Reconnecting…", waiting]),
-    app.needsToken && button("Sign out", signOut, { small: true }),
-    button("Theme", switchTheme, { small: true }),
+    app.needsToken && button("Sign out", signOut, { small: true, local: true }),
+    button("Theme", switchTheme, { small: true, local: true }),
   );
 }
 
 function draw() {
   const id = address[0] === "s" ? address[1] : null;
   root.dataset.page = view?.isHome ? "home" : app.list ? "view" : "alone";
-  const focused = document.activeElement;
-  const around = focused.closest("[data-scroll]");
   render(root, drawTop(), app.list?.draw(id), h("main", { id: "main", tabindex: -1 }, view?.draw()), h(".notices", { role: "alert" }, drawNotices()));
-  // The keyboard must not be sent back to the top because its button has gone.
-  if (focused.disabled || !focused.isConnected) (around?.isConnected ? around : document.getElementById("main")).focus({ preventScroll: true });
+  keepFocus();
   restorePlace();
   holdMovedButtons();
 }
@@ -101,5 +103,5 @@ try {
   addEventListener("hashchange", route);
   route();
 } catch (error) {
-  render(root, h("main", empty(h("span.error", inWords(error)), " ", button("Try again", () => location.reload()))));
+  render(root, h("main", empty(h("span.error", inWords(error)), " ", button("Try again", () => location.reload(), { local: true }))));
 }

@@ -12,19 +12,21 @@ const quoted = (name) => `"${name.replaceAll('"', '""')}"`;
 export function cellTab(context) {
   const { app, session, facts, methods, name } = context;
   let chosen;
+  let presses = 0;
 
   const cell = loader(() => session.call("_cell"));
   const rows = loader(async () => {
     const of = chosen ?? (await session.call("_cell")).tables[0]?.name;
     return of ? { of, ...(await session.call("_query", { sql: `SELECT * FROM ${quoted(of)}`, first: kept.get(name(`rows of ${of}`), 0) })) } : {};
-  });
-  const answer = loader(() => session.call("_query", kept.get(name("last query"))));
+  }, () => [chosen, kept.get(name(`rows of ${chosen ?? rows.data?.of}`))]);
+  const answer = loader(() => session.call("_query", kept.get(name("last query"))), () => [kept.get(name("last query")), presses]);
   if (app.can("admin") && kept.get(name("last query"))) answer.refresh();
 
   function runQuery() {
     const sql = kept.get(name("query"), "");
     if (!sql.trim()) throw new Error("Type a query first, such as SELECT 1.");
     kept.set(name("last query"), { sql, first: 0 });
+    presses++;
     answer.refresh();
   }
 
@@ -51,9 +53,10 @@ export function cellTab(context) {
   function drawQuery() {
     const turnTo = (first) => (kept.set(name("last query"), { ...kept.get(name("last query")), first }), answer.refresh());
     const onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.target.nextSibling.firstChild.click());
+    // Run stays usable in an outage, when it replaces the rows with the error.
     return h(".query",
       field("textarea", name("query"), { "aria-label": "Query", placeholder: "SELECT …", spellcheck: "false", onkeydown }),
-      h(".row", button("Run", runQuery, { primary: true }), quiet("It only reads. Ctrl+Enter runs it too.")),
+      h(".row", button("Run", runQuery, { primary: true, local: true }), quiet("It only reads. Ctrl+Enter runs it too.")),
       kept.get(name("last query")) && loaded(answer, (page) => drawRows("The query's rows", page, turnTo)),
     );
   }

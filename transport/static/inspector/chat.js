@@ -3,6 +3,7 @@ import { button } from "./actions.js";
 import { forkButton, rewindButton } from "./checkpoints.js";
 import { drawComposer, drawWaitingMessages } from "./composer.js";
 import { h, remembering } from "./dom.js";
+import { isOffline } from "./loading.js";
 import { markdown, markdownOf } from "./markdown.js";
 import { attachments, badge, code, empty, json, quiet, sessionLink } from "./parts.js";
 import { fold, kept, scroller } from "./place.js";
@@ -30,7 +31,7 @@ export function chatTab(context) {
   function drawReply(message, results) {
     const reasoning = message.parts.filter((part) => part.type === "reasoning").map((part) => part.text).join("");
     const isRaw = kept.get(`${message.id} raw`);
-    const raw = button(isRaw ? "Formatted" : "Raw", () => kept.set(`${message.id} raw`, !isRaw || null), { about: message.id, small: true, repeats: true });
+    const raw = button(isRaw ? "Formatted" : "Raw", () => kept.set(`${message.id} raw`, !isRaw || null), { about: message.id, small: true, repeats: true, local: true });
     const ending = message.interrupted ? badge("interrupted") : ENDINGS[message.finish_reason] && badge(ENDINGS[message.finish_reason], "error");
     return [
       written(message.id, reasoning, message.text),
@@ -67,7 +68,7 @@ export function chatTab(context) {
   function drawMessage(message, results) {
     const { id, role, tool_calls: calls } = message;
     const ofCalls = calls.flatMap((call) => [results.get(call.id), annotations().children[call.id], annotations().stages[call.id]]);
-    const inputs = [markdownOf(id), kept.get(`${id} raw`), kept.get(`fold ${id} reasoning`), annotations().children[message.call_id], ...ofCalls];
+    const inputs = [isOffline(), markdownOf(id), kept.get(`${id} raw`), kept.get(`fold ${id} reasoning`), annotations().children[message.call_id], ...ofCalls];
     // A delta changes only the preview, so a long transcript costs it little.
     return remember(message, inputs, () => {
       const orphan = role === "tool" && drawCall({ id: message.call_id, name: message.name }, message, message.run_id);

@@ -1,6 +1,7 @@
 // Going again: a retry, a rewind, or a fork.
-import { ask, button } from "./actions.js";
+import { ask, button, inform } from "./actions.js";
 import { sessionHref } from "./parts.js";
+import { counted } from "./words.js";
 
 export function retryButton(session, run_id, status, where) {
   const [label, operation] = { failed: ["Retry", "retry"], interrupted: ["Resume", "resume"] }[status] ?? [];
@@ -10,18 +11,18 @@ export function retryButton(session, run_id, status, where) {
 
 const TABLES = " The cell's tables stay as they are now, with all that has been written to them.";
 
+const theQueue = ({ length }, verb) => (length ? ` ${counted(length, "message")} ${verb} in the queue, to run after the new turn.` : "");
+
 // `locate` gives a `checkpoint_id`, and the `agent` and `context` to run with, where it knows them.
 
 export function rewindButton(session, about, locate) {
   async function rewind() {
-    const [start, { status, run, cell }] = await Promise.all([locate(), session.call("snapshot", { limit: 0 })]);
+    const [start, { status, run, cell, queued }] = await Promise.all([locate(), session.call("snapshot", { limit: 0 })]);
     const isLive = ["active", "paused"].includes(status);
-    const question = `${isLive ? "Stop the current turn, drop" : "Drop"} the later messages, put the state back, and run again from here? Tools will run again.${cell ? TABLES : ""}`;
-    async function submit() {
-      if (isLive) await session.call("interrupt", { turn_id: run.turn_id });
-      return session.call("resume", start);
-    }
-    await ask(question, { confirm: "Rewind", submit });
+    const question = `${isLive ? "Stop the current turn, drop" : "Drop"} the later messages, put the state back, and run again from here? Tools will run again.${cell ? TABLES : ""}${theQueue(queued, "will stay")}`;
+    // In one request, so that nothing which is queued can start in between.
+    const submit = () => session.call("resume", { ...start, on_busy: "interrupt", expect: { run_id: run?.id ?? null } });
+    if ((await ask(question, { confirm: "Rewind", submit })) && queued.length) inform(`Rewound.${theQueue(queued, "stayed")}`);
   }
   return button("Rewind", rewind, { about, small: true });
 }

@@ -28,7 +28,7 @@ export function drawComposer({ app, session, facts, view, name }) {
     field("textarea", name("draft"), { rows, "aria-label": "Message", placeholder: "Message. Enter sends it.", onkeydown }),
     hasChoice && field("select", name("agent"), { "aria-label": "Agent", initial: app.agents[0].name }, options(app.agents.map((agent) => [agent.name]))),
     field("select", "on busy", { "aria-label": "If the session is busy", initial: "enqueue" }, options(ON_BUSY)),
-    button("Send", send, { primary: true }),
+    button("Send", send, { primary: true, local: true }),
   );
 }
 
@@ -51,7 +51,7 @@ export function drawWaitingMessages({ app, session, facts, view, name }) {
     ),
     outbox.of(session.id, "execute").filter((item) => !hasArrived(item)).map((item) =>
       item.refusal
-        ? card(item.id, item.label, badge("not sent", "error"), h("span.error", item.refusal), button("Edit", () => edit(item), { about: item.id, small: true }))
+        ? card(item.id, item.label, badge("not sent", "error"), h("span.error", item.refusal), button("Edit", () => edit(item), { about: item.id, small: true, local: true }))
         : card(item.id, item.label, badge("pending", "waiting"), item.delay && quiet(`${item.delay} It will be sent in its turn.`)),
     ),
   ];

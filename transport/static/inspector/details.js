@@ -21,7 +21,7 @@ export function spanDetails({ session, name }) {
       Object.assign(whole, { messages: [...messages, ...whole.messages], has_more });
     }
     return whole;
-  });
+  }, () => number);
 
   function show(span) {
     const wanted = span?.kind === "model" ? span.facts.number : null;
@@ -30,9 +30,10 @@ export function spanDetails({ session, name }) {
     sent.refresh();
   }
 
-  function drawSent({ record, sent_count, messages, has_more, checkpoint_id }, again) {
-    const summary = [
-      `${counted(sent_count, "message")} of the transcript`,
+  function drawSent({ record, sent_count, messages, has_more, own_messages, checkpoint_id }, again) {
+    const shown = own_messages.length < record.messages_added && `the newest ${own_messages.length} are shown`;
+    const summary = own_messages.length ? [`${counted(record.messages_added, "message")} from the framework`, shown] : [
+      sent_count > 0 && `${counted(sent_count, "message")} of the transcript`,
       record.messages_left_out > 0 && `${record.messages_left_out} left out`,
       record.changed_ids.length > 0 && `${record.changed_ids.length} changed by middleware`,
       record.messages_added > 0 && `${record.messages_added} added by middleware or a framework, whose text is not kept`,
@@ -45,6 +46,7 @@ export function spanDetails({ session, name }) {
       section("Messages sent", h("p.quiet", dotted(...summary)),
         has_more && button("Show earlier messages", () => (pages++, sent.refresh()), { small: true }),
         messages.map((each) => drawSentMessage(each, record)),
+        own_messages.map(([role, text]) => h(".sent", h("strong", role), block(text))),
       ),
       checkpoint_id !== null && h(".row.actions", forkButton(session, `call ${record.number}`, () => ({ ...again, checkpoint_id }), { label: "Fork and ask again from here", runs: true })),
     ];
@@ -71,10 +73,10 @@ export function spanDetails({ session, name }) {
   function draw(span, now, again) {
     const { kind, error, details, facts, usage } = span;
     const spent = usage && Object.entries(usage).filter(([, count]) => count).map(([what, count]) => `${count} ${what.replace("_", " ")}`);
-    const length = `${duration((span.ended_at ?? now) - span.started_at)}${span.ended_at === null ? " so far" : ""}`;
+    const length = `${duration((span.ended_at ?? now) - span.started_at - (facts.waited ?? 0))}${span.ended_at === null ? " so far" : ""}`;
     const reasoning = details.reply?.parts.filter((part) => part.type === "reasoning").map((part) => part.text).join("");
     return h(".details",
-      h("p.quiet", dotted(`Began ${clock(span.started_at)}`, length, ...(spent || []), ...factsOn({ ...span, usage: null }))),
+      h("p.quiet", dotted(`Began ${clock(span.started_at)}`, (kind === "wait" || span.status !== "waiting") && length, ...(spent || []), ...factsOn({ ...span, usage: null }))),
       facts.child && h("p", sessionLink(facts.child, "Open the sub-agent's trace", "trace")),
       error && section("Error",
         h(".error.plain", error.message),

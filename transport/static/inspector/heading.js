@@ -31,7 +31,7 @@ function controls({ app, session, facts: { data: { status, epoch, run } } }) {
   // It names the turn, so that a late press cannot stop the next one.
   const stop = () => session.call("interrupt", { turn_id: run.turn_id });
   return [
-    epoch && app.can("state") && button("Signal…", () => sendSignal(session, "")),
+    epoch && app.can("state") && button("Signal…", () => sendSignal(session, ""), { local: true }),
     epoch && app.can("admin") && button("Delete", remove),
     run && app.can("chat") && (isLive ? button("Stop", stop, { about: run.turn_id, weighty: true }) : retryButton(session, run.id, status, "heading")),
   ];
@@ -44,7 +44,7 @@ function sendSignal(session, initial) {
     if (!name.trim()) throw new Error("A signal needs a name.");
     outbox.add(session.id, "signal", signal_id, { name: name.trim(), data, signal_id }, name.trim());
   }
-  return ask("A workflow reads a signal with ctx.wait_for(name).", { confirm: "Send", fields, submit });
+  return ask("A workflow reads a signal with ctx.wait_for(name).", { confirm: "Send", fields, local: true, submit });
 }
 
 const line = (...content) => h("div", content);
@@ -66,7 +66,7 @@ function work({ facts, doing }) {
 
 function waits({ app, session, tab, facts: { data: { pending, waits, annotations } } }) {
   const need = (call) => (call.kind === "approval" ? "approval of" : "the client to run");
-  const send = (name) => app.can("state") && button("Send it", () => sendSignal(session, name), { about: name, small: true });
+  const send = (name) => app.can("state") && button("Send it", () => sendSignal(session, name), { about: name, small: true, local: true });
   const says = {
     time: (wait) => (wait.name ? `Tries the step ${wait.name} again at ${clock(wait.until)}.` : `Sleeps until ${clock(wait.until)}.`),
     signal: (wait) => [`Waits for the signal “${wait.name}”${until(wait.until)}. `, send(wait.name)],

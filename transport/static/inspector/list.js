@@ -1,6 +1,7 @@
 // The list of sessions. It reads the index, so it wakes nobody.
 import { ask, button } from "./actions.js";
 import { h } from "./dom.js";
+import { filter, readFilters, readLabels, usedFilters, writeFilters } from "./filters.js";
 import { loader, poll, setOnline } from "./loading.js";
 import { badge, dotted, empty, labels, loaded, sessionHref } from "./parts.js";
 import { field, fold, kept, options, scroller, scrollToEnd } from "./place.js";
@@ -12,7 +13,7 @@ const STATUSES = ["active", "paused", "failed", "interrupted", "completed", "new
 
 export function listView(app) {
   const cursors = () => kept.get("list pages", [null]);
-  const filter = (name) => kept.get(`list ${name}`, "").trim() || undefined;
+  if (readFilters()) kept.set("list pages", null);
   let isPointedAt = false;
   let shown = [];
 
@@ -21,9 +22,10 @@ export function listView(app) {
     const answer = app.client.sessions({ ...query, after: cursors().at(-1), limit: PAGE });
     answer.then(() => setOnline("list", true), (error) => setOnline("list", !error.retryable));
     return { ...(await answer), asked: JSON.stringify([query, cursors()]) };
-  });
+  }, () => [location.search, cursors()]);
   const turnTo = (path) => (kept.set("list pages", path), scrollToEnd("list"), page.refresh());
-  const changed = () => turnTo([null]);
+  const changed = () => (writeFilters(), turnTo([null]));
+  addEventListener("popstate", () => readFilters() && turnTo([null]));
   page.refresh();
   poll(page.refresh, REFRESH_MS);
 
@@ -43,7 +45,7 @@ export function listView(app) {
   }
 
   function drawFilters() {
-    const names = ["status", "agent", "labels"].filter(filter);
+    const names = usedFilters().filter((name) => name !== "search");
     return fold("list filters", names.length ? `Filtered by ${names.join(" and ")}` : "Filters", () =>
       h(".filters",
         field("select", "list status", { "aria-label": "Status", changed }, options([["", "Any status"], ...STATUSES.map((name) => [name])])),
@@ -55,7 +57,7 @@ export function listView(app) {
 
   function drawRows(data, selected) {
     const rows = inOrder(data);
-    const isFiltered = ["search", "status", "agent", "labels"].some(filter);
+    const isFiltered = usedFilters().length > 0;
     if (!rows.length) return empty(isFiltered ? "No session matches." : "No sessions yet.");
     // The list is one stop for Tab. The arrow keys move within it.
     const stop = rows.some((info) => info.id === selected) ? selected : rows[0].id;
@@ -86,12 +88,6 @@ export function listView(app) {
     document.querySelector("#list input").focus();
   });
   return { draw };
-}
-
-function readLabels(text = "") {
-  const pairs = text.split(",").filter((pair) => pair.trim()).map((pair) => /^([^=]+)=(.*)$/.exec(pair));
-  if (pairs.includes(null)) throw new Error("Write each label as name=value, with commas between them.");
-  return Object.fromEntries(pairs.map(([, name, value]) => [name.trim(), value.trim()]));
 }
 
 function moveByArrow(event) {

@@ -11,8 +11,12 @@ export function setOnline(source, isOnline) {
   redraw();
 }
 
-/** It has the last `data`, or an `error`. Requests never overlap, and an outage keeps the data. */
-export function loader(load) {
+/**
+ * It has the last `data`, or an `error`. Requests never overlap.
+ * An outage keeps the data, unless `question` shows that the reader has asked for something else.
+ */
+export function loader(load, question = () => null) {
+  let answered;
   let isRunning = false;
   let isWantedAgain = false;
   const self = { data: null, error: null, refresh };
@@ -20,10 +24,13 @@ export function loader(load) {
     isWantedAgain = isRunning;
     if (isRunning) return;
     isRunning = true;
+    const asked = JSON.stringify(question());
     try {
       Object.assign(self, { data: await load(), error: null });
+      answered = asked;
     } catch (error) {
       if (error.code === "unauthorized") location.reload();
+      if (asked !== answered) self.data = null;
       if (!(error.retryable && self.data)) self.error = error;
     }
     redraw();

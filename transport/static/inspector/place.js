@@ -19,6 +19,10 @@ export const kept = {
       return false;
     }
   },
+  forgetAll() {
+    values.clear();
+    for (const key of Object.keys(sessionStorage)) if (key.startsWith("kept ")) sessionStorage.removeItem(key);
+  },
   set: (name, value) => (redraw(), kept.store(name, value)),
 };
 

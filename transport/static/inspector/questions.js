@@ -36,7 +36,7 @@ function drawCard(app, call, origin) {
   const typed = () => kept.get(id, "");
   function choice(label, done, fields, primary) {
     const answer = () => outbox.add(call.session_id, "submit", id, { call_id: call.call_id, ...fields() }, done);
-    return button(label, answer, { about: id, weighty: true, primary, disabled });
+    return button(label, answer, { about: id, weighty: true, primary, local: true, disabled });
   }
   const reason = () => typed().trim() || undefined;
   const choices = isApproval

@@ -26,6 +26,7 @@ export function sharedTab({ session, name }) {
   };
   const pages = loader(() =>
     Promise.all(Object.keys(kinds).map(async (kind) => ({ kind, ...(await session.call("_shared", { kind, first: kept.get(name(kind), 0) })) }))),
+    () => Object.keys(kinds).map((kind) => kept.get(name(kind))),
   );
 
   function drawPage(page) {
@@ -43,11 +44,12 @@ export function sharedTab({ session, name }) {
     return filled.length ? filled.map(drawPage) : empty("This session holds no facts, work, locks, documents or artifacts.");
   }
 
-  // A lock runs out with no event.
-  const hasLapsed = () => pages.data?.some(({ kind, rows }) => kind === "locks" && rows.some((row) => row.expires_at < Date.now() / 1000));
+  // A lock is renewed, and runs out, with no event.
+  const hasLocks = () => pages.data?.some(({ kind, count }) => kind === "locks" && count);
+  let ticks = 0;
   return {
     refresh: pages.refresh,
-    tick: () => hasLapsed() && pages.refresh(),
+    tick: () => ++ticks % 2 === 0 && hasLocks() && pages.refresh(),
     draw: () => scroller(name("shared"), { role: "group", "aria-label": "Shared state" }, loaded(pages, drawAll)),
   };
 }

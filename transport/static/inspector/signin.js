@@ -1,5 +1,8 @@
 // Asking for a token, and knowing what it allows. The server checks that again for each request.
 import { ask } from "./actions.js";
+import { outbox } from "./outbox.js";
+import { kept } from "./place.js";
+import { counted } from "./words.js";
 
 /** Gives the agents, and what the user may open. In a mount, that may be only the session `wanted`. */
 export async function signIn(client, needsToken, wanted) {
@@ -28,7 +31,11 @@ export async function signIn(client, needsToken, wanted) {
   return { agents: found.agents, ownSession: session, can: (scope) => scopes.includes(scope) };
 }
 
-export function signOut() {
+/** Whoever signs in next must find no draft, and must not send what this user wrote. */
+export async function signOut() {
+  const question = `Sign out, and drop ${counted(outbox.count(), "thing")} that the server does not have yet?`;
+  if (outbox.count() && !(await ask(question, { confirm: "Sign out", local: true }))) return;
   sessionStorage.removeItem("token");
+  kept.forgetAll();
   location.reload();
 }

@@ -46,7 +46,8 @@ export function titleOf({ kind, name, facts }) {
   return `for ${WAITS[facts.for]} ${name}`;
 }
 
-function lengthOf({ kind, status, started_at, ended_at }, now) {
+function lengthOf({ kind, status, started_at, ended_at, facts }, now) {
+  started_at += facts.waited ?? 0;
   if (kind === "signal") return "";
   if (ended_at !== null) return duration(ended_at - started_at, 2);
   return status === "waiting" ? "" : duration(Math.floor(10 * (now - started_at)) / 10, 2);
@@ -65,6 +66,8 @@ export function factsOn({ kind, status, facts, usage, ended_at }) {
     facts.pause > 0.05 && `after a pause of ${duration(facts.pause, 2)}`,
     facts.is_tried_again && "tried again",
     facts.by && `by ${facts.by}`,
+    facts.reason && `because: ${facts.reason}`,
+    facts.waited > 0 && `not counting ${duration(facts.waited, 2)} of waiting for answers`,
     kind === "wait" && ended_at === null && (facts.until ? `until ${clock(facts.until)}` : "with no deadline"),
     kind !== "run" && usage && tokens(usage),
     kind === "model" && ENDINGS[status] && h("span.error", ENDINGS[status]),

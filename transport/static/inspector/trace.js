@@ -14,7 +14,10 @@ const REWOUND = { all: "rewound", some: "partly rewound" };
 export function traceTab(context) {
   const { app, session, name } = context;
   const details = spanDetails(context);
-  let [turnId, spanId, first] = [];
+  let [turnId, spanId] = [];
+  // Whether the server must find the page that the open span is on.
+  let isSeeking = false;
+  const pageOf = (turn) => name(`trace page ${turn}`);
 
   const turns = loader(async () => {
     const listed = [];
@@ -27,10 +30,13 @@ export function traceTab(context) {
   });
   const trace = loader(async () => {
     const turn_id = turnId ?? (await session.call("snapshot", { limit: 0 })).run?.turn_id;
+    const seeks = isSeeking && spanId;
+    const first = seeks ? undefined : kept.get(pageOf(turn_id), 0);
     const answer = turn_id && app.can("admin") ? await session.call("_trace", { turn_id, span_id: spanId, first }) : {};
+    if (isSeeking && seeks === spanId) (isSeeking = false), kept.store(pageOf(turn_id), answer.first);
     details.show(answer.open);
     return answer;
-  });
+  }, () => [turnId, spanId, kept.get(pageOf(turnId))]);
 
   function drawTitle(turn, isOpen) {
     const length = turn.ended_at && duration(turn.ended_at - turn.started_at, 2);
@@ -45,7 +51,13 @@ export function traceTab(context) {
     const { turn, spans, checkpoint_id, last_trouble } = data;
     const again = { agent: turn.agent, context: data.context };
     const hrefOf = (span) => sessionHref(session.id, "trace", turn.id, ...(span.id === spanId ? [] : [span.id]));
-    const turnTo = (place) => ((first = place), trace.refresh());
+    function turnTo(first) {
+      // A newer turn must not take the place of the one that the reader is paging through.
+      if (!turnId) location.replace(sessionHref(session.id, "trace", turn.id));
+      isSeeking = false;
+      kept.set(pageOf(turn.id), first);
+      trace.refresh();
+    }
     const pages = (where) => pager(data, spans.length, where, turnTo);
     const isOffThePage = last_trouble && !spans.some(({ id }) => id === last_trouble.id);
     return [
@@ -81,9 +93,8 @@ export function traceTab(context) {
 
   return {
     show(turn, span) {
-      if (turn !== turnId || span) first = undefined;
       // A reload, or a return from another tab, leaves the reader where they had scrolled to.
-      if (kept.get(name("trace place")) !== `${turn} ${span}`) seek(span ?? turn);
+      if (kept.get(name("trace place")) !== `${turn} ${span}`) (isSeeking = Boolean(span)), seek(span ?? turn);
       kept.set(name("trace place"), `${turn} ${span}`);
       [turnId, spanId] = [turn, span];
     },
