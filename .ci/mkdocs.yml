@@ -33,6 +33,7 @@ nav:
       - guides/observing.md
       - guides/access.md
       - guides/deploying.md
+      - guides/operating.md
       - guides/backups.md
       - guides/scaling.md
   - Reference:

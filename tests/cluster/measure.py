@@ -1,9 +1,11 @@
 """The figures of the scaling page: `python -m tests.cluster.measure [NAME ...]`."""
 
 import contextlib
+import functools
 import os
 import resource
 import signal
+import sqlite3
 import statistics
 import sys
 import tempfile
@@ -13,7 +15,9 @@ from pathlib import Path
 
 import trio
 
-from cellkeep import Limits, connect, open_runtime
+from cellkeep import Agent, Limits, ModelError, connect, open_runtime, open_runtime_blocking
+from cellkeep.store_sqlite.disk.folder import Folder
+from cellkeep.testing import ScriptedModel
 from tests.bench.rig import Rig, cpu_seconds, fill_with_sessions, serve_command
 from tests.cluster import services
 from tests.support.helpers import ROOT, finish, scripted
@@ -157,9 +161,54 @@ def idle(postgres):
         )
 
 
+def _after_an_outage(folder, count):
+    """Each session has a tenant of a thousand, a failed turn, and a week's usage."""
+    model = ScriptedModel([lambda _, reply: reply.usage(900, 90), ModelError("Down.")])
+    model.name = "gpt-4o"
+    with open_runtime_blocking(folder, [Agent("bot", model)]) as runtime:
+        runtime.session("original").execute("hi").result()
+        runtime.session("original").set_labels({"tenant": "tenant xyz"})
+    layout = Folder(folder)
+    with contextlib.closing(sqlite3.connect(layout.session_path("original"))) as db, db:
+        hour, *row = db.execute("SELECT * FROM _ck_usage").fetchone()
+        days = [(hour - 24 * day, *row) for day in range(1, 7)]
+        db.executemany(f"INSERT INTO _ck_usage VALUES (?{', ?' * len(row)})", days)
+    image = layout.session_path("original").read_bytes()
+    for id in (f"{number:08}" for number in range(count - 1)):
+        layout.session_path(id).parent.mkdir(exist_ok=True)
+        copy = image.replace(b"original", id.encode()).replace(b"t xyz", f"t {id[-3:]}".encode())
+        layout.session_path(id).write_bytes(copy)
+    succeeds("verify", "--rebuild-index", "--data", folder, seconds=600)
+
+
+def views(postgres):
+    async def main(name, url):
+        async with connect(url) as client:
+            asks = {"pending": client.pending, "failures": client.failures}
+            for by in ("agent", "day", "label:tenant"):
+                asks[f"usage by {by}"] = functools.partial(client.usage, by=by)
+            for view, ask in asks.items():
+                times = [await _timed(ask) for _ in range(5)]
+                print(
+                    f"{name}, {view}: {times[0]:.0f} ms at first, then at most {max(times[1:]):.0f}"
+                )
+            assert (await client.failures()).causes[0].count == 10_000
+            assert (await client.usage()).total.calls == 70_000
+            assert not any(info.awake for info in (await client.sessions(limit=1000)).sessions)
+
+    with tempfile.TemporaryDirectory() as folder:
+        _after_an_outage(Path(folder, "data"), 10_000)
+        for options in ((), ("--workers", "2"), ("--cluster", postgres.new_database())):
+            (server := ServerProcess(APP, Path(folder), *options)).start()
+            try:
+                trio.run(main, options[0] if options else "one process", server.url)
+            finally:
+                server.stop()
+
+
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with services.postgres_server() as server:
-        for measure in (throughput, latency, failover, idle):
+        for measure in (throughput, latency, failover, idle, views):
             if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
                 measure(server)

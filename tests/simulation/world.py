@@ -127,6 +127,7 @@ class World:
                     await self.check_trace(session, result)
             await self.checker.check_failed_turns(session)
         self.checker.spending.check(results)
+        await self.checker.spending.check_reports(self.runtime)
 
     async def check_trace(self, session, result):
         """The inspector's account of a turn agrees with the turn's result."""
@@ -135,7 +136,7 @@ class World:
         is_over = result.status not in ("running", "suspended")
         self.checker.require(
             len({span.id for span in spans}) == len(spans)
-            and (turn.status, turn.usage) == (result.status, result.usage)
+            and (turn.status, turn.usage) == (result.status, result.total_usage)
             and not (is_over and any(span.ended_at is None for span in spans)),
             "progress",
             f"the trace of {result} is {trace}",

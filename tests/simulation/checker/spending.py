@@ -30,3 +30,21 @@ class Spending:
             ]
             total = {name: sum(each[name] for each in (own, *below)) for name in own}
             self.require(result["total_usage"] == total, f"{result} should total {total}")
+
+    async def check_reports(self, runtime):
+        """What spans sessions agrees with what each says of itself, once it is woken."""
+        listed = (await runtime.sessions(limit=1000)).sessions
+        report, failures = await runtime.usage(), (await runtime.failures(limit=1000)).failures
+        spent, failed = collections.Counter(), set()
+        for session in (runtime.session(info.id) for info in listed):
+            runs = (await session.runs(limit=999)).runs
+            for run in runs:
+                spent[run.agent] += run.usage.input_tokens
+            spawned = {run.id for run in runs if run.entry == "spawn"}
+            own = {run.turn_id for run in (await session.failed_turns()).runs} - spawned
+            failed |= {(session.id, turn_id) for turn_id in own}
+        if (await runtime.usage()) == report:  # No alarm has rung meanwhile.
+            found = collections.Counter({g.key: g.usage.input_tokens for g in report.groups})
+            self.require(found == spent, f"usage has {found}, not {spent}")
+            found = {(each.session_id, each.id) for each in failures if each.kind == "turn"}
+            self.require(found == failed, f"the failures are {found}, not {failed}")
