@@ -177,7 +177,7 @@ PLANTS = [
           "transport/server/visitor.py", "self._about) != self.grant:", "self._about) is None:", False),
     Plant("safety", "a lost call is reported", "tests/simulation/test_simulation quick_batch",
           "store_sqlite/rules/runs/usage_log.py", "    if usage != NO_USAGE:", "    if False:"),
-    Plant("P4", "an expelled node", "tests/cluster/test_cluster p4",
+    Plant("P4", "an expelled node", "tests/cluster/test_cluster expulsion",
           "actors/cluster/postgres/schema.py", "    UPDATE cellkeep_lanes SET batch = number, refused = '{{}}'\n        WHERE member = me AND lane = own_lane AND batch < number;\n", "    PERFORM;\n", False),
     Plant("P5", "a batch lands once", "tests/cluster/test_cluster lands_once",
           "actors/cluster/postgres/schema.py", " AND batch < number;", ";", False),

@@ -113,6 +113,7 @@ class Sessions:
         """Failed turns, and parked sends, alarms and hooks, in all sessions. This wakes none.
 
         since: a Unix time, or a `datetime` with a zone. The last filters are as for `sessions`.
+        cause: a whole one, or its part before the colon.
         """
         query = Query(
             of="failures",

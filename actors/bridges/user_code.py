@@ -160,7 +160,7 @@ class _Watched:
             if (held := time.perf_counter() - began) > _BLOCKING_SECONDS:
                 logs.about(self._session_id).warning(
                     "%s blocked every session for %.1f s. Make it a plain function, which runs"
-                    " in a thread.",
+                    " in a thread, or in a workflow move what blocks into a plain step.",
                     self._name,
                     held,
                 )

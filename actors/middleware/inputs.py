@@ -12,7 +12,13 @@ from cellkeep.actors.middleware.hooks import Hook, Timer, call_hook, hooks_for
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.store_sqlite.rules.runs import spending
 from cellkeep.store_sqlite.rules.transcript.inputs import messages_from
-from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError, RunStartRejectedError
+from cellkeep.store_sqlite.values.errors import (
+    CellkeepError,
+    ModelError,
+    RunFailedError,
+    RunStartRejectedError,
+    quoted_in,
+)
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import NewInput, Screened
@@ -45,6 +51,13 @@ async def _through(
         except RunFailedError as error:
             _log_without_its_text(hook, given.session_id, error)
             raise RunStartRejectedError(error.message, cause=error.cause) from None
+        except ModelError as error:
+            if quoted_in(error) is None:
+                raise
+            # Any caller gets this error, and a provider's words may name the account.
+            logs.about(given.session_id).warning("%s.on_input failed. %s", hook.owner, error)
+            said = f"The model that {hook.owner}.on_input asked has failed. The log says more."
+            raise ModelError(said, cause=error.cause, retryable=error.retryable) from None
     return messages
 
 

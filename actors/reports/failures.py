@@ -31,7 +31,8 @@ class FailurePage:
 
 
 def page(found: list[FailureInfo], query: Query) -> FailurePage:
-    found = sorted((each for each in found if query.cause in (None, each.cause)), key=_place_of)
+    found = [f for f in found if query.cause in (None, f.cause, f.cause.partition(":")[0])]
+    found.sort(key=_place_of)
     by_cause: dict[str, list[FailureInfo]] = {}
     for failure in found:
         by_cause.setdefault(failure.cause, []).append(failure)

@@ -153,6 +153,8 @@ class OwnActor(Protocol):
     history: MessageCache
     memory: dict[str, Any]
     view: View
+    # The session is to move, as soon as no tool or step is running.
+    must_yield: bool
 
     async def pass_fence(self, run_id: str) -> None:
         """Wait for any commit in flight, and then raise unless the run still has the session."""

@@ -157,6 +157,10 @@ class Steps:
         self._recorder.text.begin_attempt(path, branch.after)
         shown = () if operation.kind == "board" else operation.arguments
         port.work_log.begin_step(path, operation.name, outer.within, port.view.head.seq, shown)
+        # Only now, since the actor may be in another thread, and looks in the other order.
+        if port.must_yield and not outer.enclosing and operation.kind != "board":
+            port.work_log.withdraw_step(path)
+            await tasks.on_trio(port.stand_aside)
         before = self._changeable(operation)
         function = functools.partial(operation.function, *operation.arguments)
         is_plain = not user_code.is_async(function)

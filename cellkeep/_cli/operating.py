@@ -16,6 +16,7 @@ from cellkeep.store_sqlite.disk.index_entries import PendingInfo
 from cellkeep.store_sqlite.values import codec
 
 _SHOWN = 5
+_NO_MATCH = "No failure matches. `cellkeep failures` lists them all."
 _since = click.option(
     "--since", type=options.moment, metavar="TIME", help="An age, such as 12h, or a time."
 )
@@ -101,7 +102,9 @@ async def failures(target: Target, since: float | None, cause: str | None) -> No
             lines.append(f"  and {more} earlier, which --cause lists")
         blocks.append("\n".join(lines))
     report = {"causes": found.causes, "failures": found.failures}
-    target.report(report, "\n\n".join(blocks) or "Nothing has failed.")
+    target.report(
+        report, "\n\n".join(blocks) or (_NO_MATCH if since or cause else "Nothing has failed.")
+    )
 
 
 @click.command()
@@ -117,8 +120,8 @@ async def retry(
 ) -> int:
     """Try what has failed again, in the session ID or for one cause, on a running server.
 
-    Each turn goes on as its own caller, and keeps its recorded results. The command does not wait
-    for the turns' ends. It exits with 1 if it could not start one.
+    Each turn goes on as its own caller, and keeps its recorded results. The command waits for
+    a turn only if its session has another to retry. It exits with 1 if it could not start one.
     """
     if session_id is None and cause is None:
         raise click.UsageError("Give a session's ID, or --cause. `cellkeep failures` lists both.")
@@ -133,7 +136,7 @@ async def retry(
         for left in outcome.left
     ]
     lines.append(f"Retried {len(outcome.retried)} of {len(chosen)}.")
-    target.report(outcome, "\n".join(lines) if chosen else "No failure matches.")
+    target.report(outcome, "\n".join(lines) if chosen else _NO_MATCH)
     return 1 if outcome.left else 0
 
 
@@ -157,8 +160,8 @@ async def usage(target: Target, by: str, since: float | None) -> None:
     rows = [row("(none)" if group.key is None else group.key, group) for group in found.groups]
     text = _table([heading, *rows, row("total", found.total)], right=range(1, 6))
     if unpriced := found.total.unpriced_tokens:
-        text += f"\n{unpriced:,} tokens have no known price. Install the extra `prices` on the"
-        text += " server, or give a Budget the model's price."
+        text += f"\n{unpriced:,} tokens have no known price. Prices come from a Budget, or for"
+        text += " public models from the extra `prices`."
     target.report(found, text if rows else "No model has been called.")
 
 

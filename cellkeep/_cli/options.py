@@ -30,7 +30,8 @@ def moment(text: str) -> float:
     with contextlib.suppress(click.BadParameter):
         return time.time() - duration(text)
     try:
-        given = datetime.datetime.fromisoformat(text.strip().replace(" UTC", "Z").upper())
+        written = text.strip().upper().replace(" UTC", "Z")
+        given = datetime.datetime.fromisoformat(re.sub(r"^([0-9-]{10})Z$", r"\1T00:00Z", written))
     except ValueError:
         raise click.BadParameter(
             f"{text!r} is neither an age, such as 2h, nor a time, such as 2030-01-31T09:00Z"

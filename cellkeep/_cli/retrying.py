@@ -1,11 +1,14 @@
 """Trying many failures again, no faster than a provider that has just come back can take."""
 
+import itertools
 import time
 from collections.abc import Sequence
 
 import attrs
+import click
 import trio
 
+from cellkeep._cli.terminal import printable
 from cellkeep.actors.api.handles import Session, Sessions
 from cellkeep.store_sqlite.rules.given_up import FailureInfo
 from cellkeep.store_sqlite.values.errors import CellkeepError
@@ -68,9 +71,13 @@ async def retry_all(source: Sessions, failures: Sequence[FailureInfo], rate: flo
 async def _until_at_rest(session: Session) -> None:
     """If it is still busy then, or waits for someone, the retry says so."""
     with trio.move_on_after(_PATIENCE_SECONDS):
-        while (snapshot := await session.snapshot(0)).status == "active" or (
-            snapshot.waits and all(_ends_by_itself(wait) for wait in snapshot.waits)
-        ):
+        for looks in itertools.count():
+            snapshot = await session.snapshot(0)
+            goes_on = snapshot.waits and all(map(_ends_by_itself, snapshot.waits))
+            if not (snapshot.status == "active" or goes_on):
+                return
+            if looks == 10:
+                click.echo(printable(f"Waiting for the turn in {session.id} to end."), err=True)
             await trio.sleep(0.2)
 
 

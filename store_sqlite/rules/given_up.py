@@ -1,5 +1,6 @@
 """What has failed in a session, and will not be tried again unless someone asks."""
 
+import re
 from typing import Literal
 
 import attrs
@@ -10,6 +11,8 @@ from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.records import Failure
 
 _MESSAGE_CHARS = 300
+# A stored error has no field for it.
+_STATUS = re.compile(r"server answered (\d{3})")
 
 
 @attrs.frozen(kw_only=True)
@@ -18,7 +21,8 @@ class FailureInfo:
 
     id: the turn's, for `retry`, or the delivery's, for `retry_delivery`.
     name: of the agent, or of the method.
-    cause: the error's, or its `code` if it has none.
+    cause: the error's, or its `code` if it has none. After a colon it has the exception's class, or
+        the provider's status, as in `http_error:503`.
     message: the start of the error's.
     """
 
@@ -33,7 +37,7 @@ class FailureInfo:
 
 
 def failures(tx: Transaction, has_parked: bool) -> tuple[FailureInfo, ...]:
-    """A sub-agent's failure is left out, since its parent has gone on with that as the result."""
+    """A sub-agent's parent has had its failure as a result, and an abort was meant."""
     if not (has_parked or tx.head.failed_turns or tx.head.status == "failed") or tx.head.deleting:
         return ()
     turns = [
@@ -47,7 +51,7 @@ def failures(tx: Transaction, has_parked: bool) -> tuple[FailureInfo, ...]:
             **_why(run.error),
         )
         for run in failed_turns.all_of(tx)
-        if run.parent is None
+        if run.parent is None and not (run.error and run.error.cause == "aborted")
     ]
     parked = [
         FailureInfo(
@@ -66,4 +70,9 @@ def failures(tx: Transaction, has_parked: bool) -> tuple[FailureInfo, ...]:
 def _why(error: Failure | None) -> dict[str, str]:
     if error is None:
         return {"cause": "unknown", "message": ""}
-    return {"cause": error.cause or error.code, "message": error.message[:_MESSAGE_CHARS]}
+    cause, status = error.cause or error.code, _STATUS.search(error.message)
+    if cause == "http_error" and status:
+        cause += f":{status[1]}"
+    elif cause == "exception" and error.raised:
+        cause += f":{error.raised}"
+    return {"cause": cause, "message": error.message[:_MESSAGE_CHARS]}

@@ -49,7 +49,7 @@ def test_all_of_a_cause_are_retried_each_as_its_own_caller(server):
             client.session(id).set_labels({"tenant": id})
         shown = succeeds("failures", "--since", "1h", *at)
         assert shown.index("outage: 3") < shown.index("provider is down") < shown.index("other: 1")
-        assert succeeds("failures", "--since", "2999-01-01T00:00Z", *at) == "Nothing has failed.\n"
+        assert "No failure matches" in succeeds("failures", "--since", "2999-01-01Z", *at)
         (server.folder / "up").touch()
         assert "--cause" in cli("retry", *at).stderr
         assert "no session" in cli("retry", "nobody", *at).stderr
@@ -59,7 +59,7 @@ def test_all_of_a_cause_are_retried_each_as_its_own_caller(server):
         wait_for(lambda: {info.status for info in client.sessions().sessions} == {"completed"})
         results = [m.result for m in client.session("a").messages().messages if m.role == "tool"]
         assert results == ["ada {'n': 'ada'}", "bo {'n': 'bo'}"]
-        assert succeeds("retry", "--cause", "outage", *at) == "No failure matches.\n"
+        assert succeeds("failures", *at) == "Nothing has failed.\n"
     for _ in ("served", "stopped"):
         rows = [
             line.split() for line in succeeds("usage", "--by", "label:tenant", *at).splitlines()

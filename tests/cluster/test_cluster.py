@@ -27,6 +27,10 @@ from cellkeep import (
     open_runtime,
     open_runtime_blocking,
 )
+from cellkeep.actors.cluster.postgres.postgres_store import PostgresStore
+from cellkeep.actors.cluster.store import Change
+from cellkeep.actors.runtime.ownership.members import ExpelledError, Member
+from cellkeep.store_sqlite.disk.index_entries import IndexEntry
 from cellkeep.testing import call
 from tests.actors.cells import bank
 from tests.cluster import services
@@ -350,3 +354,24 @@ async def test_an_heir_sweeps_the_artifacts_that_a_dead_owner_dropped(
     async with open_runtime(tmp_path / "heir", cluster=database) as runtime:
         await runtime.session("s").snapshot()
     assert SECRET.encode() not in everything_in(database)
+
+
+async def test_p4_a_write_that_races_with_an_expulsion_comes_wholly_before_or_after(database):
+    psycopg = pytest.importorskip("psycopg")
+    entry = IndexEntry("s", "new", None, None, 0, 0, None)
+    change = Change(id="s", kind="image", version=0, body=b"late", entry=entry)
+    waiting = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+
+    async def write():
+        with pytest.raises(ExpelledError):
+            await store.write("old", 0, 1, [change])
+
+    with contextlib.closing(PostgresStore(database)) as store, psycopg.connect(database) as heir:
+        await store.open(may_create=True)
+        await store.update(Member(id="old", name="old"), joins=True, may_expel=False)
+        heir.execute("DELETE FROM cellkeep_members")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(write)
+            await trio.to_thread.run_sync(wait_for, lambda: services.sql(database, waiting), 10)
+            heir.commit()
+        assert (await store.load("s")).version == 0

@@ -1,6 +1,8 @@
 """What spans sessions, when their owners differ: as workers on a folder, and as a cluster's nodes."""
 
+import collections
 import contextlib
+import functools
 import random
 
 import pytest
@@ -171,24 +173,58 @@ async def test_one_that_leaves_lets_its_tools_finish_and_subscribers_miss_nothin
     assert sorted(ran) == sorted(IDS)
 
 
-async def test_a_turn_that_outlasts_the_grace_period_moves_between_two_tools(open_one):
-    async def work() -> str:
-        await trio.sleep(0.05)
-        return "worked"
+@pytest.mark.parametrize("kind", ["tools", "steps"])
+async def test_a_turn_that_outlasts_the_grace_period_moves_between_two_effects(open_one, kind):
+    ran = collections.Counter()
 
-    bot = scripted(*[[call("work")]] * 40, "done", tools=[work], max_steps=99)
-    limits = Limits(shutdown_grace_seconds=1)
-    async with open_one([bot], limits=limits) as old:
-        for id in IDS:
-            await old.session(id).execute("go", run_id="turn")
-        async with open_one([bot], limits=limits) as new:
+    async def work(ctx: ToolContext) -> None:
+        ran[ctx.idempotency_key] += 1
+        await trio.sleep(0.05)
+
+    async def steps(ctx, input):
+        async def branch(name):
+            for number in range(40):
+                await ctx.step(f"{name} {number}", functools.partial(work, ctx))
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(branch, "one")
+            nursery.start_soon(branch, "other")
+
+    bot = scripted(*[[call("work")] * 2] * 40, "done", tools=[work], max_steps=99)
+    bot, limits = (
+        bot if kind == "tools" else Agent("bot", run=steps),
+        Limits(shutdown_grace_seconds=1),
+    )
+    async with open_one([bot], limits=limits) as heir:
+        async with open_one([bot], limits=limits):
             for id in IDS:
-                assert (await (await new.session(id).turn("turn")).result()).text == "done"
-            outcomes = [
-                o for id in IDS for role, o in await transcript(old.session(id)) if role == "tool"
-            ]
-            assert outcomes == ["ok"] * 40 * len(IDS)
-            assert any([len((await new.session(id).runs()).runs) > 1 for id in IDS])
+                await heir.session(id).execute("go", run_id="turn")
+        for id in IDS:
+            assert (await (await heir.session(id).turn("turn")).result()).status == "completed"
+            assert ("tool", "unknown") not in await transcript(heir.session(id))
+        assert list(ran.values()) == [1] * 80 * len(IDS)
+        assert any([len((await heir.session(id).runs()).runs) > 1 for id in IDS])
+
+
+async def test_a_process_that_stays_cuts_nothing_off_for_one_that_joins(open_one):
+    started, may_end = trio.Semaphore(0), trio.Event()
+
+    async def work() -> None:
+        started.release()
+        await may_end.wait()
+
+    bot, limits = scripted(call("work"), "done", tools=[work]), Limits(shutdown_grace_seconds=0)
+    async with open_one([bot], limits=limits) as first:
+        for id in IDS:
+            await first.session(id).execute("go", run_id="turn")
+            await started.acquire()
+        async with open_one([bot], limits=limits) as second:
+            for number in range(20):
+                await second.session(f"idle {number}").save_state(number, 0)
+            may_end.set()
+            for id in IDS:
+                await (await second.session(id).turn("turn")).result()
+                assert ("tool", "ok") in await transcript(second.session(id))
 
 
 async def test_alarms_ring_at_the_new_owner_with_no_client(open_one):

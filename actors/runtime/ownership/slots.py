@@ -95,6 +95,7 @@ class Slots:
         if not self.me.is_leaving:
             self.me = replace(self.me, is_leaving=True)
             self._may_give_up_at = trio.current_time() + _SECONDS_TO_HEAR
+            self._handover.leaving_since = self._may_give_up_at
             await self.next_round()
         while self.roster.doubt is None and not self.has_nothing:
             if not (self.has_heirs or self._handover.kept):

@@ -72,7 +72,7 @@ class Actor:
         self._method_thread = MethodThread(shared, session_id)
         self._run_without_driver: str | None = None
         # Whether its run must stop when it can, and has done so, for another process to carry on.
-        self._must_yield = self._has_yielded = False
+        self.must_yield = self._has_yielded = False
 
     # What others may ask of it.
 
@@ -97,8 +97,8 @@ class Actor:
         return self.is_idle or (self._state is State.UNOPENED and not self.mailbox.waiting)
 
     def stop_between_tools(self) -> None:
-        if not self._must_yield:
-            self._must_yield = True
+        if not self.must_yield:
+            self.must_yield = True
             self.mailbox.put(lambda tx: None, is_small=True)
 
     def sleep(self) -> None:
@@ -211,7 +211,7 @@ class Actor:
         is_overdue = keeps_time and self.view.due is not None and self.view.due <= now
         if is_overdue:
             rules.insert(0, timers.fire_due)
-        if may_yield := self._must_yield:
+        if may_yield := self.must_yield:
             rules.append(tool_calls.is_a_tool_running)
         self._note(Happening.BATCH_BEGAN)
         self._in_flight = requests
@@ -221,7 +221,7 @@ class Actor:
         batch = await self._apply_and_commit(rules, now, are_small)
         # No await from here to the answers, so no cancellation can part a commit from its events.
         self._note(Happening.BATCH_ENDED)
-        if may_yield and not batch.answers.pop():
+        if may_yield and not batch.answers.pop() and not (self._task and self._task.is_in_a_step):
             # A commit that the run has already asked for may be the one that starts a tool.
             self._has_yielded |= all(
                 each.lane is not Lane.UNBOUNDED for each in self.mailbox.waiting

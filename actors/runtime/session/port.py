@@ -104,6 +104,15 @@ class Port:
             return False
         return not self.is_cancelled
 
+    @property
+    def must_yield(self) -> bool:
+        return self._actor.must_yield
+
+    async def stand_aside(self) -> None:
+        """In place of a new step, wait for the session to move."""
+        self._actor.mailbox.put(lambda tx: None, is_small=True)
+        await trio.sleep_forever()
+
     def check_fence(self) -> StoredRun:
         """The run as of the last commit."""
         return fence(self._actor.stream.run, self.run.id)

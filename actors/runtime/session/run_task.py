@@ -31,6 +31,11 @@ class RunTask:
         on_commit = functools.partial(_note_commit, actor, self._survived)
         self._port = Port(shared.kernel, actor, run, on_commit)
 
+    @property
+    def is_in_a_step(self) -> bool:
+        """Or has a step's result that is not yet on its way to the file."""
+        return bool(self._port.work_log.unstored())
+
     def cancel(self) -> None:
         self._port.is_cancelled = True
         self._scope.cancel()

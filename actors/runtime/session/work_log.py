@@ -25,6 +25,9 @@ class WorkLog:
             "step", name, began, path=path, within=within, seq=seq, input=types[:2000]
         )
 
+    def withdraw_step(self, path: str) -> None:
+        self._open.pop(path, None)
+
     def end_step(
         self, path: str, outcome: str, result: Any = None, error: BaseException | None = None
     ) -> None:

@@ -208,7 +208,8 @@ class Supervisor:
                 try:
                     return await self._bring_in([self._start(number)], replaces_all=False)
                 except CellkeepError as error:
-                    log.error("Worker %d did not start, and will be tried again. %s", number, error)
+                    if not self._is_stopping:
+                        log.error("Worker %d did not start, and is tried again. %s", number, error)
             await trio.sleep(backoff := min(2 * backoff, _LONGEST_BACKOFF))
 
     def _drop_the_old_code(self) -> None:

@@ -21,8 +21,6 @@ from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 _LAST_INPUT = """SELECT position FROM _ck_messages JOIN _ck_events USING (seq)
     WHERE position < ? AND json_extract(body, '$.message.role') = 'user'
     ORDER BY position DESC LIMIT 1"""
-# Within so many messages, a model is taken to see the turn's results where they are.
-_NEAR = 20
 _RUNS = """SELECT run.body FROM _ck_failed_turns AS turn JOIN _ck_runs AS run ON run.id = run_id
     ORDER BY run.number"""
 
@@ -121,11 +119,8 @@ def bring_back(tx: Transaction, run: StoredRun) -> tuple[tuple[Message, ...], in
     window = next((result for name, _, result in kept.steps if name == f"{MESSAGES} is"), None)
     if window and codec.decode(window)[0] >= message_log.first_position(tx):
         return (), end
-    # A model that no longer saw its calls' results would make the calls again.
-    is_far = end - len(kept.messages) < max(
-        message_log.first_position(tx), tx.head.message_count - _NEAR
-    )
-    again = kept.messages if is_far and not window else kept.messages[:1]
+    # A model that saw only the input at the end would take it for a new order, and act again.
+    again = kept.messages[:1] if window else kept.messages
     return tuple(attrs.evolve(each, id="", source_data=None, usage=None) for each in again), 0
 
 

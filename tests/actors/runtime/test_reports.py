@@ -9,6 +9,7 @@ import pytest
 import trio
 
 from cellkeep import Agent, Budget, Hooks, InvalidRequestError, ModelError, Usage
+from cellkeep.actors.models.providers.refusals import from_response
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.testing import ScriptedModel, call, open_test_runtime
 from tests.actors.runtime import test_deliveries
@@ -145,7 +146,12 @@ async def test_failures_are_grouped_and_leave_the_list_when_they_get_through(aut
         assert [(g.cause, g.count) for g in (await runtime.failures()).causes] == [("outage", 2)]
         await trio.sleep(4 * DAY)
         page = await runtime.failures(limit=2)
-        assert [(g.cause, g.count) for g in page.causes] == [("exception", 3), ("outage", 2)]
+        assert [(g.cause, g.count) for g in page.causes] == [
+            ("exception:NameError", 2),
+            ("outage", 2),
+            ("exception:ValueError", 1),
+        ]
+        assert len((await runtime.failures(cause="exception")).failures) == 3
         assert [(f.caller, f.message) for f in page.failures] == [("ada", "Down."), ("bo", "Down.")]
         parked = (await runtime.failures(after=page.next)).failures
         assert sorted(f.kind for f in parked) == ["alarm", "hook", "send"]
@@ -192,3 +198,49 @@ async def test_an_older_folder_s_usage_is_that_of_its_runs_before_and_after_it_w
         assert (version > 1) == any(g.key and g.usage.input_tokens >= 5000 for g in before.groups)
         await runtime.session("Zoë").set_labels({"woken": "yes"})
         assert (await runtime.usage(by="model")).total.usage == before.total.usage
+
+
+async def test_a_provider_s_status_parts_causes_and_its_words_reach_no_caller_of_on_input():
+    def refuse(request, reply):
+        return from_response(int(request.messages[-1].text), "Account 7 is overdrawn.", {}, ())
+
+    class Asking:
+        async def on_input(self, ctx, messages):
+            await ctx.ask(ScriptedModel(refuse), "401")
+
+    agents = [
+        Agent("bot", ScriptedModel(refuse), model_retries=0),
+        Agent("guarded", "demo", middleware=[Asking()]),
+    ]
+    async with open_test_runtime(agents) as runtime:
+        for status in ("401", "503"):
+            await finish(runtime.session(status), status)
+        causes = [group.cause for group in (await runtime.failures()).causes]
+        assert causes == ["http_error:401", "http_error:503"]
+        with pytest.raises(ModelError) as raised:
+            await runtime.session("s").execute("hi", agent="guarded")
+        assert "Account" not in f"{raised.value} {raised.value.details}"
+
+
+async def test_a_model_that_obeys_the_last_message_does_not_act_again_in_a_retry():
+    paid, outage = [], [True]
+
+    class Obedient:
+        async def generate(self, request, reply):
+            last = request.messages[-1]
+            if last.text == "pay":
+                await reply.tool_call("pay", {})
+            elif outage:
+                raise ModelError("Down.")
+            else:
+                await reply.text("Done.")
+
+    def pay() -> None:
+        paid.append(1)
+
+    async with open_test_runtime([Agent("bot", Obedient(), tools=[pay])]) as runtime:
+        first = await finish(session := runtime.session("s"), "pay")
+        await finish(session, "hello", on_busy="enqueue")
+        outage.clear()
+        assert (await (await session.retry(turn_id=first.turn_id)).result()).text == "Done."
+    assert paid == [1]

@@ -3,6 +3,10 @@
 import collections
 
 
+def is_aborted(run):
+    return run.error is not None and run.error.cause == "aborted"
+
+
 class Spending:
     def __init__(self, checker):
         self.checker, self.asked = checker, collections.Counter()
@@ -41,7 +45,8 @@ class Spending:
             for run in runs:
                 spent[run.agent] += run.usage.input_tokens
             spawned = {run.id for run in runs if run.entry == "spawn"}
-            own = {run.turn_id for run in (await session.failed_turns()).runs} - spawned
+            failed_runs = (await session.failed_turns()).runs
+            own = {run.turn_id for run in failed_runs if not is_aborted(run)} - spawned
             failed |= {(session.id, turn_id) for turn_id in own}
         if (await runtime.usage()) == report:  # No alarm has rung meanwhile.
             found = collections.Counter({g.key: g.usage.input_tokens for g in report.groups})

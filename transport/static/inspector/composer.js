@@ -15,7 +15,9 @@ export function drawComposer({ app, session, facts, view, name }) {
     const [input, run_id] = [kept.get(name("draft"), ""), newId()];
     if (!input.trim()) return;
     const agent = hasChoice ? kept.get(name("agent")) : undefined;
-    outbox.add(session.id, "execute", run_id, { input, run_id, agent, on_busy: kept.get("on busy", "enqueue") }, input);
+    // Whoever writes under a failure has moved on. A queued message would leave it to be retried.
+    const hasMovedOn = view?.status === "failed" && !outbox.of(session.id, "execute").length;
+    outbox.add(session.id, "execute", run_id, { input, run_id, agent, on_busy: hasMovedOn ? "reject" : kept.get("on busy", "enqueue") }, input);
     kept.set(name("draft"), null);
     document.querySelector(".composer textarea").value = "";
     scrollToEnd(name("chat"));

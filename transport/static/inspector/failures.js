@@ -17,6 +17,9 @@ let retrying = null;
 const retry = (client, { session_id, kind, id }) =>
   kind === "turn" ? client.session(session_id).call("retry", { turn_id: id }) : client.session(session_id).call("retry_delivery", { id });
 
+const endsSoon = ({ kind, until, needs_a_caller }) => (kind === "time" ? until < Date.now() / 1000 + 600 : kind === "child" && !needs_a_caller);
+const isAtWork = ({ status, waits }) => status === "active" || (waits.length > 0 && waits.every(endsSoon));
+
 async function retryAll(client, query) {
   const work = (retrying = { cause: query.cause, queue: [], retried: 0, left: [] });
   try {
@@ -27,11 +30,11 @@ async function retryAll(client, query) {
       const failure = work.queue.shift();
       const pace = new Promise((wake) => setTimeout(wake, 1000 / PER_SECOND));
       // A session runs one turn at a time, so its other failures wait, in their order.
-      if (failure.kind === "turn" && (await client.session(failure.session_id).call("snapshot", { limit: 0 })).status === "active") {
+      if (failure.kind === "turn" && isAtWork(await client.session(failure.session_id).call("snapshot", { limit: 0 }))) {
         const isAlike = ({ session_id }) => session_id === failure.session_id;
         work.queue = [...work.queue.filter((each) => !isAlike(each)), failure, ...work.queue.filter(isAlike)];
       } else {
-        await retry(client, failure).then(() => work.retried++, (error) => work.left.push(`${failure.session_id}: ${inWords(error)}`));
+        await retry(client, failure).then(() => work.retried++, (error) => work.left.push(`${failure.session_id}: ${error.cause === "run_active" ? "It has another turn, which waits." : inWords(error)}`));
       }
       redraw();
       await pace;
@@ -93,7 +96,7 @@ export function failuresView({ client }) {
       ),
       retrying && drawProgress(retrying),
       scroller("failures", { role: "group", "aria-label": "Causes" },
-        h(".column", loaded(found, ({ causes, pages }) => (causes.length ? causes.map((group) => drawCause(group, pages)) : empty("Nothing has failed.")))),
+        h(".column", loaded(found, ({ causes, pages }) => (causes.length ? causes.map((group) => drawCause(group, pages)) : empty(since() ? "Nothing has failed in this time." : "Nothing has failed.")))),
       ),
     ],
   };

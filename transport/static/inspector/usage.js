@@ -34,7 +34,7 @@ export function usageView({ client }) {
     const { total } = overTime;
     return [
       h("p", `${counted(total.calls, "call")}, ${counted(tokensOf(total), "token")}, ${costOf(total)}`),
-      total.unpriced_tokens > 0 && h("p.quiet", `${counted(total.unpriced_tokens, "token")} have no known price. Install the extra “prices” on the server, or give a Budget the model's price.`),
+      total.unpriced_tokens > 0 && h("p.quiet", `${counted(total.unpriced_tokens, "token")} have no known price. Prices come from a Budget, or for public models from the extra “prices”.`),
       drawChart("Tokens", overTime, since, tokensOf, number),
       total.cost > 0 && drawChart("Cost", overTime, since, ({ cost }) => cost, dollars),
       grouped ? drawGroups(grouped) : empty("Type the name of a label."),
