@@ -1,7 +1,7 @@
 """Nodes of a cluster on a real Postgres, each behind relays that can cut it off."""
 
 import contextlib
-import select
+import selectors
 import socket
 import threading
 import urllib.parse
@@ -39,14 +39,15 @@ class Relay:
                 threading.Thread(target=self._carry, args=[client], daemon=True).start()
 
     def _carry(self, client):
-        with contextlib.suppress(OSError), client:
+        with contextlib.suppress(OSError), client, selectors.PollSelector() as ends:
             port = self._target() if callable(self._target) else self._target
             with socket.create_connection(("127.0.0.1", port)) as server:
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    ends.register(end, selectors.EVENT_READ)
                 is_doomed = False
                 while True:
-                    for source in select.select([client, server], [], [])[0]:
+                    for source in (key.fileobj for key, _ in ends.select()):
                         self._is_open.wait()
                         if not (data := source.recv(1 << 16)) or (source is server and is_doomed):
                             return
