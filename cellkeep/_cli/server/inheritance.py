@@ -4,11 +4,13 @@ import atexit
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 
 import msgspec
+import trio
 from msgspec.structs import replace
 
 from cellkeep._cli import environment
@@ -16,6 +18,7 @@ from cellkeep._cli import environment
 SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 _VARIABLE = "_CELLKEEP_INHERITANCE"
+_MOST_LISTENERS = 64
 
 
 class Child(msgspec.Struct):
@@ -26,7 +29,10 @@ class Child(msgspec.Struct):
 
 
 class Inheritance(msgspec.Struct, kw_only=True):
-    """The numbers are descriptors. A worker gets `worker`, and a supervisor the last two."""
+    """The numbers are descriptors. A worker gets `worker`, and a supervisor the last two.
+
+    In place of the `listeners`, a worker gets a socket for `take_listeners`.
+    """
 
     data: str
     listeners: list[int]
@@ -66,6 +72,23 @@ def start_worker(inheritance: Inheritance, *, caches_bytecode: bool) -> subproce
         env=_environment_with(inheritance),
         pass_fds=inheritance.descriptors,
     )
+
+
+async def give_listeners(giver: socket.socket, listeners: list[int]) -> None:
+    with giver, contextlib.suppress(OSError):
+        await trio.lowlevel.wait_readable(giver)
+        socket.send_fds(giver, [b"."], listeners)
+
+
+def take_listeners(inheritance: Inheritance) -> list[int]:
+    """Once the app is loaded. Until then a worker could not let go of them, if it were orphaned."""
+    listeners: list[int] = []
+    with socket.socket(fileno=inheritance.listeners[0]) as taker, contextlib.suppress(OSError):
+        taker.send(b".")
+        _, listeners, _, _ = socket.recv_fds(taker, 1, _MOST_LISTENERS)
+    for descriptor in listeners:
+        os.set_inheritable(descriptor, False)
+    return listeners
 
 
 class Rebirth:

@@ -54,12 +54,15 @@ def _load(settings: Settings) -> App:
 
 def _work(settings: Settings, inherited: Inheritance, me: Child) -> int:
     """The app is loaded before the loop runs, since its top level may run one of its own."""
-    sockets = [trio.socket.socket(fileno=each) for each in (me.channel, *inherited.listeners)]
-    channel, *listeners = map(forking.keep_from_children, sockets)
+    channel = forking.keep_from_children(trio.socket.socket(fileno=me.channel))
     try:
         loaded: App | CellkeepError = _load(settings)
     except CellkeepError as error:
         loaded = error
+    taken = inheritance.take_listeners(inherited)
+    listeners = [forking.keep_from_children(trio.socket.socket(fileno=each)) for each in taken]
+    if not listeners:  # The supervisor is gone.
+        return 1
 
     def load_app() -> App:
         if isinstance(loaded, CellkeepError):

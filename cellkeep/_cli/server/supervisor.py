@@ -120,9 +120,12 @@ class Supervisor:
             self._locks.append(lock)
             self._state.meeting_place = tempfile.mkdtemp(prefix="cellkeep-")
         ours, theirs = socket.socketpair()
-        with theirs:
+        giver, taker = socket.socketpair()
+        self._nursery.start_soon(inheritance.give_listeners, giver, self._state.listeners)
+        with theirs, taker:
+            me = Child(number, 0, theirs.fileno())
             state = replace(
-                self._state, worker=Child(number, 0, theirs.fileno()), locks=[], children=[]
+                self._state, worker=me, listeners=[taker.fileno()], locks=[], children=[]
             )
             try:
                 # A file that is saved twice in a second could otherwise run as it first was.
