@@ -147,8 +147,11 @@ async def open_for_maintenance(folder: Folder) -> AsyncIterator[Runtime]:
 @contextlib.asynccontextmanager
 async def _running(host: Host) -> AsyncIterator[None]:
     async with open_background() as nursery:
-        await nursery.start(_run_shielded, host)
+        # If it were cancelled, it would wait for ever for the task, which is shielded.
+        with trio.CancelScope(shield=True):
+            await nursery.start(_run_shielded, host)
         try:
+            await trio.lowlevel.checkpoint_if_cancelled()
             yield
             await host.drain()
         finally:

@@ -321,3 +321,14 @@ async def test_a_user_s_error_crosses_once_whatever_its_cause_and_details(open_o
                 await a.session(id).execute("hi")
             assert raised.value.details["left"] == 0
     assert calls == IDS
+
+
+@pytest.mark.timeout(30)
+async def test_an_opening_that_is_cancelled_ends_and_frees_its_share(open_one):
+    with trio.move_on_after(0.001) as scope:
+        async with open_one():
+            await trio.sleep_forever()
+    assert scope.cancelled_caught
+    async with open_one() as runtime:
+        for id in IDS:
+            await runtime.session(id).save_state(1, 0)
