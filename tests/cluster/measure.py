@@ -1,8 +1,10 @@
 """The figures of the scaling page: `python -m tests.cluster.measure [NAME ...]`."""
 
+import concurrent.futures
 import contextlib
 import functools
 import os
+import re
 import resource
 import signal
 import sqlite3
@@ -13,6 +15,7 @@ import time
 import types
 from pathlib import Path
 
+import httpx2
 import trio
 
 from cellkeep import Agent, Limits, ModelError, connect, open_runtime, open_runtime_blocking
@@ -34,6 +37,20 @@ def _own_children_s_cpu():
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
+def _steady_rate(port):
+    """From a tenth of the turns to seven tenths. Later, a worker may have run out of sessions."""
+    marks = []
+    with httpx2.Client(trust_env=False) as http:
+        for share in (0.1, 0.7):
+            done = 0
+            while done < share * TURNS:
+                time.sleep(0.4)
+                text = http.get(f"http://127.0.0.1:{port}/metrics").text
+                done = int(re.search(r'runs_closed_total{status="completed"} (\d+)', text)[1])
+            marks.append((done, time.perf_counter()))
+    return (marks[1][0] - marks[0][0]) / (marks[1][1] - marks[0][1])
+
+
 def _turns(rig, *options):
     """100 sessions over websockets: turns a second, and milliseconds of CPU for each turn."""
     with rig.folder() as folder:
@@ -43,9 +60,12 @@ def _turns(rig, *options):
             rig.drive(server, "turns", 100, 1, 1)
             pids = [process.pid, *children_of(process.pid)]
             before = sum(map(cpu_seconds, pids)), _own_children_s_cpu()
-            rate = rig.drive(server, "turns", 100, 1, TURNS // 100)["turns_per_second"]
+            with concurrent.futures.ThreadPoolExecutor() as threads:
+                steady = threads.submit(_steady_rate, server.port)
+                rate = rig.drive(server, "turns", 100, 1, TURNS // 100)["turns_per_second"]
             after = sum(map(cpu_seconds, pids)), _own_children_s_cpu()
-    return rate, *(1000 * (late - early) / TURNS for early, late in zip(before, after, strict=True))
+    cpu = (1000 * (late - early) / TURNS for early, late in zip(before, after, strict=True))
+    return rate, steady.result(), *cpu
 
 
 def throughput(postgres):
@@ -57,11 +77,11 @@ def throughput(postgres):
     }
     rounds = [{name: _turns(rig, *options()) for name, options in ways.items()} for _ in range(5)]
     for name in ways:
-        rate, server, client = (
+        rate, steady, server, client = (
             statistics.median(c) for c in zip(*(r[name] for r in rounds), strict=True)
         )
         print(
-            f"{name}: {rate:.0f} turns a second, {server:.2f} ms of CPU, and {client:.2f} in the client"
+            f"{name}: {rate:.0f} turns a second, {steady:.0f} while all are at work, {server:.2f} ms of CPU, and {client:.2f} in the client"
         )
 
 
