@@ -120,7 +120,8 @@ class Mirror:
         notes.instructions, notes.tools = request.instructions, request.tools
         notes.sent, notes.input_size = Sent((), 0, added=request.message_count), request.size
         own = self._port.meter and self._port.meter.own_price(request.model)
-        notes.own_messages = request.newest
+        # A hidden call may be a guardrail's, on text that must stay out of the session.
+        notes.own_messages = request.newest if is_shown else ()
         notes.trying(Priced(request.model, request.provider, own=own), {})
         self._port.model_calls.append(notes)
         draft.notes = notes

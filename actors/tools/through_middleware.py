@@ -99,7 +99,7 @@ class WrappedCall:
             raise InvalidRequestError(plan.refusal)
         if plan.approval:
             raise InvalidRequestError("The new arguments would need an approval.")
-        self._port.work_log.changed_arguments(call.id, arguments)
+        self._port.work_log.changed_arguments(call.id, call.arguments, arguments)
         return replace(call, arguments=arguments)
 
     async def _perform(self, call: OpenCall) -> CallEnding:

@@ -182,6 +182,8 @@ class _Story:
                 self.runs[self._run_id].facts["ended_by"] = event.reason
                 if event.reason == "recovered":
                     self.runs[self._run_id].status = "lost"
+            case events.RunFinished(status="suspended") if event.run_id in self.runs:
+                self.runs[self._run_id].ended_at = event.time  # Even if it was stopped later.
             case events.ChildStarted() if call := self._calls.get(event.call_id):
                 call.kind, call.facts["child"] = "sub-agent", event.child
             case events.CallPending():

@@ -31,8 +31,8 @@ class Raised(msgspec.Struct, frozen=True):
 class WorkNote(msgspec.Struct, omit_defaults=True, frozen=True):
     """`name` is a step's name, a tool call's id, or a run's id.
 
-    An `attempt` is a failure of a step that will be tried again, and `arguments` are those that
-    middleware gave a tool. `within` is the path of the step around a step, and `seq` the newest
+    An `attempt` is a failure of a step that will be tried again, and `arguments` names those that
+    middleware changed. `within` is the path of the step around a step, and `seq` the newest
     event when it began. One that is at work has no `ended_at`. A `signal` is noted when it is
     read, with the time at which it came.
     """

@@ -52,20 +52,26 @@ def usage_of(spender: ai.ModelResponse | ai.RunContext[Any]) -> Usage:
     )
 
 
-def as_sent(message: ai.ModelMessage) -> tuple[str, list[str]]:
-    role = "assistant" if isinstance(message, ai.ModelResponse) else "user"
-    pieces = []
-    for part in message.parts:
-        if isinstance(part, ai.ToolCallPart):
-            pieces.append(call_as_text(part.tool_name, part.args))
-        elif isinstance(part, ai.ToolReturnPart):
-            role = "tool"
-            pieces.append(part.model_response_str())
-        elif isinstance(part, ai.UserPromptPart) and not isinstance(part.content, str):
-            pieces += [each if isinstance(each, str) else "(A file.)" for each in part.content]
-        elif not isinstance(part, ai.FilePart):
-            pieces.append(as_text(getattr(part, "content", "")))
-    return role, pieces
+def as_providers_get_them(history: Sequence[ai.ModelMessage]) -> list[Any]:
+    """A reply is one message, and so is each part of a request."""
+    return [
+        each
+        for message in history
+        for each in (message.parts if isinstance(message, ai.ModelRequest) else [message])
+    ]
+
+
+def as_sent(sent: Any) -> tuple[str, list[str]]:
+    if isinstance(sent, ai.ModelResponse):
+        calls = [call_as_text(call.tool_name, call.args) for call in sent.tool_calls]
+        return "assistant", [sent.text or "", *calls]
+    if isinstance(sent, ai.ToolReturnPart):
+        return "tool", [sent.model_response_str()]
+    if isinstance(sent, ai.UserPromptPart) and not isinstance(sent.content, str):
+        return "user", [each if isinstance(each, str) else "(A file.)" for each in sent.content]
+    role = "tool" if getattr(sent, "tool_name", None) else "user"
+    text = as_text(getattr(sent, "content", ""))
+    return "system" if isinstance(sent, ai.SystemPromptPart) else role, [text]
 
 
 def finish_reason_of(response: ai.ModelResponse) -> FinishReason:

@@ -250,6 +250,7 @@ def _name_of(operation: durable.DurableOperation[Any, Any, Any], params: Any) ->
 def _request_of(id: durable.ModelRequestId, params: durable.ModelRequestParams) -> Request:
     offered = params.model_request_parameters
     last = params.messages[-1] if params.messages else None
+    sent = messages.as_providers_get_them(params.messages)
     return Request(
         model=id.model_name,
         provider=params.run_context.model.system,
@@ -258,8 +259,8 @@ def _request_of(id: durable.ModelRequestId, params: durable.ModelRequestParams) 
             ToolSpec(tool.name, tool.description or "", tool.parameters_json_schema)
             for tool in (*offered.function_tools, *offered.output_tools)
         ],
-        message_count=len(params.messages),
-        newest=newest_of(params.messages, messages.as_sent),
+        message_count=len(sent),
+        newest=newest_of(sent, messages.as_sent),
         size=lambda: sum(
             len(str(getattr(part, "content", "")))
             for each in params.messages

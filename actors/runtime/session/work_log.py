@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from cellkeep.store_sqlite.values.work_notes import WorkNote, excerpt, raised_by
+from cellkeep.store_sqlite.values.work_notes import WorkNote, cut, excerpt, raised_by
 
 
 class WorkLog:
@@ -42,8 +42,11 @@ class WorkLog:
     def failed(self, kind: Literal["tool", "run"], id: str, error: BaseException) -> None:
         self._end(WorkNote(kind, id, outcome="error"), error)
 
-    def changed_arguments(self, call_id: str, arguments: Any) -> None:
-        self._end(WorkNote("arguments", call_id, input=excerpt(arguments)), None)
+    def changed_arguments(self, call_id: str, before: Any, after: dict[str, Any]) -> None:
+        """Middleware may have put a secret in, so only the names are kept."""
+        before = before if isinstance(before, dict) else {}
+        names = [name for name in before | after if before.get(name, ...) != after.get(name, ...)]
+        self._end(WorkNote("arguments", call_id, input=cut(", ".join(names))), None)
 
     def take_ended(self) -> list[WorkNote]:
         taken = self._ended[:]

@@ -335,3 +335,15 @@ async def test_a_rewind_to_results_that_a_crash_left_runs_no_tool_again(provider
     assert "cut off" in text
     assert "cut off" in again.text
     assert "[unknown] [unknown]" not in again.text
+
+
+@every_kind
+async def test_the_inspector_has_the_messages_that_the_provider_got(provider, shop, kind):
+    async with open_test_runtime([kind(provider.base, shop.tools)]) as runtime:
+        await finish(session := runtime.session("s"), "call look")
+        shown = (await session._calls.call("s", "_sent", {"number": 2}))["own_messages"]
+    assert [(role, text.partition("\nCalls look")[0]) for role, text in shown][-1] == last_sent(
+        provider
+    )[-1]
+    assert [text for role, text in shown if role == "user"] == ["call look"]
+    assert any("Calls look with" in text for _, text in shown)

@@ -500,3 +500,19 @@ async def test_an_interrupt_is_for_an_approver_unless_it_is_said_to_be_for_the_u
         async with connect(server.url, token) as manager:
             answer = await manager.session("s").submit(pending.call_id, result="yes")
             assert answer.replayed == is_for_the_user
+
+
+async def test_what_a_hidden_model_is_asked_stays_out_of_the_file(tmp_path):
+    from langchain_core.language_models import FakeListChatModel
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    judge = FakeListChatModel(responses=["no"]).with_config(tags=["nostream"])
+
+    def check(state):
+        judge.invoke("Is UNCHECKED safe?")
+        return {"messages": [("assistant", "I cannot say.")]}
+
+    graph = StateGraph(MessagesState).add_node(check).add_edge(START, "check").compile()
+    async with open_test_runtime([from_langgraph(graph, name="bot")], path=tmp_path) as runtime:
+        assert (await finish(runtime.session("s"))).text == "I cannot say."
+    assert not any(b"UNCHECKED" in path.read_bytes() for path in tmp_path.rglob("*.sqlite*"))

@@ -107,7 +107,7 @@ export function chatTab(context) {
     const asking = cards((view?.pending ?? []).map((call) => ({ ...call, session_id: session.id })));
     const isGone = facts.data && !facts.data.epoch && session.id.includes("~");
     return [
-      scroller(name("chat"), { follows: true, role: "log", "aria-label": "Messages" }, view ? drawTranscript(view) : empty("Loading…"), drawWaitingMessages(context)),
+      scroller(name("chat"), { follows: true, role: "log", "aria-label": "Messages" }, view ? drawTranscript(view) : empty(isOffline() ? "The server does not answer." : "Loading…"), drawWaitingMessages(context)),
       asking.length > 0 && h(".dock", scroller(name("questions"), { role: "group", "aria-label": "Waiting calls" }, h(".column", asking))),
       !isGone && drawComposer(context),
     ];

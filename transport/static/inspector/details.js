@@ -4,19 +4,20 @@ import { forkButton } from "./checkpoints.js";
 import { h } from "./dom.js";
 import { loader } from "./loading.js";
 import { attachments, badge, block, code, dotted, json, loaded, quiet, sessionLink } from "./parts.js";
-import { fold } from "./place.js";
+import { fold, kept } from "./place.js";
 import { factsOn } from "./timeline.js";
 import { clock, counted, duration } from "./words.js";
 
 const section = (title, ...content) => [h("h2", title), content];
 
 export function spanDetails({ session, name }) {
-  let [number, pages] = [null, 1];
+  let number = null;
+  const pages = () => kept.get(name(`pages sent ${number}`), 1);
 
   const sent = loader(async () => {
     const wanted = number;
     const whole = await session.call("_sent", { number: wanted });
-    for (let count = pages; count > 1 && whole.has_more; count--) {
+    for (let count = pages(); count > 1 && whole.has_more; count--) {
       const { messages, has_more } = await session.call("_sent", { number: wanted, before: whole.messages[0].position });
       Object.assign(whole, { messages: [...messages, ...whole.messages], has_more });
     }
@@ -26,7 +27,7 @@ export function spanDetails({ session, name }) {
   function show(span) {
     const wanted = span?.kind === "model" ? span.facts.number : null;
     if (wanted === null || (wanted === number && !sent.error)) return;
-    [number, pages, sent.data] = [wanted, 1, null];
+    [number, sent.data] = [wanted, null];
     sent.refresh();
   }
 
@@ -44,7 +45,7 @@ export function spanDetails({ session, name }) {
       Object.keys(record.settings).length > 0 && section("Settings", h("div", code(record.settings))),
       record.tools.length > 0 && section("Tools", record.tools.map((tool) => fold(name(`tool ${tool.name}`), tool.name, () => json(tool)))),
       section("Messages sent", h("p.quiet", dotted(...summary)),
-        has_more && button("Show earlier messages", () => (pages++, sent.refresh()), { small: true }),
+        has_more && button("Show earlier messages", () => (kept.set(name(`pages sent ${number}`), pages() + 1), sent.refresh()), { small: true }),
         messages.map((each) => drawSentMessage(each, record)),
         own_messages.map(([role, text]) => h(".sent", h("strong", role), block(text))),
       ),
@@ -85,7 +86,7 @@ export function spanDetails({ session, name }) {
         error.traceback && block(error.traceback),
       ),
       "input" in details && section("Input", json(details.input)),
-      details.changed_input && section("Input, as middleware changed it", block(details.changed_input)),
+      details.changed_input && section("Arguments that middleware changed", block(details.changed_input)),
       details.input_text && section("Input", block(details.input_text)),
       details.output_text && section("Output", block(details.output_text)),
       "output" in details && section("Output", json(details.output)),

@@ -18,6 +18,7 @@ export function questionCards(app, origin = () => null) {
     const open = new Map(calls.map((call) => [idOf(call), call]));
     const staying = shown.filter((call) => open.has(idOf(call)) || lingers(outbox.find(idOf(call))));
     shown = [...new Map([...staying.map((call) => [idOf(call), call]), ...open]).values()];
+    shown.sort((one, other) => one.asked_at - other.asked_at || 0);
     return shown.map((call) => drawCard(app, call, origin(call)));
   };
 }

@@ -9,7 +9,11 @@ import { kept, scroller, seek } from "./place.js";
 import { drawWaterfall } from "./timeline.js";
 import { clock, duration, tokens } from "./words.js";
 
+const TURNS_IN_A_PAGE = 20;
 const REWOUND = { all: "rewound", some: "partly rewound" };
+
+/** Whether the list has a whole page beyond that turn. */
+const isPast = (listed, turnId) => listed.slice(0, -TURNS_IN_A_PAGE).some(({ id }) => id === turnId);
 
 export function traceTab(context) {
   const { app, session, name } = context;
@@ -22,10 +26,12 @@ export function traceTab(context) {
   const turns = loader(async () => {
     const listed = [];
     let page = { has_more: true };
-    for (let count = kept.get(name("turn pages"), 1); count > 0 && page.has_more; count--) {
+    // New turns must not push out those that the reader has paged back to.
+    const passed = kept.get(name("turns before"));
+    do {
       page = await session.call("_turns", { before: listed.at(-1)?.id });
       listed.push(...page.turns);
-    }
+    } while (page.has_more && passed && !isPast(listed, passed));
     return { listed, hasMore: page.has_more };
   });
   const trace = loader(async () => {
@@ -36,7 +42,7 @@ export function traceTab(context) {
     if (isSeeking && seeks === spanId) (isSeeking = false), kept.store(pageOf(turn_id), answer.first);
     details.show(answer.open);
     return answer;
-  }, () => [turnId, spanId, kept.get(pageOf(turnId))]);
+  }, () => [turnId, kept.get(pageOf(turnId))]);
 
   function drawTitle(turn, isOpen) {
     const length = turn.ended_at && duration(turn.ended_at - turn.started_at, 2);
@@ -78,7 +84,7 @@ export function traceTab(context) {
   function drawTurns({ listed, hasMore }) {
     const open = trace.error ? null : trace.data?.turn;
     const shown = open && !listed.some(({ id }) => id === open.id) ? [open, ...listed] : listed;
-    const showMore = () => (kept.set(name("turn pages"), kept.get(name("turn pages"), 1) + 1), turns.refresh());
+    const showMore = () => (kept.set(name("turns before"), listed.at(-1).id), turns.refresh());
     return [
       !app.can("admin") && needsAdmin("A trace shows your instructions and code."),
       trace.error && loaded(trace),

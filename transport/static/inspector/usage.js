@@ -33,7 +33,7 @@ export function usageView({ client }) {
     if (!overTime.groups.length) return empty("No model was called in this time.");
     const { total } = overTime;
     return [
-      h("p", `${counted(total.calls, "call")}, ${counted(tokensOf(total), "token")}, ${costOf(total)}`),
+      h("p", `${counted(total.calls, "call")}, ${counted(tokensOf(total), "token")}${total.cost || !total.unpriced_tokens ? `, ${costOf(total)}` : ""}`),
       total.unpriced_tokens > 0 && h("p.quiet", `${counted(total.unpriced_tokens, "token")} have no known price. Prices come from a Budget, or for public models from the extra “prices”.`),
       drawChart("Tokens", overTime, since, tokensOf, number),
       total.cost > 0 && drawChart("Cost", overTime, since, ({ cost }) => cost, dollars),
