@@ -114,6 +114,14 @@ class Recorder:
             branch.last_result = next(tasks.clock)
             operation.arguments, operation.function, operation.given = (), None, []
 
+    async def stand_aside(self) -> None:
+        """The function's own timeouts must not strike work that is only held back."""
+        try:
+            with self.tasks.shield():
+                await self.tasks.on_trio(self.port.stand_aside)
+        finally:
+            await self.tasks.raise_if_cancelled()
+
     def _own_branch(self, operation: Operation) -> Branch:
         branch, task = self.branch, self.tasks.current()
         if branch is None or task is None or branch.task not in (task, None):

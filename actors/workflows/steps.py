@@ -160,7 +160,7 @@ class Steps:
         # Only now, since the actor may be in another thread, and looks in the other order.
         if port.must_yield and not outer.enclosing and operation.kind != "board":
             port.work_log.withdraw_step(path)
-            await tasks.on_trio(port.stand_aside)
+            await self._recorder.stand_aside()
         before = self._changeable(operation)
         function = functools.partial(operation.function, *operation.arguments)
         is_plain = not user_code.is_async(function)

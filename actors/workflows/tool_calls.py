@@ -76,6 +76,8 @@ class ToolCalls:
 
     async def _begin(self, made: ToolCall, operation: Operation) -> OpenWait:
         recorder, path = self._recorder, operation.path
+        if self._port.must_yield:
+            await recorder.stand_aside()
 
         async def planned() -> Any:
             return await plan_for(self._port, await self._tools(), made)

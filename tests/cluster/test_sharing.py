@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import random
+import time
 
 import pytest
 import trio
@@ -21,6 +22,7 @@ from cellkeep import (
     open_runtime,
     tool,
 )
+from cellkeep.frameworks import from_langgraph
 from cellkeep.testing import ScriptedModel, call
 from tests.actors.cells import bank
 from tests.support.helpers import collect, finish, scripted, stored_events, transcript, until
@@ -173,37 +175,80 @@ async def test_one_that_leaves_lets_its_tools_finish_and_subscribers_miss_nothin
     assert sorted(ran) == sorted(IDS)
 
 
-@pytest.mark.parametrize("kind", ["tools", "steps"])
-async def test_a_turn_that_outlasts_the_grace_period_moves_between_two_effects(open_one, kind):
-    ran = collections.Counter()
-
+def tools_in_a_loop(ran):
     async def work(ctx: ToolContext) -> None:
         ran[ctx.idempotency_key] += 1
-        await trio.sleep(0.05)
+        await trio.sleep(0.2)
 
-    async def steps(ctx, input):
-        async def branch(name):
-            for number in range(40):
-                await ctx.step(f"{name} {number}", functools.partial(work, ctx))
+    return scripted(*[[call("work")] * 3] * 30, "done", tools=[work], max_steps=99)
+
+
+def side_by_side(ran, *, has_steps):
+    async def work(ctx: ToolContext, seconds: float) -> None:
+        ran[ctx.idempotency_key] += 1
+        await trio.sleep(seconds)
+
+    async def flow(ctx, input):
+        async def branch(seconds, count):
+            for _ in range(count):
+                if not has_steps:
+                    await ctx.call("work", seconds=seconds)
+                    continue
+                # It would strike a quick step that was held back for a slow one.
+                with trio.fail_after(seconds + 2):
+                    await ctx.step(f"{seconds} s", functools.partial(work, ctx, seconds))
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(branch, "one")
-            nursery.start_soon(branch, "other")
+            for seconds, count in [(0.08, 68), (0.3, 20), (3.5, 2)]:
+                nursery.start_soon(branch, seconds, count)
 
-    bot = scripted(*[[call("work")] * 2] * 40, "done", tools=[work], max_steps=99)
-    bot, limits = (
-        bot if kind == "tools" else Agent("bot", run=steps),
-        Limits(shutdown_grace_seconds=1),
-    )
-    async with open_one([bot], limits=limits) as heir:
-        async with open_one([bot], limits=limits):
-            for id in IDS:
-                await heir.session(id).execute("go", run_id="turn")
-        for id in IDS:
-            assert (await (await heir.session(id).turn("turn")).result()).status == "completed"
-            assert ("tool", "unknown") not in await transcript(heir.session(id))
-        assert list(ran.values()) == [1] * 80 * len(IDS)
-        assert any([len((await heir.session(id).runs()).runs) > 1 for id in IDS])
+    return Agent("bot", run=flow, tools=[work])
+
+
+def nodes_in_a_loop(ran):
+    graphs = pytest.importorskip("langgraph.graph", reason="needs langgraph")
+
+    def work(state, config):
+        ran[config["configurable"]["thread_id"], state["n"]] += 1
+        time.sleep(0.07)
+        return {"n": state["n"] + 1}
+
+    builder = graphs.StateGraph(dict).add_node(work).add_edge(graphs.START, "work")
+    builder.add_conditional_edges("work", lambda state: "work" if state["n"] < 90 else graphs.END)
+    return from_langgraph(builder.compile(), name="bot", input=lambda _: {"n": 0})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        tools_in_a_loop,
+        functools.partial(side_by_side, has_steps=True),
+        functools.partial(side_by_side, has_steps=False),
+        nodes_in_a_loop,
+    ],
+    ids=["tools", "steps", "calls", "nodes"],
+)
+async def test_a_turn_that_outlasts_the_grace_period_moves_between_two_effects(tmp_path, make):
+    bot, ids = make(ran := collections.Counter()), IDS[:4]
+    options = {"shared": True, "limits": Limits(shutdown_grace_seconds=4)}
+    must_leave = trio.Event()
+
+    async def leaver(task_status):
+        async with open_runtime(tmp_path, [bot], **options) as runtime:
+            for id in ids:
+                await runtime.session(id).execute("go", run_id="turn")
+            task_status.started()
+            await must_leave.wait()
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(leaver)
+        async with open_runtime(tmp_path, [bot], **options) as heir:
+            must_leave.set()
+            for session in map(heir.session, ids):
+                assert (await (await session.turn("turn")).result()).error is None
+                assert ("tool", "unknown") not in await transcript(session)
+            assert any([len((await heir.session(id).runs()).runs) > 1 for id in ids])
+    assert list(ran.values()) == [1] * 90 * len(ids)
 
 
 async def test_a_process_that_stays_cuts_nothing_off_for_one_that_joins(open_one):

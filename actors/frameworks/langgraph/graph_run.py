@@ -28,7 +28,7 @@ from cellkeep.actors.frameworks.langgraph.calls import CallBook, result_from
 from cellkeep.actors.frameworks.langgraph.saver import SessionSaver, space_of
 from cellkeep.actors.frameworks.langgraph.settings import MESSAGES, Settings
 from cellkeep.actors.frameworks.langgraph.streaming import GraphStream, is_for_lack_of_async
-from cellkeep.actors.frameworks.langgraph.watching import WaitForTheBudget, Watching
+from cellkeep.actors.frameworks.langgraph.watching import A_NODE_RAN, WaitForTheBudget, Watching
 from cellkeep.actors.frameworks.mirror import Said
 from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.runtime.session.port import Port
@@ -42,6 +42,7 @@ from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import CallEnding
 
 _HEARD = "cellkeep_input"
+_STARTS_OVER = "graph_starts_over"
 _NO_CHECKPOINTER = (
     "LangGraph cannot run a subgraph with checkpointer=False inside a graph whose checkpoints are"
     " synced. Compile the subgraph without that argument."
@@ -60,7 +61,7 @@ class _Refused(Exception):
 class GraphRun(FrameworkRun):
     def __init__(self, settings: Settings, port: Port) -> None:
         super().__init__(port)
-        self._settings = settings
+        self._settings, port.must_not_move = settings, True
         self._marks = f"langgraph done\n{port.run.agent}"
         self._refusals = f"langgraph refused\n{port.run.agent}"
         self._new_input: str | None = None
@@ -150,6 +151,7 @@ class GraphRun(FrameworkRun):
     async def _run_to_the_end(self) -> Any:
         inputs = [message for message in self.past.messages if message.role in ("user", "system")]
         if inputs and not (self._is_midway and inputs[-1].id == self._heard):
+            self._check_may_start_over()
             given = await self._input_from(inputs[-1])
             self._heard = self._new_input = inputs[-1].id
         else:
@@ -176,6 +178,18 @@ class GraphRun(FrameworkRun):
             await self._guard.wait_for_tools()
             self.questions.has_used_its_answers = True
             given = await self._answers(has_just_paused=True)
+
+    def _check_may_start_over(self) -> None:
+        """Later turns have taken the place of the checkpoints of one that was set aside."""
+        unfinished = self.past.unfinished
+        is_back = self.port.run.was_set_aside and unfinished.origin.entry == "retry"
+        if is_back and A_NODE_RAN in self.past.records and unfinished.last_cause != _STARTS_OVER:
+            raise RunFailedError(
+                "Other turns have run since this one failed, so its graph can only start again"
+                " from the top, and would repeat nodes that had finished. Check what they did, and"
+                " then retry the turn once more, or drop it.",
+                cause=_STARTS_OVER,
+            )
 
     async def _input_from(self, newest: Message) -> Any:
         settings = self._settings

@@ -93,6 +93,8 @@ class SessionSaver(BaseCheckpointSaver[int]):
             self._watcher.wait_for_writes(_namespace_of(config), metadata.get("step"))
         if self._stage_checkpoint(config, checkpoint, metadata, new_versions):
             self._link.call_from_thread(self._link.commit)
+        if self._may_move(config, metadata):
+            self._link.call_from_thread(self._stand_aside)
         return self._config(self._space(config), checkpoint["id"])
 
     async def aput(
@@ -104,7 +106,19 @@ class SessionSaver(BaseCheckpointSaver[int]):
     ) -> RunnableConfig:
         if self._stage_checkpoint(config, checkpoint, metadata, new_versions):
             await self._link.call(self._link.commit)
+        if self._may_move(config, metadata):
+            await self._link.call(self._stand_aside)
         return self._config(self._space(config), checkpoint["id"])
+
+    def _may_move(self, config: RunnableConfig, metadata: CheckpointMetadata) -> bool:
+        """Only at a checkpoint of the outermost graph is no node at work."""
+        is_between_nodes = metadata.get("source") == "loop" and not _namespace_of(config)
+        return self._link.port.must_yield and is_between_nodes
+
+    async def _stand_aside(self) -> None:
+        await self._link.commit()
+        self._link.port.must_not_move = False
+        await self._link.port.stand_aside()
 
     def put_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""

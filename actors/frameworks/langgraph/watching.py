@@ -34,6 +34,9 @@ from cellkeep.store_sqlite.values.records import NO_USAGE
 
 _NOT_A_RESULT = ("__error__", "__interrupt__", "__resume__")
 # The writes are already on their way, so this only bounds the wait for a task that has none.
+# In the journal: a node has finished of which the transcript does not tell.
+A_NODE_RAN = "a node ran"
+_MIDDLEWARE = (".before_agent", ".before_model", ".after_model", ".after_agent")
 _LONGEST_WAIT = 10
 
 
@@ -74,6 +77,8 @@ class Watching(BaseCallbackHandler):
         # The namespace and step of each task that has started, and not yet written.
         self._unwritten: dict[str, tuple[str, int | None]] = {}
         self._written = threading.Condition()
+        self._of_middleware: set[str] = set()
+        self._has_a_node_run = A_NODE_RAN in run.past.records
         # What subgraphs have said, and where. A crash loses the place, so `None` is any.
         self._said_inside: list[tuple[str | None, str]] = []
         last = [m.text for m in run.past.messages[-1:] if origin_of(m) and not m.tool_calls]
@@ -97,6 +102,8 @@ class Watching(BaseCallbackHandler):
             self._inputs.setdefault(task_of(metadata), given[:])
         if metadata and (task := task_of(metadata)):
             graph = namespace_of(metadata).rpartition("|")[0]
+            if str(metadata.get("langgraph_node")).endswith(_MIDDLEWARE):
+                self._of_middleware.add(task)
             with self._written:
                 self._unwritten.setdefault(task, (graph, metadata.get("langgraph_step")))
 
@@ -155,7 +162,16 @@ class Watching(BaseCallbackHandler):
         actions.append(functools.partial(self._mirror.record_all, self._run.deps.note(task_id)))
         written = [item for name, value in writes if name == MESSAGES for item in _items_of(value)]
         is_mirrored = not self._guard.is_inside_a_tool(namespace)
-        for number, message in self._new_among(written, given):
+        new = self._new_among(written, given)
+        is_told = self._has_messages and (
+            task_id in self._of_middleware
+            or replies
+            or any(isinstance(message, ToolMessage) for _, message in new)
+        )
+        if is_done and is_mirrored and not (is_told or self._has_a_node_run):
+            self._has_a_node_run = True
+            actions.append(functools.partial(self._mirror.record, A_NODE_RAN, True))
+        for number, message in new:
             if isinstance(message, ToolMessage):
                 outcome = self._guard.correct(task_id, message)
                 if is_mirrored and (key := self._book.answered(message.tool_call_id)):

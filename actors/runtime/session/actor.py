@@ -286,7 +286,7 @@ class Actor:
         if self._task is not None and (
             run is None or run.id != self._task.run.id or self._has_yielded
         ):
-            self._task.cancel()
+            self._task.cancel(has_yielded=self._has_yielded)
             self._task = None
         if run is None or self._task is not None:
             return

@@ -68,7 +68,10 @@ class Port:
         self.memory = actor.memory
         # Called after each commit that changes the session, whoever asked for it.
         self.on_change: Callable[[], None] = lambda: None
-        self.is_cancelled = False
+        self.is_cancelled = self._has_yielded = False
+        self._cancelled: trio.Event | None = None
+        # Set by a driver whose work may have effects that are neither tools nor steps.
+        self.must_not_move = False
         # The agent's middleware, outermost first.
         self.middleware: Sequence[object] = ()
         # The `Meter` that its model calls must pass, if a budget with an account binds it.
@@ -109,9 +112,18 @@ class Port:
         return self._actor.must_yield
 
     async def stand_aside(self) -> None:
-        """In place of a new step, wait for the session to move."""
+        """In place of new work, wait for the session to move. It only ever raises."""
         self._actor.mailbox.put(lambda tx: None, is_small=True)
-        await trio.sleep_forever()
+        if self._cancelled is None:
+            self._cancelled = trio.Event()
+        if not self.is_cancelled:
+            await self._cancelled.wait()
+        raise RunSupersededError("The session has moved to another process.")
+
+    def cancel(self, *, has_yielded: bool) -> None:
+        self.is_cancelled, self._has_yielded = True, has_yielded
+        if self._cancelled is not None:
+            self._cancelled.set()
 
     def check_fence(self) -> StoredRun:
         """The run as of the last commit."""
@@ -229,6 +241,8 @@ class Port:
         work: Sequence[WorkNote],
         tx: Transaction,
     ) -> R:
+        if self._has_yielded:  # It might say that a tool has started, which now never will.
+            raise RunSupersededError("The session is moving to another process.")
         run = counted = fence(tx.run, self.run.id)
         if calls:
             counted = tx.run = model_calls.store(tx, run, calls)

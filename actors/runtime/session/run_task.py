@@ -34,11 +34,11 @@ class RunTask:
     @property
     def is_in_a_step(self) -> bool:
         """Or has a step's result that is not yet on its way to the file."""
-        return bool(self._port.work_log.unstored())
+        return self._port.must_not_move or bool(self._port.work_log.unstored())
 
-    def cancel(self) -> None:
-        self._port.is_cancelled = True
+    def cancel(self, *, has_yielded: bool = False) -> None:
         self._scope.cancel()
+        self._port.cancel(has_yielded=has_yielded)
 
     def note_change(self) -> None:
         self._port.on_change()

@@ -516,3 +516,28 @@ async def test_what_a_hidden_model_is_asked_stays_out_of_the_file(tmp_path):
     async with open_test_runtime([from_langgraph(graph, name="bot")], path=tmp_path) as runtime:
         assert (await finish(runtime.session("s"))).text == "I cannot say."
     assert not any(b"UNCHECKED" in path.read_bytes() for path in tmp_path.rglob("*.sqlite*"))
+
+
+async def test_a_turn_that_was_set_aside_repeats_finished_nodes_only_when_asked_twice():
+    from langgraph.graph import START, StateGraph
+
+    charged, outage = [], [True]
+
+    def charge(state):
+        charged.append(state["order"])
+        return state
+
+    def mail(state):
+        if outage and state["order"] == "first":
+            raise ConnectionError
+        return state
+
+    builder = StateGraph(dict).add_sequence([charge, mail]).add_edge(START, "charge")
+    bot = from_langgraph(builder.compile(), name="bot", input=lambda text: {"order": text})
+    async with open_test_runtime([bot]) as runtime:
+        first = await finish(session := runtime.session("s"), "first")
+        await finish(session, "second", on_busy="enqueue")
+        outage.clear()
+        refused = await (await session.retry(turn_id=first.turn_id)).result()
+        assert (refused.error.cause, charged) == ("graph_starts_over", ["first", "second"])
+        assert (await (await session.retry()).result()).output == {"order": "first"}
