@@ -381,6 +381,8 @@ class Draft(msgspec.Struct, frozen=True):
     marks: tuple[str, ...] = ()
     model_calls: tuple[NewModelCall, ...] = ()
     work_notes: tuple[WorkNote, ...] = ()
+    # And so its records, as when the session is between two processes.
+    has_lost_its_task: bool = False
 
 
 @attrs.frozen(kw_only=True)

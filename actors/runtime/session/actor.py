@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from cellkeep.actors.runtime.interfaces import Neighbours
 from cellkeep.actors.runtime.node.dependencies import Dependencies
@@ -40,6 +41,7 @@ from cellkeep.store_sqlite.values.errors import (
     OverloadedError,
     StorageError,
 )
+from cellkeep.store_sqlite.values.stored import Draft
 
 _PAUSED_IDLE_SECONDS = 1.0
 _SOON_SECONDS = 5.0
@@ -250,7 +252,11 @@ class Actor:
 
     async def _apply_and_commit(self, rules: list[Rule], now: float, are_small: bool) -> Batch:
         file, stream, shared, platform = self._file, self.stream, self._shared, self._platform
-        draft = self._task.with_records(stream.draft()) if self._task else stream.draft()
+        draft, run = stream.draft(), self.view.run
+        if self._task is not None:
+            draft = self._task.with_records(draft)
+        elif run is not None and run.status == "running":
+            draft = replace(draft or Draft(run.id), has_lost_its_task=True)
         apply = functools.partial(file.apply, rules, now, draft, stream.sockets)
         are_few = len(rules) + len(self.view.children) <= _LARGEST_BATCH_ON_THE_LOOP
         is_alone = shared.tasks.working <= (self._task is not None)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import telemetry_spans, work_notes
 from cellkeep.store_sqlite.rules.delivery import hooks, outbox
-from cellkeep.store_sqlite.rules.runs import run_table
+from cellkeep.store_sqlite.rules.runs import run_table, spending
 from cellkeep.store_sqlite.rules.transcript import (
     message_log,
     model_calls,
@@ -100,6 +100,8 @@ def give_way(tx: Transaction, run: StoredRun, winner: Entry, goes_on: bool) -> N
 def _with_its_records(tx: Transaction, run: StoredRun) -> StoredRun:
     if tx.draft is None or tx.draft.run_id != run.id:
         return run
+    if tx.draft.has_lost_its_task:
+        return spending.add_lost_call(tx, run)
     work_notes.store(tx, run.id, tx.draft.work_notes)
     counted = model_calls.store(tx, run, tx.draft.model_calls)
     return run if counted is run else run_table.save(tx, counted)

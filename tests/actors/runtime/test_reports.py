@@ -10,11 +10,12 @@ import trio
 
 from cellkeep import Agent, Budget, Hooks, InvalidRequestError, ModelError, Usage
 from cellkeep.actors.models.providers.refusals import from_response
+from cellkeep.actors.opening import open_for_maintenance
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.testing import ScriptedModel, call, open_test_runtime
 from tests.actors.runtime import test_deliveries
 from tests.formats import sample
-from tests.support.helpers import ROOT, finish
+from tests.support.helpers import ROOT, finish, forever, scripted, until
 
 DAY = 86400
 
@@ -244,3 +245,13 @@ async def test_a_model_that_obeys_the_last_message_does_not_act_again_in_a_retry
         outage.clear()
         assert (await (await session.retry(turn_id=first.turn_id)).result()).text == "Done."
     assert paid == [1]
+
+
+async def test_a_call_counts_though_its_run_is_stopped_before_it_is_recovered(
+    tmp_path, autojump_clock
+):
+    async with open_test_runtime([scripted(["Hel", forever])], path=tmp_path) as runtime:
+        await until((await runtime.session("s").execute("hi")).events(), "text_delta")
+    async with open_for_maintenance(Folder(tmp_path)) as runtime:
+        stopped = await runtime.session("s").interrupt()
+        assert (await runtime.usage()).total.usage == stopped.run.usage != Usage()
