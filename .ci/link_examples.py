@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 def on_files(files, config):
     for path in sorted(ROOT.glob("examples/**/*")):
-        if path.suffix in (".py", ".js", ".json"):
+        if path.suffix in (".py", ".js", ".json", ".sh"):
             name = path.relative_to(ROOT).as_posix()
             files.append(File.generated(config, name, abs_src_path=str(path)))
     return files
