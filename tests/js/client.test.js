@@ -12,11 +12,15 @@ function watch(session, context) {
   const seen = { statuses: [], seqs: [] };
   const onView = (view, events) => {
     seen.view = view;
+    seen.wasRecovered ||= events.some((event) => event.reason === "recovered");
     seen.seqs.push(...events.map((event) => event.seq).filter(Boolean));
   };
   context.after(session.watch(onView, { onStatus: (status) => seen.statuses.push(status) }));
   return seen;
 }
+
+// With workers, a stream that another worker serves stays open.
+const hasCrashed = (seen) => seen.statuses.includes("reconnecting") || seen.wasRecovered;
 
 async function assertMatchesSnapshot(session, seen) {
   const snapshot = await session.call("snapshot");
@@ -56,7 +60,7 @@ test("a kill in mid-reply is followed from the cursor, and a send in the outage 
   await session.send("crash");
   await until(() => seen.view.preview?.text === "first try ");
   go(session.id);
-  await until(() => seen.statuses.includes("reconnecting"));
+  await until(() => hasCrashed(seen));
   await session.result((await session.send("hi", { on_busy: "enqueue" })).run.id);
   await assertMatchesSnapshot(session, seen);
   assert.deepEqual(seen.view.messages.map((m) => m.text), ["crash", "crash 1", "hi", "hi 3"]);
@@ -70,7 +74,7 @@ test("what is sent in an outage arrives in order, and waiting for one result hol
   await until(() => seen.statuses.includes("live"));
   await session.send("crash");
   go(session.id);
-  await until(() => seen.statuses.includes("reconnecting"));
+  await until(() => hasCrashed(seen));
   const texts = [..."12345678"];
   const sent = await Promise.all(texts.map((text) => session.send(text, { on_busy: "enqueue" })));
   await session.result(sent.at(-1).run.id);
