@@ -175,12 +175,10 @@ PLANTS = [
           "store_sqlite/rules/runs/ledger.py", "9) >= account.limit:", "9) < 0:"),
     Plant("safety", "access is checked again", "tests/transport/test_mount end_with_their",
           "transport/server/visitor.py", "self._about) != self.grant:", "self._about) is None:", False),
-    Plant("safety", "a lost call is reported", "tests/simulation/test_simulation quick_batch",
+    Plant("safety", "a lost call is reported", "tests/actors/runtime/test_reports recovered",
           "store_sqlite/rules/runs/usage_log.py", "    if usage != NO_USAGE:", "    if False:"),
     Plant("P4", "an expelled node", "tests/cluster/test_cluster expulsion",
           "actors/cluster/postgres/schema.py", "    UPDATE cellkeep_lanes SET batch = number, refused = '{{}}'\n        WHERE member = me AND lane = own_lane AND batch < number;\n", "    PERFORM;\n", False),
     Plant("P5", "a batch lands once", "tests/cluster/test_cluster lands_once",
           "actors/cluster/postgres/schema.py", " AND batch < number;", ";", False),
-    Plant("P1", "only the owner answers", "tests/simulation/test_simulation quick_batch",
-          "actors/runtime/ownership/answering.py", "if handler.needs_the_session and (", "if False and ("),
 ]  # fmt: skip

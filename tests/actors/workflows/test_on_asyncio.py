@@ -98,7 +98,9 @@ async def test_a_suspension_or_a_crash_is_no_exception_of_the_function_s(autojum
 
 
 async def test_a_stop_is_a_cancellation_even_if_the_fence_tells_of_it_first(tmp_path, monkeypatch):
-    monkeypatch.setattr("cellkeep.actors.runtime.session.run_task.RunTask.cancel", lambda _: None)
+    monkeypatch.setattr(
+        "cellkeep.actors.runtime.session.run_task.RunTask.cancel", lambda *_, **__: None
+    )
     began, was_stopped, caught = threading.Event(), threading.Event(), []
 
     async def flow(ctx, input):
