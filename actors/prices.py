@@ -30,12 +30,16 @@ def checked_prices(given: Mapping[str, Sequence[float]] | None) -> Prices | None
     return {name: (row[0], row[1], (*row[2:], row[0])[0]) for name, row in given.items()}
 
 
+def cost_at(price: Price, input: int, output: int, cached: int) -> float:
+    cached = min(cached, input)
+    return ((input - cached) * price[0] + output * price[1] + cached * price[2]) / 1e6
+
+
 def cost_of(model: Priced, usage: Usage, own: Prices, now: float) -> float:
     """By the user's `own` table, or else by that of genai-prices."""
     cached = min(usage.cached_tokens, usage.input_tokens)
     if (row := own.get(model.name)) is not None:
-        tokens = usage.input_tokens - cached, usage.output_tokens, cached
-        return sum(count * price for count, price in zip(tokens, row, strict=True)) / 1e6
+        return cost_at(row, usage.input_tokens, usage.output_tokens, cached)
     if (cost := _listed_cost(model, usage.input_tokens, usage.output_tokens, cached, now)) is None:
         raise RunFailedError(
             f"The model {model.name!r} has no known price, so a budget in dollars cannot allow it."

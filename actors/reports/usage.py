@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
-from cellkeep.actors.prices import price_of
+from cellkeep.actors.prices import cost_at, price_of
 from cellkeep.actors.runtime.node.listing import Query
 from cellkeep.store_sqlite.disk.usage_sums import UsageSums
 from cellkeep.store_sqlite.values import codec
@@ -81,8 +81,7 @@ def _price(what: str, day: int, calls: int, input_tokens: int) -> Price | None:
 def _cost(price: Price | None, input: int, output: int, cached: int) -> tuple[float, int]:
     if price is None:
         return 0.0, input + output
-    cached = min(cached, input)
-    return ((input - cached) * price[0] + output * price[1] + cached * price[2]) / 1e6, 0
+    return cost_at(price, input, output, cached), 0
 
 
 def _key_for(query: Query, sums: UsageSums) -> Callable[[str, int, str], str | None]:
