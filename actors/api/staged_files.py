@@ -11,7 +11,7 @@ import trio
 
 from cellkeep.actors.runtime.interfaces import Kernel
 from cellkeep.actors.runtime.ownership.forwarding import LinkLostError, of_any_member
-from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk import blobs
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.values.errors import WrongNodeError
 
@@ -70,12 +70,7 @@ async def read_staged(kernel: Kernel, _: str, name: str, hash: str, offset: int)
 
 
 async def read_chunk(kernel: Kernel, path: Path, offset: int, size: int) -> bytes:
-    def read() -> bytes:
-        with durable.storage_errors("an artifact"), open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(size)
-
-    return await kernel.platform.in_storage_thread(read)
+    return await kernel.platform.in_storage_thread(blobs.read_range, path, offset, size)
 
 
 _READ = of_any_member(read_staged)

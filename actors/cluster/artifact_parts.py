@@ -7,21 +7,18 @@ from pathlib import Path
 
 from cellkeep.actors.cluster.store import PART_BYTES, Snapshot, Store
 from cellkeep.actors.runtime.platform import Platform
-from cellkeep.store_sqlite.disk import blobs, durable
+from cellkeep.store_sqlite.disk import blobs
 
 
 async def read(path: Path, platform: Platform) -> AsyncIterator[tuple[int, bytes]]:
     """The last part is short, and may be empty."""
     for part in itertools.count():
-        yield part, (data := await platform.in_storage_thread(_read_part, path, part))
+        data = await platform.in_storage_thread(
+            blobs.read_range, path, part * PART_BYTES, PART_BYTES
+        )
+        yield part, data
         if len(data) < PART_BYTES:
             return
-
-
-def _read_part(path: Path, part: int) -> bytes:
-    with durable.storage_errors("an artifact"), open(path, "rb") as file:
-        file.seek(part * PART_BYTES)
-        return file.read(PART_BYTES)
 
 
 async def fetch(

@@ -140,3 +140,9 @@ class Upload:
 
     def close(self) -> None:
         self._file.close()
+
+
+def read_range(path: Path, offset: int, size: int) -> bytes:
+    with durable.storage_errors("an artifact"), open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(size)
