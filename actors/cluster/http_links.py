@@ -6,8 +6,10 @@ import urllib.parse
 
 import trio
 
+from cellkeep.actors.cluster import link_tls
 from cellkeep.actors.cluster.store import Store
-from cellkeep.actors.runtime.ownership.networks import Accept, private
+from cellkeep.actors.runtime.ownership.members import Member
+from cellkeep.actors.runtime.ownership.networks import Accept, Network, private
 from cellkeep.store_sqlite.disk.forking import keep_from_children
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, TransportError
 
@@ -26,14 +28,15 @@ def checked_url(url: str) -> str:
     raise InvalidRequestError(f"{url!r} is not an address to advertise, like http://10.0.0.7:8484.")
 
 
-class HttpLinks:
-    """A `Network`. With a `server` (its interface and URL), links come to that one's port."""
+class HttpLinks(Network):
+    """With a `server` (its interface and URL), links come to that one's port."""
 
     silence_seconds = 10.0
 
     def __init__(self, store: Store, advertise: str | None, server: tuple[str, str] | None) -> None:
         self._store, self._server = store, server
         self._advertise = None if advertise is None else checked_url(advertise)
+        self._identity = link_tls.Identity()
 
     async def listen(self, accept: Accept, task_status: trio.TaskStatus[str]) -> None:
         if self._server is not None:
@@ -46,7 +49,7 @@ class HttpLinks:
         parts = urllib.parse.urlsplit(self._advertise or _url("http", self._store.own_address(), 0))
         if parts.scheme != "http":
             raise InvalidRequestError(
-                "A runtime listens with no TLS. Advertise an http:// address."
+                "Advertise an http:// address. A runtime encrypts its links by itself."
             )
         try:
             port = 80 if parts.port is None else parts.port
@@ -64,6 +67,16 @@ class HttpLinks:
         if is_secure:
             return trio.SSLStream(stream, _tls(), server_hostname=host, https_compatible=True)
         return stream
+
+    @property
+    def certificate(self) -> str:
+        return self._identity.certificate
+
+    def seal_dialled(self, stream: trio.abc.Stream, member: Member) -> trio.abc.Stream:
+        return link_tls.call(stream, member.certificate)
+
+    def seal_accepted(self, stream: trio.abc.Stream) -> trio.abc.Stream:
+        return self._identity.answer(stream)
 
 
 @functools.cache

@@ -19,6 +19,7 @@ class Relay:
         self._is_open.set()
         # Given what a client sends, it may say that the answer must be lost with the connection.
         self.loses_answer = lambda data: False
+        self.overhear = lambda data: None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -52,6 +53,7 @@ class Relay:
                         if not (data := source.recv(1 << 16)) or (source is server and is_doomed):
                             return
                         is_doomed = is_doomed or (source is client and self.loses_answer(data))
+                        self.overhear(data)
                         (server if source is client else client).sendall(data)
 
 

@@ -4,13 +4,16 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
+import socketserver
 import sqlite3
 import ssl
 import subprocess
 import sys
+import threading
 import urllib.parse
 import zlib
 from pathlib import Path
@@ -235,12 +238,15 @@ def test_a_folder_that_litestream_replicated_opens_whole(tmp_path):
 def test_only_a_member_gets_a_link_and_no_error_shows_the_password(start_node, database, tmp_path):
     node = start_node(APP, "a", "--token", "secret")
     (member,) = status("--cluster", database)
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
     with socket.create_connection(("127.0.0.1", node.port)) as stranger:
         head = f"GET /v1/members/{member['id']} HTTP/1.1\r\nhost: localhost\r\nupgrade: cellkeep-member\r\n\r\n"
         stranger.sendall(head.encode())
         assert b" 101 " in stranger.recv(1000)
-        stranger.sendall(b"x" * 32)
-        assert stranger.recv(1000) == b""
+        with trusting.wrap_socket(stranger) as sealed:
+            sealed.sendall(b"x" * 64)
+            assert sealed.recv(1000) == b""
     for url in (
         f"postgresql://ada:hunter2@127.0.0.1:{free_port()}/db",
         "postgres://ada:hunter2@[x",
@@ -252,6 +258,50 @@ def test_only_a_member_gets_a_link_and_no_error_shows_the_password(start_node, d
             False,
             1,
         )
+
+
+def test_what_passes_between_nodes_cannot_be_read_on_the_way(start_node):
+    first, second = start_node(APP, "a"), start_node(APP, "b")
+    overheard = []
+    second.from_peers.overhear = overheard.append
+    with connect_blocking(first.url) as client:
+        for id in IDS:
+            client.session(id).save_state(SECRET, 0)
+            assert client.session(id).snapshot().state == SECRET
+    traffic = b"".join(overheard)
+    assert (len(traffic) > 1000, SECRET.encode() in traffic) == (True, False)
+
+
+def test_an_impostor_at_a_node_s_address_is_told_nothing_and_the_log_names_the_address(
+    start_node, server_process, database
+):
+    first, heard = start_node(APP, "a", "--limit", "stall_seconds=10"), []
+    state = {"state": SECRET, "version": 0}
+    impostor = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    pytest.importorskip("trustme").CA().issue_cert("127.0.0.1").configure_cert(impostor)
+
+    class Answer(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(1000)
+            self.request.sendall(b"HTTP/1.1 101 Switching Protocols\r\n\r\n")
+            try:
+                heard.append(impostor.wrap_socket(self.request, server_side=True).recv(1000))
+            except OSError:
+                heard.append(b"")
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Answer) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_address[1]}"
+        server_process(APP, "--cluster", database, "--advertise", address, data="b")
+        wait_for(lambda: [each["slots"] for each in status("--cluster", database)] == [128, 128])
+        answers = (
+            httpx2.post(f"{first.url}/v1/sessions/{id}/save_state", json=state, timeout=60)
+            for id in IDS
+        )
+        refusal = next(answer for answer in answers if answer.is_error).json()["error"]
+        server.shutdown()
+    assert (refusal["cause"], set(heard)) == ("no_owner", {b""})
+    assert re.search(f"Cannot reach {address}: .*certificate.*--advertise", first.log)
 
 
 @pytest.mark.parametrize("is_secure", [False, True])

@@ -12,6 +12,7 @@ from cellkeep.actors.background import open_background
 from cellkeep.actors.opening import assemble
 from cellkeep.actors.runtime.node.folder_storage import FolderStorage
 from cellkeep.actors.runtime.ownership.file_roster import FileRoster
+from cellkeep.actors.runtime.ownership.networks import Network
 from cellkeep.actors.runtime.ownership.sharing import Sharing
 from cellkeep.actors.testing.runtime import TestRuntime
 from cellkeep.actors.testing.survivor import Survivor
@@ -21,8 +22,8 @@ from tests.simulation.database import Database, WatchedStorage
 _OWN = contextvars.ContextVar("survivor")
 
 
-class Wires:
-    """A `Network` in memory. A link that is cut breaks at once."""
+class Wires(Network):
+    """A network in memory. A link that is cut breaks at once."""
 
     silence_seconds = math.inf
 

@@ -142,6 +142,8 @@ class Link:
             # A mistyped address should not look like a long outage.
             if isinstance(error, CellkeepError):
                 raise error
+            if isinstance(error, trio.TooSlowError):
+                raise self._endpoint.unreachable(f"no answer within {_HANDSHAKE_SECONDS} s")
             raise self._endpoint.unreachable(describe(error.__cause__ or error))
 
     def _greet(self, websocket: trio_websocket.WebSocketConnection, hello: dict[str, Any]) -> None:

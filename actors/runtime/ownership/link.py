@@ -103,12 +103,12 @@ class Link:
             stream = await self._network.dial(self.member.address)
         try:
             with trio.fail_after(self._network.silence_seconds):
-                await networks.introduce(stream, self.member)
+                sealed = await networks.introduce(self._network, stream, self.member)
             self.refusal = None
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.frames.write_to, stream)
+                nursery.start_soon(self.frames.write_to, sealed)
                 nursery.start_soon(self.frames.keep_a_pulse)
-                async for kind, number, body in self.frames.read_from(stream):
+                async for kind, number, body in self.frames.read_from(sealed):
                     if (replies := self.open_requests.get(number)) is not None:
                         is_result = kind == Kind.RESULT
                         replies.give(body if is_result else error_from_wire(codec.decode(body)))

@@ -10,7 +10,7 @@ import msgspec
 from cellkeep.store_sqlite.values.errors import InvalidRequestError
 
 # Of all that members tell each other. A change to that, or to a stored format, raises it.
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Member(msgspec.Struct, frozen=True, kw_only=True):
@@ -19,8 +19,9 @@ class Member(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     name: str
     address: str = ""
-    # What another must prove that it knows, to pass requests to this one.
+    # What another must show, to pass requests to this one.
     secret: str = ""
+    certificate: str = ""
     protocol: int = PROTOCOL
     # The roster sets it. A later member has a higher one.
     term: int = 0

@@ -5,7 +5,6 @@ import hmac
 import math
 import os
 import re
-import secrets
 import shutil
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -19,9 +18,8 @@ from cellkeep.store_sqlite.disk.forking import keep_from_children
 Accept = Callable[[trio.abc.Stream], Awaitable[None]]
 
 PATH = "/v1/members/"
-_UPGRADE = b"connection: upgrade\r\nupgrade: cellkeep-member\r\n"
+_UPGRADE = b"connection: upgrade\r\nupgrade: cellkeep-member\r\n\r\n"
 _LARGEST_HEAD = 4096
-_PROOF_BYTES = 32
 
 
 class Network(Protocol):
@@ -33,8 +31,20 @@ class Network(Protocol):
 
     async def dial(self, address: str) -> trio.abc.Stream: ...
 
+    @property
+    def certificate(self) -> str:
+        """For the roster. With it, a dialler knows that it has reached this member."""
+        return ""
 
-class UnixSockets:
+    def seal_dialled(self, stream: trio.abc.Stream, member: Member) -> trio.abc.Stream:
+        """A network that strangers can reach encrypts here, and in `seal_accepted`."""
+        return stream
+
+    def seal_accepted(self, stream: trio.abc.Stream) -> trio.abc.Stream:
+        return stream
+
+
+class UnixSockets(Network):
     # A process that is only slow keeps its sessions, so there is nobody else to ask.
     silence_seconds = math.inf
 
@@ -71,33 +81,35 @@ def private(stream: trio.SocketStream) -> trio.SocketStream:
     return stream
 
 
-# A link opens as an HTTP upgrade, so that it can share a server's port. The dialer then proves that
-# it has read the roster, without sending the secret.
+# A link opens as an HTTP upgrade, so that it can share a server's port. Once it is sealed, the
+# dialler shows that it has read the roster.
 
 
-async def introduce(stream: trio.abc.Stream, member: Member) -> None:
+async def introduce(network: Network, stream: trio.abc.Stream, member: Member) -> trio.abc.Stream:
     host = re.sub(r"^\w+://", "", member.address).partition("/")[0] or "localhost"
     request = f"GET {PATH}{member.id} HTTP/1.1\r\nhost: {host}\r\n"
-    await stream.send_all(request.encode() + _UPGRADE + b"\r\n")
-    head = await read_head(stream)
-    if not (found := re.match(rb"HTTP/1.1 101 .*\ncellkeep-challenge: (\w+)", head, re.DOTALL)):
+    await stream.send_all(request.encode() + _UPGRADE)
+    if not (head := await read_head(stream)).startswith(b"HTTP/1.1 101 "):
         raise trio.BrokenResourceError(f"it answered {head.splitlines()[0]!r:.80}")
-    await stream.send_all(_proof(member, found[1]))
+    sealed = network.seal_dialled(stream, member)
+    await sealed.send_all(member.secret.encode())
+    return sealed
 
 
-async def challenge(stream: trio.abc.Stream, me: Member, wanted: str) -> bool:
+async def admit(
+    network: Network, stream: trio.abc.Stream, me: Member, wanted: str
+) -> trio.abc.Stream | None:
     """`wanted` is the id in the request's path."""
     if wanted != me.id:
         await stream.send_all(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
-        return False
-    nonce, given = secrets.token_hex(16).encode(), b""
-    head = b"HTTP/1.1 101 Switching Protocols\r\n%bcellkeep-challenge: %b\r\n\r\n"
-    await stream.send_all(head % (_UPGRADE, nonce))
-    while len(given) < _PROOF_BYTES and (
-        more := await stream.receive_some(_PROOF_BYTES - len(given))
+        return None
+    await stream.send_all(b"HTTP/1.1 101 Switching Protocols\r\n" + _UPGRADE)
+    sealed, secret, given = network.seal_accepted(stream), me.secret.encode(), b""
+    while len(given) < len(secret) and (
+        more := await sealed.receive_some(len(secret) - len(given))
     ):
         given += more
-    return hmac.compare_digest(given, _proof(me, nonce))
+    return sealed if hmac.compare_digest(given, secret) else None
 
 
 async def read_head(stream: trio.abc.Stream) -> bytes:
@@ -113,7 +125,3 @@ async def read_head(stream: trio.abc.Stream) -> bytes:
 def id_wanted_in(head: bytes) -> str:
     found = re.match(rb"GET %b(\w+) " % PATH.encode(), head)
     return found[1].decode() if found else ""
-
-
-def _proof(member: Member, nonce: bytes) -> bytes:
-    return hmac.digest(member.secret.encode(), nonce, "sha256")

@@ -245,13 +245,16 @@ class Router:
             await self.accept(stream, networks.id_wanted_in(head))
 
     async def accept(self, stream: trio.abc.Stream, wanted: str) -> None:
+        if self._is_closed:
+            return
         with trio.fail_after(_HANDSHAKE_SECONDS):
-            if self._is_closed or not await networks.challenge(stream, self.slots.me, wanted):
-                return
+            sealed = await networks.admit(self._network, stream, self.slots.me, wanted)
+        if sealed is None:
+            return
         self._visitors += 1
         try:
             answering = Answering(self._kernel, self.slots, self._network.silence_seconds)
-            await answering.serve(stream, self._start_answering)
+            await answering.serve(sealed, self._start_answering)
         finally:
             self._visitors -= 1
 

@@ -25,7 +25,9 @@ class Sharing:
 
     def __init__(self, roster: Roster, network: Network, member_id: str, name: str) -> None:
         self._roster, self._network = roster, network
-        self._me = Member(id=member_id, name=name, secret=secrets.token_hex(32))
+        self._me = Member(
+            id=member_id, name=name, secret=secrets.token_hex(32), certificate=network.certificate
+        )
         self._life = trio.CancelScope()
         self.router: Router
 
