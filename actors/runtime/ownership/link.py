@@ -14,7 +14,7 @@ from cellkeep.actors.runtime.ownership.frames import BROKEN, Frames, Kind
 from cellkeep.actors.runtime.ownership.members import Member
 from cellkeep.actors.runtime.session.notifier import Notifier
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import WrongNodeError, describe, error_from_wire
+from cellkeep.store_sqlite.values.errors import WrongNodeError, describe, error_from_wire, first_in
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ class Link:
             with self.life:
                 await self._converse()
         except* BROKEN as errors:
-            self.refusal = self.refusal and describe(errors)
+            self.refusal = self.refusal and describe(first_in(errors).__cause__ or errors)
         finally:
             for replies in self.open_requests.values():
                 unsent = WrongNodeError(f"Cannot reach {self.member.address}: {self.refusal}.")
