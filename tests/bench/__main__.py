@@ -33,13 +33,13 @@ def main():
             for measure, who, value in take(rig, lambda full, tiny: tiny if options.tiny else full):
                 print(f"{measure} | {who} | {report.number(value)}", file=sys.stderr)
                 results[measure][who].append(value)
-    print(table := report.table(results))
+    print(report.as_text(tables := report.tables(results)))
     if options.update_docs:
         page = ROOT / "docs/reference/performance.md"
-        (old,) = re.findall(r"\| Measure \| Contender.*?(?=\n\n)", text := page.read_text(), re.S)
-        table = report.merged(old, table) if options.only else table
-        page.write_text(text.replace(old, table))
-        (ROOT / "docs/reference/performance.svg").write_text(report.chart(table))
+        (old,) = re.findall(r"\| Measure \|.*?(?=\n\n## )", text := page.read_text(), re.S)
+        tables = report.merged(old, tables) if options.only else tables
+        page.write_text(text.replace(old, report.as_text(tables)))
+        (ROOT / "docs/reference/performance.svg").write_text(report.chart(tables))
 
 
 if __name__ == "__main__":

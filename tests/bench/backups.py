@@ -24,13 +24,17 @@ def backups(rig, scale):
         alone = _watch_a_server(folder, [], env, scale(10, 0))
         beside = _watch_a_server(folder, ["--backup-to", "store:bucket/a"], env, scale(125, 0))
         for measure, value in beside.items():
-            yield f"Backup at 10,000 sessions: {measure}", "cellkeep", value - alone[measure]
+            yield (
+                f"A backup of 10,000 sessions / {measure} / Result",
+                "cellkeep",
+                value - alone[measure],
+            )
         for total in (sessions // 10, sessions):
             changes = [n for n in (0, 10, 100, 1000) if n <= total]
             measured = rig.in_process("backup", total, folder / "s3", *changes, env=env)
             del measured["bytes"]
             for measure, value in measured.items():
-                yield f"A round at {total:,} sessions, {measure}", "cellkeep", value
+                yield f"A round of a backup / {total:,} sessions, {measure}", "cellkeep", value
 
 
 def backup_history(rig, scale):

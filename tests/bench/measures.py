@@ -41,7 +41,7 @@ def counts(rig, scale):
         measured = rig.in_process("counts", scale(100, 2), env=rig.environment_of(contender))
         del measured["bytes"]
         for measure, value in measured.items():
-            yield measure, contender, value
+            yield f"Counts / {measure}", contender, value
 
 
 def in_process(rig, scale):
@@ -181,7 +181,7 @@ def inbox(rig, scale):
         "two_labels": "Both labels",
         "no_match": "A label that all have, and a status that none has",
     }.items():
-        yield f"{query}, at 10,000 sessions: slowest of 20, ms", "cellkeep", measured[key]
+        yield f"A list at 10,000 sessions / {query} / Slowest of 20, ms", "cellkeep", measured[key]
 
 
 def start_up(rig, scale):

@@ -11,7 +11,7 @@ from tests.bench.rig import CONTENDERS, fill_with_sessions
 from tests.support.processes import ServerProcess, cli, wait_for
 
 APP = CONTENDERS / "heavy_app.py"
-NEIGHBOURS = ["cellkeep, an awake session", "cellkeep, a new session"]
+NEIGHBOURS = ["An awake session", "A new session"]
 
 
 def stalls(rig, scale):
@@ -25,7 +25,7 @@ def stalls(rig, scale):
                     with _neighbour(server.url) as worst:
                         operation()
                     for who, milliseconds in zip(NEIGHBOURS, worst, strict=True):
-                        yield f"Worst wait beside {name}, ms", who, milliseconds
+                        yield f"Worst wait in ms, beside / {name} / {who}", "cellkeep", milliseconds
 
 
 def _everyday(server, client, scale):
@@ -114,7 +114,7 @@ def growth(rig, scale):
         ("children", "children", scale(80, 1)),
     ):
         few, many = (rig.in_process("growth", kind, count) for count in (usual, usual * 10))
-        measure = f"{usual * 10:,} {label}, against {usual:,}"
-        yield f"{measure}: times the CPU", "cellkeep", many["seconds"] / few["seconds"]
-        for count, measured in ((usual, few), (usual * 10, many)):
-            yield f"{count:,} {label}: MB added", "cellkeep", measured["megabytes"]
+        row = f"Ten times the work / {usual:,} {label}"
+        yield f"{row} / Times the CPU", "cellkeep", many["seconds"] / few["seconds"]
+        yield f"{row} / MB added at first", "cellkeep", few["megabytes"]
+        yield f"{row} / MB at ten times", "cellkeep", many["megabytes"]

@@ -41,4 +41,6 @@ for count in map(int, changes):
     assert backup.run(lambda done, total: None).copied == count
     cpu = cpu_seconds() - cpu
     sent = sum(size for path, size in sizes().items() if path not in before)
-    print(json.dumps({f"{count} changed: CPU, s": cpu, f"{count} changed: sent, kB": sent / 1000}))
+    print(
+        json.dumps({f"{count} changed / CPU, s": cpu, f"{count} changed / Sent, kB": sent / 1000})
+    )

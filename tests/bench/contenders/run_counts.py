@@ -39,7 +39,7 @@ async def count(what, work, times, at_once=1):
             for number in range(at_once):
                 nursery.start_soon(lane, f"{what} {number}", repeats)
     total = times * at_once
-    print(json.dumps({f"{what}: {kind}": number / total for kind, number in counts.items()}))
+    print(json.dumps({f"{what} / {kind}": number / total for kind, number in counts.items()}))
     for place, number in details.most_common() if "details" in sys.argv else ():
         print(f"{number / total:7.1f}", *place, file=sys.stderr)
 
