@@ -3,6 +3,7 @@
 They are committed, so that the manual reads as plain Markdown. A test fails when they are stale.
 """
 
+import collections
 import functools
 import importlib
 import inspect
@@ -216,6 +217,9 @@ def records_in(hints, found):
     return found
 
 
+OPTION = re.compile(r"\n  -.*(?:\n {5,}\S.*)*")
+
+
 def command_line_page():
     yield "# Command line"
     yield (
@@ -223,26 +227,46 @@ def command_line_page():
         " A command that takes both `--url` and `--data` asks the server if one has that folder."
         " On a stopped folder it starts no run and rings no alarm."
     )
-    yield from commands(
-        command_line,
-        click.Context(
-            command_line, info_name="cellkeep", **command_line.context_settings, terminal_width=100
-        ),
+    settings = {**command_line.context_settings, "terminal_width": 100}
+    helps = dict(helps_of(command_line, click.Context(command_line, None, "cellkeep", **settings)))
+    counts = collections.Counter(
+        " ".join(option.split()) for help in helps.values() for option in OPTION.findall(help)
     )
+    common = sorted(
+        option for option, count in counts.items() if count > 5 and "--help" not in option
+    )
+    yield "Many commands share these options:"
+    yield (
+        "```text\n"
+        + "\n".join(re.sub(r"^(\S+( [A-Z]+\b)?) (?=[A-Z])", _padded, each) for each in common)
+        + "\n```"
+    )
+    for name, help in helps.items():
+        shared = [each for each in OPTION.findall(help) if " ".join(each.split()) in common]
+        own = OPTION.sub(
+            lambda found, shared=shared: (
+                "" if found[0] in shared or "--help" in found[0] else found[0]
+            ),
+            help,
+        )
+        also = (
+            f"\n\nShared options: {', '.join(each.split()[0] for each in shared)}" if shared else ""
+        )
+        yield from (f"## {name}", f"```text\n{own.removesuffix('Options:').rstrip()}{also}\n```")
 
 
-def commands(group, parent):
+def _padded(found):
+    return found[1].ljust(15)
+
+
+def helps_of(group, parent):
     for name in group.list_commands(parent):
         command = group.get_command(parent, name)
         context = click.Context(command, parent, info_name=name)
         if isinstance(command, click.Group):
-            yield from commands(command, context)
+            yield from helps_of(command, context)
         else:
-            help = re.sub(r"\n +-h, --help .*", "", command.get_help(context))
-            yield from (
-                f"## {context.command_path.removeprefix('cellkeep ')}",
-                f"```text\n{help}\n```",
-            )
+            yield context.command_path.removeprefix("cellkeep "), command.get_help(context)
 
 
 def pages():
