@@ -181,4 +181,8 @@ PLANTS = [
           "actors/cluster/postgres/schema.py", "    UPDATE cellkeep_lanes SET batch = number, refused = '{{}}'\n        WHERE member = me AND lane = own_lane AND batch < number;\n", "    PERFORM;\n", False),
     Plant("P5", "a batch lands once", "tests/cluster/test_cluster lands_once",
           "actors/cluster/postgres/schema.py", " AND batch < number;", ";", False),
+    Plant("P8", "a sub-agent goes on", "tests/actors/runtime/test_repeated_work stopped_goes_on",
+          "store_sqlite/rules/transcript/tool_calls.py", "    if (path := call.plan.path) is not None:", "    if (path := None) is not None:"),
+    Plant("P8", "a careful retry", "tests/actors/runtime/test_repeated_work unknown",
+          "store_sqlite/rules/runs/entries.py", "    if careful and not", "    if False and not", False),
 ]  # fmt: skip

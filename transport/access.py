@@ -6,8 +6,9 @@ from typing import Any
 
 import attrs
 
-from cellkeep.store_sqlite.values.errors import InvalidRequestError
+from cellkeep.store_sqlite.values.errors import ForbiddenError, InvalidRequestError
 from cellkeep.store_sqlite.values.identities import checked_claims, checked_subject
+from cellkeep.store_sqlite.values.session_ids import is_a_sub_agent_s
 
 SCOPES = ("read", "chat", "approve", "state", "invoke")
 
@@ -43,6 +44,7 @@ class Access:
     cell: the cell whose public methods the user may call.
     scopes: by default "read", with "chat" if there is an agent, and "invoke" if there is a cell.
     claims: JSON that tools, methods and middleware see as `ctx.claims`.
+    sub_agents: the user may open this session even if it is a sub-agent's.
     admin: the user may do anything, as with the admin token. Give no agent, cell or scopes.
     """
 
@@ -52,6 +54,7 @@ class Access:
     scopes: tuple[str, ...] | None = attrs.field(default=None, converter=_as_scopes)
     claims: dict[str, Any] | None = attrs.field(default=None, converter=checked_claims)
     admin: bool = False
+    sub_agents: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.admin, bool):
@@ -82,6 +85,10 @@ class Access:
 def grant_of(access: Access, session_id: str | None) -> Grant:
     if access.admin:
         return attrs.evolve(ADMIN, subject=access.subject, claims=access.claims)
+    # Its id begins as its parent's does, but it may hold what the parent's middleware hides.
+    if session_id and is_a_sub_agent_s(session_id) and access.sub_agents is not True:
+        message = "This is a sub-agent's session. Only Access(sub_agents=True) opens one."
+        raise ForbiddenError(message, cause="sub_agent")
     return Grant(
         session_id=session_id,
         agent=access.agent or "",

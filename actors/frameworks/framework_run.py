@@ -30,7 +30,6 @@ from cellkeep.store_sqlite.values.errors import InvalidRequestError, RunFailedEr
 from cellkeep.store_sqlite.values.limits import checked_for_storing
 from cellkeep.store_sqlite.values.records import Message
 
-TOOL_CUT_OFF = "tool_cut_off"
 # The history that goes with a longer one is read in a thread.
 _SHORT_TRANSCRIPT = 100
 

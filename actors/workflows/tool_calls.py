@@ -67,9 +67,11 @@ class ToolCalls:
             ending = await self._see_through(operation, wait or await self._begin(made, operation))
         if ending.outcome != "ok":
             said = ending.result["preview"] if ending.artifact_id else ending.result
+            details: dict[str, Any] = {"status": ending.status} if ending.status else {}
             raise ToolCallError(
                 f"The call to {made.name} has the outcome {ending.outcome!r}: {said}",
                 cause=ending.outcome,
+                **details,
             )
         stored = [ending.result, ending.artifact_id, *(ending.exact or ())]
         return Result(stored, stored)
@@ -83,7 +85,7 @@ class ToolCalls:
             return await plan_for(self._port, await self._tools(), made)
 
         made, plan = await self._outside(planned)
-        # A sub-agent's session is named by the key, and one that is called anew needs a new one.
+        # A sub-agent's run is named by the key, so each attempt needs a new one.
         key = plan.key if plan.child else codec.digest(recorder.root.invocation.key, path)
         wait = OpenWait(path=path, kind="call", name=made.name, note=operation.note)
         await recorder.text.reply.tool_call(made.name, made.arguments)

@@ -1,5 +1,8 @@
 """`cellkeep chat`."""
 
+import contextlib
+import functools
+import re
 import signal
 import sys
 from collections.abc import AsyncIterator
@@ -17,6 +20,7 @@ from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import (
     AnswerConflictError,
     InvalidRequestError,
+    RunStartConflictError,
     RunSupersededError,
 )
 from cellkeep.store_sqlite.values.records import PendingCall
@@ -52,6 +56,7 @@ class _Chat:
         self._display = Display()
         self._replying: Turn | None = None
         self._shown_seq = 0
+        self._has_sent = False
 
     async def on_interrupts(self, interrupts: AsyncIterator[int], nursery: trio.Nursery) -> None:
         async for _ in interrupts:
@@ -75,12 +80,20 @@ class _Chat:
                 await self._send(line)
 
     async def _send(self, line: str) -> None:
-        turn = await self._session.execute(line, agent=self._agent, on_busy="enqueue")
+        turn, self._has_sent = await self._start(line), True
         if turn.run.status == "queued":
             self._display.note("queued behind another turn")
             if (current := (await self._session.snapshot(0)).run) and current.turn_id != turn.id:
                 await self._follow(await self._session.turn(current.id))
         await self._follow(turn)
+
+    async def _start(self, line: str) -> Turn:
+        """After a failure, only a plain input shows that the user has moved on."""
+        send = functools.partial(self._session.execute, line, agent=self._agent)
+        if (await self._session.snapshot(0)).status == "failed":
+            with contextlib.suppress(RunStartConflictError):
+                return await send()
+        return await send(on_busy="enqueue")
 
     async def _follow(self, turn: Turn) -> None:
         while True:
@@ -100,26 +113,30 @@ class _Chat:
     async def _answer(self, call: PendingCall) -> bool:
         shown = printable(f"{call.name}({codec.to_text(call.arguments)})")
         is_approval = call.kind == "approval"
-        line = await self._ask(
-            f"Approve {shown}? [y/N] " if is_approval else f"Result of {shown}: "
-        )
-        if line is None:
-            return False
-        answer: dict[str, Any]
-        if not is_approval:
-            answer = {"result": _json_or_text(line)}
-        elif line.lower() in ("y", "yes"):
-            answer = {"approved": True}
-        else:
-            answer = {
-                "approved": False,
-                "reason": None if line.lower() in ("", "n", "no") else line,
-            }
+        prompt = f"Approve {shown}? [y/N] " if is_approval else f"Result of {shown}: "
+        answer = None
+        while answer is None:
+            if (line := await self._ask(prompt)) is None:
+                return False
+            answer = _verdict(line) if is_approval else self._result(line)
+            if answer is None and not sys.stdin.isatty():
+                raise click.ClickException(
+                    f"The session waits for an answer about {shown}, so that line was not sent."
+                )
+            if answer is None:
+                self._display.note('Answer "y" or "n". A reason may follow, as in "n: too late".')
         try:
             await self._session.submit(call.call_id, **answer)
         except (AnswerConflictError, RunSupersededError) as error:
             self._display.note(error.message)
         return True
+
+    def _result(self, line: str) -> dict[str, Any] | None:
+        try:
+            return {"result": codec.parse(line, "")}
+        except InvalidRequestError:
+            # A pipe's first line was written before its sender could see the question.
+            return {"result": line} if sys.stdin.isatty() or self._has_sent else None
 
     async def _ask(self, prompt: str) -> str | None:
         click.echo(prompt, nl=False)
@@ -129,11 +146,12 @@ class _Chat:
         return line
 
 
-def _json_or_text(line: str) -> Any:
-    try:
-        return codec.parse(line, "")
-    except InvalidRequestError:
-        return line
+def _verdict(line: str) -> dict[str, Any] | None:
+    if re.fullmatch(r"(y|yes)[.!]?", line, re.IGNORECASE):
+        return {"approved": True}
+    if denial := re.fullmatch(r"(?:no?[.!]?|no? *[:,] *(.+))?", line, re.IGNORECASE):
+        return {"approved": False, "reason": denial[1]}
+    return None
 
 
 COMMANDS = (chat,)

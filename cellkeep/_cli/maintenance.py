@@ -111,7 +111,10 @@ def import_(file: Path, folder: Folder, as_json: bool) -> None:
 )
 @on_target
 async def prune(target: Target, older_than: float) -> None:
-    """Delete the sessions that have not been written for a time, and wait for nothing."""
+    """Delete the sessions that have not been written for a time, and wait for nothing.
+
+    A failed turn does not count as waiting, so retry those first.
+    """
     deleted, after = [], f"{time.time() - older_than}/"
     async with target.open() as source:
         while after:

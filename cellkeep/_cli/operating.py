@@ -18,7 +18,7 @@ from cellkeep.store_sqlite.values import codec
 _SHOWN = 5
 _NO_MATCH = "No failure matches. `cellkeep failures` lists them all."
 _since = click.option(
-    "--since", type=options.moment, metavar="TIME", help="An age, such as 12h, or a time."
+    "--since", type=options.shown_moment, metavar="TIME", help="An age, such as 12h, or a time."
 )
 
 
@@ -69,6 +69,12 @@ async def approve(
     """Approve or deny a call that `cellkeep pending` lists, on a running server."""
     async with target.open_served() as source:
         session = await existing(source, session_id)
+        waiting = {call.call_id: call.kind for call in (await session.snapshot(0)).pending}
+        if waiting.get(call_id) == "client_tool":
+            raise click.ClickException(
+                f"{call_id} waits for a client's result, not for an approval."
+                " `cellkeep chat` or the inspector can give one."
+            )
         submitted = await session.submit(call_id, approved=not deny, reason=reason)
     verb = "denied" if deny else "approved"
     said = f"{call_id} was {verb} already." if submitted.replayed else f"{verb.title()} {call_id}."
@@ -95,7 +101,9 @@ async def failures(target: Target, since: float | None, cause: str | None) -> No
     for group in found.causes:
         alike = [each for each in found.failures if each.cause == group.cause]
         shown = alike if cause else alike[-_SHOWN:]
-        table = _table([("", when(f.failed_at), f.kind, f.name, f.session_id) for f in shown])
+        table = _table(
+            [("", when(f.failed_at), f.kind, f.name, f.session_id, f.caution or "") for f in shown]
+        )
         span = f"from {when(group.first_at)} to {when(group.last_at)}"
         lines = [f"{group.cause}: {group.count}, {span}", _table([("", group.message)]), table]
         if more := len(alike) - len(shown):
@@ -114,9 +122,15 @@ async def failures(target: Target, since: float | None, cause: str | None) -> No
 @click.option(
     "--rate", default=5.0, type=click.FloatRange(0, min_open=True), help="How many a second."
 )
+@click.option("--force", is_flag=True, help="Also retry turns that might do some work twice.")
 @on_target
 async def retry(
-    target: Target, session_id: str | None, cause: str | None, since: float | None, rate: float
+    target: Target,
+    session_id: str | None,
+    cause: str | None,
+    since: float | None,
+    rate: float,
+    force: bool,
 ) -> int:
     """Try what has failed again, in the session ID or for one cause, on a running server.
 
@@ -128,16 +142,36 @@ async def retry(
     async with target.open_served() as source:
         if session_id is not None:
             await existing(source, session_id)
+        every = await source.failures(since=since, search=session_id or "", limit=1)
         listed = await _all_failures(source, since=since, cause=cause, search=session_id or "")
         chosen = [each for each in listed.failures if session_id in (None, each.session_id)]
-        outcome = await retry_all(source, chosen, rate)
+        outcome = await retry_all(source, chosen, rate, force)
     lines = [
         f"Left the {left.failure.kind} in {left.failure.session_id}. {left.error.message}"
         for left in outcome.left
     ]
+    if any(left.error.cause == "may_repeat" for left in outcome.left):
+        lines.append("Check those that might do work twice. Then use --force, or `cellkeep drop`.")
     lines.append(f"Retried {len(outcome.retried)} of {len(chosen)}.")
+    if outcome.retried:
+        lines[-1] += " Any that fail again will be back in `cellkeep failures`."
+    others = {each.cause for each in every.causes} - {each.cause for each in listed.causes}
+    if others and session_id is None:
+        lines.append(f"Other causes were left alone: {', '.join(sorted(others))}.")
     target.report(outcome, "\n".join(lines) if chosen else _NO_MATCH)
     return 1 if outcome.left else 0
+
+
+@click.command()
+@click.argument("session_id", metavar="ID")
+@on_target
+async def drop(target: Target, session_id: str) -> None:
+    """Give up the failed turns of the session ID, so that nobody retries them."""
+    async with target.open() as source:
+        session = await existing(source, session_id)
+        for run in (runs := (await session.failed_turns()).runs):
+            await session.drop_failed_turn(run.turn_id)
+    target.report({"dropped": [run.turn_id for run in runs]}, f"Dropped {len(runs)} failed turns.")
 
 
 @click.command()
@@ -162,7 +196,9 @@ async def usage(target: Target, by: str, since: float | None) -> None:
     if unpriced := found.total.unpriced_tokens:
         text += f"\n{unpriced:,} tokens have no known price. Prices come from a Budget, or for"
         text += " public models from the extra `prices`."
+    if by.startswith("label:") and [group.key for group in found.groups] == [None]:
+        text += f"\nNone of these sessions has the label {by.removeprefix('label:')!r}."
     target.report(found, text if rows else "No model has been called.")
 
 
-COMMANDS = (pending, approve, failures, retry, usage)
+COMMANDS = (pending, approve, failures, retry, drop, usage)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from cellkeep._cli.terminal import SHOWN_TIME
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.transport.wire import DEFAULT_PORT
 
@@ -16,11 +17,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_DATA = "cellkeep-data"
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def duration(text: str) -> float:
-    if (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([smhd])", str(text).strip())) is None:
+    if (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([smhdw])", str(text).strip())) is None:
         raise click.BadParameter(f"{text!r} needs a number and a unit, as in 90s, 15m, 12h or 30d")
     return float(found[1]) * _SECONDS[found[2]]
 
@@ -40,6 +41,13 @@ def moment(text: str) -> float:
         local = given.astimezone().isoformat()
         raise click.BadParameter(f"{text!r} needs an offset: Z for UTC, or as in {local}")
     return given.timestamp()
+
+
+def shown_moment(text: str) -> float:
+    """Also a local time, as the commands print one."""
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.strptime(text.strip(), SHOWN_TIME).timestamp()
+    return moment(text)
 
 
 def was_typed(name: str) -> bool:

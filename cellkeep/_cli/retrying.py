@@ -31,7 +31,9 @@ class Outcome:
     left: list[Left] = attrs.Factory(list)
 
 
-async def retry_all(source: Sessions, failures: Sequence[FailureInfo], rate: float) -> Outcome:
+async def retry_all(
+    source: Sessions, failures: Sequence[FailureInfo], rate: float, force: bool
+) -> Outcome:
     outcome, pace = Outcome(), trio.StrictFIFOLock()
     room = trio.Semaphore(_SESSIONS_AT_ONCE)
     due = trio.current_time()
@@ -43,19 +45,22 @@ async def retry_all(source: Sessions, failures: Sequence[FailureInfo], rate: flo
             due = trio.current_time() + 1 / rate
         session = source.session(failure.session_id)
         if failure.kind == "turn":
-            await session.retry(turn_id=failure.id)
+            await session.retry(turn_id=failure.id, careful=not force)
         else:
             await session.retry_delivery(failure.id)
 
     async def in_order(own: list[FailureInfo]) -> None:
         for failure in own:
             try:
-                if failure.kind == "turn":
+                if failure.kind == "turn" and (force or not failure.caution):
                     await _until_at_rest(source.session(failure.session_id))
                 await start(failure)
                 outcome.retried.append(failure)
             except CellkeepError as error:
-                outcome.left.append(Left(failure, failure_of(error)))
+                why = failure_of(error)
+                if why.cause == "entry_status_changed":
+                    why = attrs.evolve(why, message="It has been retried or dropped meanwhile.")
+                outcome.left.append(Left(failure, why))
         room.release()
 
     by_session: dict[str, list[FailureInfo]] = {}

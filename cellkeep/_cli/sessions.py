@@ -75,6 +75,8 @@ async def show(target: Target, session_id: str, limit: int) -> None:
         until = "" if wait.until is None else f" until {when(wait.until)}"
         if wait.kind == "signal":
             display.note(f"waits for the signal {wait.name}{until}")
+        elif wait.kind == "child":
+            display.note(f"waits for the sub-agent {wait.name}")
         elif wait.kind == "time":
             display.note(f"sleeps{until}" + (f", to try {wait.name} again" if wait.name else ""))
     for alarm in snapshot.alarms:

@@ -44,8 +44,10 @@ class Target:
                     )
                 except StorageError as error:
                     is_served = error.cause in ("folder_in_use", "in_a_cluster")
-                    if not is_served or not (url := folder.served_at()):
+                    if not is_served:
                         raise
+                    if not (url := folder.served_at()):
+                        raise _no_address(error) from None
             if url is not None:
                 sessions = await stack.enter_async_context(
                     connect_to(Endpoint(url, self.token, None, is_unseen=True), _PATIENCE_SECONDS)
@@ -63,6 +65,11 @@ class Target:
 
     def report(self, value: Any, text: str) -> None:
         report(value, text, self.as_json)
+
+
+def _no_address(error: StorageError) -> StorageError:
+    advice = "If your own app has it, pass --url with the address of its mount, and --token."
+    return StorageError(f"{error.message} {advice}", cause=error.cause)
 
 
 def report(value: Any, text: str, as_json: bool) -> None:

@@ -8,6 +8,7 @@ import sys
 import trio
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+SHOWN_TIME = "%Y-%m-%d %H:%M:%S"
 
 
 def printable(text: str) -> str:
@@ -16,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def when(time: float) -> str:
-    return f"{datetime.datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
+    return datetime.datetime.fromtimestamp(time).strftime(SHOWN_TIME)
 
 
 class Keyboard:

@@ -1,18 +1,15 @@
 """What has failed in a session, and will not be tried again unless someone asks."""
 
-import re
 from typing import Literal
 
 import attrs
 
 from cellkeep.store_sqlite.rules.delivery import undelivered
-from cellkeep.store_sqlite.rules.runs import failed_turns
+from cellkeep.store_sqlite.rules.runs import failed_turns, repeats
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.records import Failure
 
 _MESSAGE_CHARS = 300
-# A stored error has no field for it.
-_STATUS = re.compile(r"server answered (\d{3})")
 
 
 @attrs.frozen(kw_only=True)
@@ -24,6 +21,7 @@ class FailureInfo:
     cause: the error's, or its `code` if it has none. After a colon it has the exception's class, or
         the provider's status, as in `http_error:503`.
     message: the start of the error's.
+    caution: why a retry might do some work twice, if it might.
     """
 
     session_id: str
@@ -34,6 +32,7 @@ class FailureInfo:
     message: str
     failed_at: float
     caller: str | None = None
+    caution: str | None = None
 
 
 def failures(tx: Transaction, has_parked: bool) -> tuple[FailureInfo, ...]:
@@ -48,6 +47,7 @@ def failures(tx: Transaction, has_parked: bool) -> tuple[FailureInfo, ...]:
             name=run.agent,
             failed_at=run.ended_at or tx.head.updated_at,
             caller=run.caller,
+            caution=repeats.caution(run),
             **_why(run.error),
         )
         for run in failed_turns.all_of(tx)
@@ -70,9 +70,10 @@ def failures(tx: Transaction, has_parked: bool) -> tuple[FailureInfo, ...]:
 def _why(error: Failure | None) -> dict[str, str]:
     if error is None:
         return {"cause": "unknown", "message": ""}
-    cause, status = error.cause or error.code, _STATUS.search(error.message)
-    if cause == "http_error" and status:
-        cause += f":{status[1]}"
+    cause = error.cause or error.code
+    # One outage has one name, whether it came through a framework or a sub-agent.
+    if error.status and cause in ("http_error", "exception", "error"):
+        cause = "rate_limited" if error.status == 429 else f"http_error:{error.status}"
     elif cause == "exception" and error.raised:
         cause += f":{error.raised}"
     return {"cause": cause, "message": error.message[:_MESSAGE_CHARS]}

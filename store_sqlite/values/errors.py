@@ -293,5 +293,20 @@ def quoted_in(error: BaseException) -> str | None:
     return type(error).__name__ if error.cause == "exception" else None
 
 
+def status_behind(error: BaseException) -> int | None:
+    """Providers' SDKs and the frameworks all call it `status_code`."""
+    inner: BaseException | None = error
+    for _ in range(10):
+        if inner is None:
+            break
+        status = vars(inner := first_in(inner)).get("status_code")
+        if isinstance(inner, ModelError | ToolCallError):
+            status = inner.details.get("status")
+        if type(status) is int and 400 <= status < 600:
+            return status
+        inner = inner.__cause__
+    return None
+
+
 def without_its_text(name: str, id: str) -> str:
     return f"{name} (error {id}). The server's log says more."

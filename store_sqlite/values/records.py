@@ -15,6 +15,7 @@ from cellkeep.store_sqlite.values.errors import (
     RunFailedError,
     describe,
     quoted_in,
+    status_behind,
     without_its_text,
 )
 from cellkeep.store_sqlite.values.user.hints import adapt
@@ -87,6 +88,7 @@ class Failure:
 
     `raised` is the class of the exception that `message` quotes, if any. In place of such a
     message, a session token gets that name and an id that finds the rest in the log.
+    `status` is the HTTP status behind the error, if there is one.
     """
 
     type: str
@@ -95,6 +97,7 @@ class Failure:
     cause: str | None = None
     retryable: bool = False
     raised: str | None = None
+    status: int | None = None
 
     def for_everyone(self, run_id: str) -> "Failure":
         # Formats 1 and 2 have only the cause.
@@ -103,11 +106,12 @@ class Failure:
 
 
 def failure_of(error: BaseException) -> Failure:
-    raised = quoted_in(error)
+    raised, status = quoted_in(error), status_behind(error)
     if not isinstance(error, CellkeepError):
         error = RunFailedError(describe(error), cause="exception")
     return Failure(
         raised=raised,
+        status=status,
         type=type(error).__name__,
         code=error.code,
         message=repair(error.message),

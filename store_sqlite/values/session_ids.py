@@ -53,6 +53,11 @@ def is_child(session_id: str) -> bool:
     return CHILD_MARK in session_id
 
 
+def is_a_sub_agent_s(session_id: str) -> bool:
+    """Users' own ids may have the mark too, but do not end as `child_id` ends one."""
+    return bool(re.search(f"{CHILD_MARK}[0-9a-f]{{20}}$", session_id))
+
+
 def is_alarm_s_run_id(run_id: str) -> bool:
     """Anyone who sees an alarm can work out its run's id, so callers may not use such ids."""
     return bool(re.fullmatch("alarm-[0-9a-f]{20}", run_id))

@@ -170,7 +170,9 @@ class StoredRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     context: Any = None
     span: Span | None = None
     was_set_aside: bool = False
-    # If it was, and came back without its input: the position that the input lies before.
+    # While it was set aside, input came that may have done its work.
+    was_overtaken: bool = False
+    # If it was set aside, and came back without its input: the position that the input lies before.
     input_before: int = 0
     # If a crash cuts it off, it may have been asking a model.
     is_a_loop: bool = msgspec.field(default=False, name="loop")
@@ -286,6 +288,8 @@ class CallEnding:
     artifact_id: str | None = None
     # For a workflow, if the JSON does not say all: that JSON's digest, and the value in full.
     exact: tuple[str, Any] | None = None
+    # As in `Failure`, for a workflow's sub-agent that failed.
+    status: int | None = None
 
 
 class OpenCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -301,6 +305,10 @@ class OpenCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Only in a turn that is traced.
     opened_at: float | None = None
     child: str | None = None
+    # A workflow's retry takes up the turn that its earlier call began there.
+    goes_on: bool = False
+    # Whether a workflow waits in that session, or below it.
+    has_a_workflow: bool = False
     # What a method, a sub-agent or a client gave, which middleware has yet to see.
     ending: CallEnding | None = None
 
@@ -330,8 +338,9 @@ class OpenWait:
     is_over: bool = False
     call_id: str | None = None
     ending: CallEnding | None = None
-    # What its ending's `exact` will be.
+    # What its ending's `exact` and `status` will be.
     exact: tuple[str, Any] | None = None
+    status: int | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -1,10 +1,11 @@
 """The inbox, failures, retries and usage from a shell."""
 
 import json
+import re
 
 import pytest
 
-from cellkeep import connect_blocking
+from cellkeep import connect_blocking, open_runtime_blocking
 from tests.support.processes import cli, succeeds, wait_for
 
 APP = """
@@ -55,7 +56,7 @@ def test_all_of_a_cause_are_retried_each_as_its_own_caller(server):
         assert "no session" in cli("retry", "nobody", *at).stderr
         outcome = json.loads(succeeds("retry", "--cause", "outage", "--rate", 50, "--json", *at))
         assert (len(outcome["retried"]), outcome["left"]) == (3, [])
-        assert succeeds("retry", "c", *at) == "Retried 1 of 1.\n"
+        assert succeeds("retry", "c", *at).startswith("Retried 1 of 1.")
         wait_for(lambda: {info.status for info in client.sessions().sessions} == {"completed"})
         results = [m.result for m in client.session("a").messages().messages if m.role == "tool"]
         assert results == ["ada {'n': 'ada'}", "bo {'n': 'bo'}"]
@@ -85,3 +86,40 @@ def test_calls_are_listed_and_answered_with_a_reason(server):
         events = client.session("yes").read_events().events
         assert [e.reason for e in events if e.type == "call_answered"] == ["In time."]
     assert json.loads(succeeds("pending", "--json", *at)) == {"calls": []}
+
+
+def test_a_message_that_was_sent_again_is_not_retried_unless_by_force(server_process):
+    server = server_process(APP)
+    at = "--url", server.url
+    with connect_blocking(server.url) as client:
+        succeeds("chat", server.url, "--session", "typed", input="outage\n")
+        for id, text in [("forced", "outage"), ("dropped", "outage"), ("other", "quota")]:
+            client.session(id).execute(text, on_busy="enqueue").result()
+        (server.folder / "up").touch()
+        succeeds("chat", server.url, "--session", "typed", input="outage, once more\n")
+        for id in ("forced", "dropped"):
+            client.session(id).execute("outage", on_busy="enqueue").result()
+    shown = succeeds("failures", *at)
+    assert ("typed" in shown, shown.count("sent it again")) == (False, 2)
+    printed = re.search(r"from (\S+ \S+) to", shown)[1]
+    outcome = cli("retry", "--cause", "outage", "--since", printed, *at)
+    assert outcome.returncode == 1
+    for words in ("Retried 0 of 2.", "--force", "left alone: quota"):
+        assert words in outcome.stdout
+    assert "Retried 1 of 1." in succeeds("retry", "forced", "--force", *at)
+    assert "Dropped 1" in succeeds("drop", "dropped", *at)
+    assert "outage" not in succeeds("failures", "--since", "1w", *at)
+    assert "has the label 'tenant'" in succeeds("usage", "--by", "label:tenant", *at)
+
+
+def test_a_piped_message_is_no_answer_to_an_approval(server_process):
+    server = server_process(APP)
+    succeeds("chat", server.url, input="refund\n")
+    for line in ("Any news?\n", "no rush\n", "ok\n"):
+        assert "was not sent" in cli("chat", server.url, input=line).stderr
+    assert "Too late." in succeeds("chat", server.url, input="No: Too late.\n")
+
+
+def test_a_folder_that_an_app_has_points_to_its_mount(tmp_path):
+    with open_runtime_blocking(tmp_path):
+        assert "--url" in cli("failures", "--data", tmp_path).stderr

@@ -345,6 +345,7 @@ async def test_faults_under_load_lose_and_double_nothing(tmp_path, kinds):
 
 
 def test_the_example_starts_postgres_and_three_nodes():
+    pytest.importorskip("psycopg", reason="needs the postgres extra")
     services.program("initdb")
     env = os.environ | {"PORT": str(port := free_port())}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"

@@ -71,6 +71,17 @@ test("regenerate and edit rewind the server's history", async () => {
   await assertMatchesHistory(chat);
 });
 
+test("regenerate after an error goes on, and runs no tool again", async () => {
+  const chat = open({ sendAutomaticallyWhen: undefined });
+  await chat.sendMessage({ text: "add and fail" });
+  assert.equal(chat.status, "error");
+  await chat.regenerate();
+  assert.deepEqual(texts(chat.messages), ["add and fail", "ok: 3"]);
+  await assertMatchesHistory(chat);
+  const { events } = await (await fetch(`${url}/v1/sessions/${chat.id}/events`)).json();
+  assert.equal(events.filter((event) => event.name === "progress").length, 1);
+});
+
 for (const [text, approved, reply] of [
   ["pay", true, "ok: paid 5"],
   ["pay", false, "denied: Why?"],

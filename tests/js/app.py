@@ -59,6 +59,7 @@ def opening(request, reply):
         "long": ["Half", lambda *_: reply.finish("length")],
         "paint": call("paint", offered=[spec.name for spec in request.tools]),
         "add": [lambda *_: reply.reasoning("Hmm."), "Adding. ", call("add", a=1, b=2)],
+        "add and fail": call("add", a=1, b=2),
         "pay": call("pay", cents=5),
         "locate": call("locate"),
         "who": call("who"),
@@ -73,6 +74,8 @@ def crash(request, reply):
 
 
 def closing(request, reply):
+    if request.messages[0].text == "add and fail" and is_first(request.session_id):
+        return ModelError("The provider is down.")
     return f"{request.messages[-1].outcome}: {request.messages[-1].result}"
 
 

@@ -17,6 +17,7 @@ class WaitingStages:
         self.checker = attempt.cast.checker.waits
         self.all = [self.nap, self.listen, self.listen, self.race, self.together, self.retried]
         self.all += [self.call, self.calls_together, self.equal_deadlines]
+        self.all += [self.delegate] * ("grandchild" in self.cast.tools_for_jobs)
 
     def seconds(self, label):
         self.checker.sleep_asked(self.ctx.session_id, self.ctx.run_id, label)
@@ -86,9 +87,16 @@ class WaitingStages:
 
     async def call(self, stage, key=None):
         name = random.Random(f"{self.attempt.turn} {stage}").choice(self.cast.tools_for_jobs)
+        if name == "grandchild":
+            self.checker.sub_agent_asked(self.ctx.session_id, self.ctx.run_id, stage)
         arguments = {"input": "delegated"} if name == "grandchild" else {}
         with contextlib.suppress(ToolCallError):
             await self.ctx.call(name, _key=key, **arguments)
+
+    async def delegate(self, stage):
+        """If the sub-agent fails or is stopped, so does the turn, for a client to retry."""
+        self.checker.sub_agent_asked(self.ctx.session_id, self.ctx.run_id, stage)
+        await self.ctx.call("grandchild", input="delegated")
 
     async def calls_together(self, stage):
         async with trio.open_nursery() as nursery:

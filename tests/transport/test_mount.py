@@ -120,6 +120,25 @@ async def test_no_route_reaches_another_user_s_session(tmp_path, host):
             assert (await bob.get(path, headers={"cookie": ""})).status_code == 200
 
 
+@pytest.mark.parametrize("sub_agents", [False, True])
+async def test_a_rule_by_prefix_does_not_open_a_sub_agent_s_session(tmp_path, sub_agents):
+    def by_prefix(connection, session_id):
+        return Access(agent="bot", sub_agents=sub_agents) if session_id.startswith("a~") else None
+
+    child = scripted("a secret", name="hr").as_tool()
+    agent = scripted(call("hr", input="go"), "done", tools=[child])
+    async with (
+        mounted(tmp_path, [agent], authenticate=by_prefix) as (runtime, server),
+        browser_of("ann", server) as ann,
+    ):
+        await finish(runtime.session("a~1"))
+        (id,) = {each.id for each in (await runtime.sessions()).sessions} - {"a~1"}
+        assert (await ann.get("/v1/sessions/a~1")).status_code == 200
+        for path in (f"/v1/sessions/{id}", f"/v1/chat/bot/{id}/messages"):
+            assert ("a secret" in (await ann.get(path)).text) == sub_agents
+        assert await status_of_a_socket("ann", server, id) == (101 if sub_agents else 403)
+
+
 async def test_access_that_is_given_for_every_id_opens_no_list(tmp_path):
     def anyone(connection, session_id):
         assert threading.current_thread().name.startswith("asyncio")

@@ -111,9 +111,20 @@ async def _enter(
         return await following.send(
             session, agent, [ui.as_input(session.id, last)], on_busy, context=context
         )
+    if regenerating and (failed := await _failed_turn_of(session, found.message)):
+        # It is the SDK's way to try again after an error, and must not repeat finished tools.
+        await session.retry(turn_id=failed, context=context, careful=True)
+        return None
     edit = None if regenerating else ui.as_input(session.id, last)
     await following.start_again(session, found, edit, on_busy, context=context)
     return None
+
+
+async def _failed_turn_of(session: Session, message: Message) -> str | None:
+    snapshot = await session.snapshot(HISTORY_LIMIT)
+    asked = [each.id for each in snapshot.messages if each.role == "user"]
+    is_its_own = snapshot.status == "failed" and asked[-1:] == [message.id]
+    return snapshot.run.turn_id if is_its_own and snapshot.run else None
 
 
 async def _submit_answers(session: Session, snapshot: Snapshot, reply: ui.UIMessage) -> None:

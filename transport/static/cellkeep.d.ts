@@ -231,7 +231,7 @@ export interface Client {
     causes: { cause: string; count: number; first_at: number; last_at: number; message: string }[];
     failures: {
       session_id: string; kind: "turn" | "send" | "alarm" | "hook"; id: string; name: string;
-      cause: string; message: string; failed_at: number; caller: string | null;
+      cause: string; message: string; failed_at: number; caller: string | null; caution: string | null;
     }[];
     next: string | null;
   }>;

@@ -15,7 +15,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command, Overwrite, StateSnapshot
 
 from cellkeep.actors.awaiting import resolved
-from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, Finished, FrameworkRun
+from cellkeep.actors.frameworks.framework_run import Finished, FrameworkRun
 from cellkeep.actors.frameworks.langgraph import (
     already_ran,
     checkpoints,
@@ -33,6 +33,7 @@ from cellkeep.actors.frameworks.mirror import Said
 from cellkeep.actors.frameworks.past import Past
 from cellkeep.actors.runtime.session.port import Port
 from cellkeep.store_sqlite.rules.runs.mirroring import Unfinished
+from cellkeep.store_sqlite.rules.runs.repeats import GRAPH_STARTS_OVER, TOOL_CUT_OFF
 from cellkeep.store_sqlite.rules.transcript import framework_history
 from cellkeep.store_sqlite.rules.transcript.framework_history import Kind
 from cellkeep.store_sqlite.transaction import Transaction
@@ -42,7 +43,6 @@ from cellkeep.store_sqlite.values.records import Message
 from cellkeep.store_sqlite.values.stored import CallEnding
 
 _HEARD = "cellkeep_input"
-_STARTS_OVER = "graph_starts_over"
 _NO_CHECKPOINTER = (
     "LangGraph cannot run a subgraph with checkpointer=False inside a graph whose checkpoints are"
     " synced. Compile the subgraph without that argument."
@@ -183,12 +183,16 @@ class GraphRun(FrameworkRun):
         """Later turns have taken the place of the checkpoints of one that was set aside."""
         unfinished = self.past.unfinished
         is_back = self.port.run.was_set_aside and unfinished.origin.entry == "retry"
-        if is_back and A_NODE_RAN in self.past.records and unfinished.last_cause != _STARTS_OVER:
+        if (
+            is_back
+            and A_NODE_RAN in self.past.records
+            and unfinished.last_cause != GRAPH_STARTS_OVER
+        ):
             raise RunFailedError(
                 "Other turns have run since this one failed, so its graph can only start again"
                 " from the top, and would repeat nodes that had finished. Check what they did, and"
                 " then retry the turn once more, or drop it.",
-                cause=_STARTS_OVER,
+                cause=GRAPH_STARTS_OVER,
             )
 
     async def _input_from(self, newest: Message) -> Any:

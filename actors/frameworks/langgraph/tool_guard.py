@@ -20,7 +20,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import Command, Interrupt
 
 from cellkeep.actors import logs
-from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy, FrameworkRun
+from cellkeep.actors.frameworks.framework_run import CrashPolicy, FrameworkRun
 from cellkeep.actors.frameworks.langgraph.already_ran import AlreadyCommanded, AlreadyRan
 from cellkeep.actors.frameworks.langgraph.answer_order import (
     AnswerOrder,
@@ -30,6 +30,7 @@ from cellkeep.actors.frameworks.langgraph.answer_order import (
 )
 from cellkeep.actors.frameworks.langgraph.calls import CallBook, Result
 from cellkeep.actors.frameworks.langgraph.tool_records import ToolRecords, path_of
+from cellkeep.store_sqlite.rules.runs.repeats import TOOL_CUT_OFF
 from cellkeep.store_sqlite.values.records import Outcome
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import agents
 
 from cellkeep.actors.awaiting import resolved
-from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy
+from cellkeep.actors.frameworks.framework_run import CrashPolicy
 from cellkeep.actors.frameworks.json_values import as_json
 from cellkeep.actors.frameworks.openai_agents import items
 from cellkeep.actors.frameworks.openai_agents.delegates import Delegates
@@ -18,6 +18,7 @@ from cellkeep.actors.frameworks.openai_agents.route import target_of
 from cellkeep.actors.frameworks.replayed_run import STARTED, ReplayedRun
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.actors.workflows import errors
+from cellkeep.store_sqlite.rules.runs.repeats import TOOL_CUT_OFF
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, InvalidRequestError, RunFailedError
 from cellkeep.store_sqlite.values.user import user_values

@@ -14,7 +14,7 @@ import attrs
 import pydantic_ai as ai
 from pydantic_ai import durable_exec as durable
 
-from cellkeep.actors.frameworks.framework_run import TOOL_CUT_OFF, CrashPolicy
+from cellkeep.actors.frameworks.framework_run import CrashPolicy
 from cellkeep.actors.frameworks.mirror import Draft
 from cellkeep.actors.frameworks.past import call_key
 from cellkeep.actors.frameworks.pydantic_ai import messages
@@ -23,6 +23,7 @@ from cellkeep.actors.frameworks.requests import Request, newest_of
 from cellkeep.actors.models.model import ToolSpec
 from cellkeep.actors.tools.invoking import CUT_OFF_BY_A_RESTART
 from cellkeep.actors.workflows import errors
+from cellkeep.store_sqlite.rules.runs.repeats import TOOL_CUT_OFF
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.errors import CellkeepError, RunFailedError
 from cellkeep.store_sqlite.values.records import NO_USAGE

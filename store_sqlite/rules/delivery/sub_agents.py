@@ -1,19 +1,28 @@
 """What a session does with an envelope from its parent or child. Each may arrive twice."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import attrs
 import msgspec
+from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import deletion
 from cellkeep.store_sqlite.rules.delivery import outbox
-from cellkeep.store_sqlite.rules.runs import endings, interrupts, spending
+from cellkeep.store_sqlite.rules.runs import endings, interrupts, run_table, spending
 from cellkeep.store_sqlite.rules.runs.continuing import continue_if_ready
 from cellkeep.store_sqlite.rules.runs.run_start import start_run
 from cellkeep.store_sqlite.rules.transcript import answers, message_log, pending_calls, tool_calls
+from cellkeep.store_sqlite.rules.waits import wait_table
 from cellkeep.store_sqlite.transaction import Caller, Transaction
-from cellkeep.store_sqlite.values.records import NO_USAGE, Failure, Message, PendingCall, TurnResult
+from cellkeep.store_sqlite.values.records import (
+    NO_USAGE,
+    EntryKind,
+    Failure,
+    Message,
+    PendingCall,
+    TurnResult,
+)
 from cellkeep.store_sqlite.values.stored import (
     Entry,
     Envelope,
@@ -21,6 +30,7 @@ from cellkeep.store_sqlite.values.stored import (
     Parent,
     Question,
     Screened,
+    StoredRun,
 )
 
 
@@ -65,6 +75,7 @@ def _spawn(
     caller: str | None,
     parent: Any,
     screened: Any = None,
+    goes_on: bool = False,
     **inherited: Any,
 ) -> None:
     link = msgspec.convert(parent, Parent)
@@ -81,11 +92,27 @@ def _spawn(
         screened=screened and msgspec.convert(screened, Screened),
         **inherited,
     )
-    if start_run(tx, entry).replayed:
+    last = tx.run
+    first = run_table.find(tx, last.turn_id) if goes_on and last else None
+    if last and first and first.entry == "spawn":
+        _take_up(tx, last, entry, link)
+    elif start_run(tx, entry).replayed:
         endings.report_to_parent(tx)
 
 
-def _stop(tx: Transaction, turn_id: str) -> None:
+def _take_up(tx: Transaction, last: StoredRun, spawn: Entry, link: Parent) -> None:
+    """The turn that an earlier call began answers this one, so that its work is not done twice."""
+    is_known = last.parent is not None and last.parent.call_id == link.call_id
+    if is_known or last.live or last.status == "completed":
+        run_table.save(tx, last if is_known else replace(last, parent=link))
+        endings.report_to_parent(tx)
+        return
+    kind: EntryKind = "retry" if last.status == "failed" else "resume"
+    again = attrs.evolve(spawn, kind=kind, continues_turn=True)
+    start_run(tx, attrs.evolve(again, agent=None, messages=(), screened=None))
+
+
+def _stop(tx: Transaction, turn_id: str | None) -> None:
     interrupts.interrupt(tx, turn_id, reason="Its parent no longer waits for it.")
 
 
@@ -102,6 +129,8 @@ def _report(
     result: Any,
     run_id: str | None = None,
     guarded: Container[str] = (),
+    has_a_workflow: bool = False,
+    done: Sequence[str] = (),
 ) -> None:
     call = tool_calls.find(tx, call_id)
     ended = msgspec.convert(result, TurnResult) if result is not None else None
@@ -110,9 +139,11 @@ def _report(
         spending.count_child(tx, run_id or (tx.head.run_id if call else None), child, total)
     if call is None or call.child != child:
         return
+    if has_a_workflow != call.has_a_workflow:
+        call = tool_calls.save(tx, replace(call, has_a_workflow=has_a_workflow))
     changed = _mirror_questions(tx, child, msgspec.convert(pending, list[PendingCall]), guarded)
     if ended is not None:
-        _take_result(tx, call, ended)
+        _take_result(tx, call, ended, done)
     if changed or ended is not None:
         continue_if_ready(tx)
 
@@ -137,7 +168,7 @@ def _mirror_questions(
     return tx.head.seq != seq
 
 
-def _take_result(tx: Transaction, call: OpenCall, result: TurnResult) -> None:
+def _take_result(tx: Transaction, call: OpenCall, result: TurnResult, done: Sequence[str]) -> None:
     tool_calls.announce_child_finished(tx, call, result.status)
     # If it were sent again after retention had removed the child, the child would run again.
     outbox.recall_spawns(tx, [result.session_id])
@@ -147,12 +178,14 @@ def _take_result(tx: Transaction, call: OpenCall, result: TurnResult) -> None:
     elif result.status == "completed":
         tool_calls.settle(tx, call, "ok", result.text if result.output is None else result.output)
     elif result.error is not None and result.error.cause != "aborted":
-        tool_calls.settle(
-            tx,
-            call,
-            "error",
-            f"The sub-agent failed: {result.error.for_everyone(result.run_id).message}",
-        )
+        said = f"The sub-agent failed: {result.error.for_everyone(result.run_id).message}"
+        if done:
+            said += (
+                f"\nIt had already run {', '.join(done)}. Check what that did before you ask again."
+            )
+        if call.plan.path is not None:
+            wait_table.change(tx, call.plan.path, status=result.error.status)
+        tool_calls.settle(tx, call, "error", said)
     else:
         tool_calls.settle(tx, call, "unknown", "The sub-agent was stopped before it finished.")
 

@@ -13,13 +13,18 @@ from cellkeep.store_sqlite.rules.transcript import (
     pending_calls,
     tool_calls,
 )
-from cellkeep.store_sqlite.rules.waits import journal
+from cellkeep.store_sqlite.rules.waits import journal, wait_table
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values.events import RunFinished, RunTerminated, StatusChanged
 from cellkeep.store_sqlite.values.records import Failure, Message
 from cellkeep.store_sqlite.values.stored import Entry, Envelope, StoredRun
 
 Ending = Literal["completed", "failed", "interrupted"]
+# The names of the tools and steps that have, or may have, had their effect.
+_DONE = """SELECT DISTINCT
+    coalesce(json_extract(body, '$.message.name'), json_extract(body, '$.name'))
+    FROM _ck_events WHERE seq > ? AND (json_extract(body, '$.type') = 'step_recorded'
+    OR json_extract(body, '$.message.outcome') IN ('ok', 'unknown')) LIMIT 20"""
 
 
 def end(tx: Transaction, run: StoredRun, status: Ending, error: Failure | None = None) -> StoredRun:
@@ -120,7 +125,7 @@ def report_to_parent(tx: Transaction) -> None:
     if run is None or run.parent is None:
         return
     asked = pending_calls.open_questions(tx)
-    body = {
+    body: dict[str, object] = {
         "call_id": run.parent.call_id,
         "run_id": run.parent.run_id,
         "child": tx.head.id,
@@ -128,4 +133,15 @@ def report_to_parent(tx: Transaction) -> None:
         "guarded": [question.pending.call_id for question in asked if question.is_guarded],
         "result": None if run.live else run_table.result_of(tx, run),
     }
+    if asked and has_a_workflow(tx):
+        body["has_a_workflow"] = True
+    if run.status == "failed":
+        body["done"] = tx.values(_DONE, (run_table.find(tx, run.turn_id) or run).start_seq)
     outbox.post(tx, Envelope(to=run.parent.session_id, kind="report", body=body))
+
+
+def has_a_workflow(tx: Transaction) -> bool:
+    """Whether one waits in this session, or in that of a sub-agent."""
+    return wait_table.any_is_open(tx) or any(
+        call.has_a_workflow for call in tool_calls.open_calls(tx)
+    )

@@ -5,14 +5,18 @@ from typing import Any, Literal
 
 import attrs
 
-from cellkeep.store_sqlite.rules.runs import failed_turns, queue, run_table, spending
+from cellkeep.store_sqlite.rules.runs import failed_turns, queue, repeats, run_table, spending
 from cellkeep.store_sqlite.rules.runs.run_start import Started, start_run
 from cellkeep.store_sqlite.rules.transcript.inputs import messages_from, take_files
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.activities import Traceparent
 from cellkeep.store_sqlite.values.arguments import ClientTools, Count, Expect, Input, Json, Name
-from cellkeep.store_sqlite.values.errors import ForbiddenError, InvalidRequestError
+from cellkeep.store_sqlite.values.errors import (
+    ForbiddenError,
+    InvalidRequestError,
+    RunStartRejectedError,
+)
 from cellkeep.store_sqlite.values.events import InputWithdrawn
 from cellkeep.store_sqlite.values.records import EntryKind, Run
 from cellkeep.store_sqlite.values.session_ids import is_alarm_s_run_id
@@ -117,22 +121,32 @@ def retry(
     run_id: Name | None = None,
     expect: Expect | None = None,
     context: Json = None,
+    careful: bool = False,
 ) -> Started:
     """Continue a failed turn. It keeps its recorded results, unless you name a checkpoint.
 
     turn_id: which of the session's `failed_turns`. By default it is the session's last turn if
         that failed, and otherwise the oldest.
+    careful: refuse, with the cause "may_repeat", a turn whose failure is listed with a `caution`.
 
     The other arguments are as for `resume`. Raises `RunStartRejectedError` if there is no such
     turn, or the session is not idle.
     """
     enter = functools.partial(_enter, tx, "retry", run_id, None, expect, continues_turn=True)
     options = {"checkpoint_id": checkpoint_id, "context": context, "turn_id": turn_id}
-    if checkpoint_id is None and (earlier := _set_aside(tx, turn_id)) is not None:
-        return enter(statuses=("completed", "failed", "interrupted"), earlier=earlier, **options)
+    earlier = _set_aside(tx, turn_id) if checkpoint_id is None else None
     named = run_table.find(tx, turn_id or tx.head.run_id or "")
     is_last = tx.run is None or (named is not None and named.turn_id == tx.run.turn_id)
+    if careful and not run_table.find(tx, run_id or ""):  # A request that is sent again replays.
+        _check_repeats_nothing(earlier or (tx.run if is_last else None))
+    if earlier is not None:
+        return enter(statuses=("completed", "failed", "interrupted"), earlier=earlier, **options)
     return enter(statuses=("failed",) if is_last else (), **options)
+
+
+def _check_repeats_nothing(run: StoredRun | None) -> None:
+    if run is not None and (caution := repeats.caution(run)):
+        raise RunStartRejectedError(caution, cause="may_repeat")
 
 
 def _set_aside(tx: Transaction, turn_id: str | None) -> StoredRun | None:

@@ -19,7 +19,8 @@ from cellkeep.store_sqlite.values.records import Message, Run
 from cellkeep.store_sqlite.values.stored import Entry, StoredRun
 
 _LAST_INPUT = """SELECT position FROM _ck_messages JOIN _ck_events USING (seq)
-    WHERE position < ? AND json_extract(body, '$.message.role') = 'user'
+    WHERE position < ?1 AND json_extract(body, '$.message.role') = 'user'
+    AND (?2 IS NULL OR json_extract(body, '$.message.run_id') = ?2)
     ORDER BY position DESC LIMIT 1"""
 _RUNS = """SELECT run.body FROM _ck_failed_turns AS turn JOIN _ck_runs AS run ON run.id = run_id
     ORDER BY run.number"""
@@ -77,16 +78,25 @@ def find(tx: Transaction, id: str) -> StoredRun | None:
 
 
 def messages_of_all(tx: Transaction) -> list[Message]:
-    return [message for run in set_aside(tx) for message in _kept(tx, run).messages]
+    return [message for run in set_aside(tx) for message in messages_of(tx, run)]
+
+
+def messages_of(tx: Transaction, run: StoredRun) -> list[Message]:
+    return _kept(tx, run).messages
+
+
+def shows_moving_on(entry: Entry) -> bool:
+    """Input that may wait in line is sent without a look at what came before it."""
+    may_wait = entry.on_busy == "enqueue" or (entry.on_busy == "steer" and entry.accepted)
+    return entry.kind == "execute" and not may_wait
 
 
 def is_passed_unseen(run: StoredRun, entry: Entry) -> bool:
     """Only the caller of a failed turn, by a plain new input, shows that it has moved on."""
     if run.error is None or run.error.cause == "aborted" or run.parent is not None:
         return False
-    is_plain = entry.kind == "execute" and entry.on_busy not in ("enqueue", "steer")
     is_watched = not (run.is_an_alarm_s or run.was_set_aside)
-    has_moved_on = is_plain and is_watched and entry.caller == run.caller
+    has_moved_on = shows_moving_on(entry) and is_watched and entry.caller == run.caller
     return entry.checkpoint_id is None and not has_moved_on
 
 
@@ -94,7 +104,9 @@ def put_aside(tx: Transaction, run: StoredRun) -> None:
     """`run` is the session's last, so the journal and the waits are its own."""
     # A turn that has been brought back may lie before other turns' input.
     end = run.input_before or tx.head.message_count
-    start = tx.value(_LAST_INPUT, end)
+    start = tx.value(_LAST_INPUT, end, None)
+    if run.id != run.turn_id and not run.was_set_aside:  # It may have been steered.
+        start = next(iter(tx.values(_LAST_INPUT, end, run.turn_id)), start)
     kept = _Kept(
         [] if start is None else message_log.between(tx, start, end),
         tx.db.execute("SELECT * FROM _ck_steps ORDER BY rowid").fetchall(),
@@ -120,7 +132,9 @@ def bring_back(tx: Transaction, run: StoredRun) -> tuple[tuple[Message, ...], in
     if window and codec.decode(window)[0] >= message_log.first_position(tx):
         return (), end
     # A model that saw only the input at the end would take it for a new order, and act again.
-    again = kept.messages[:1] if window else kept.messages
+    again = (
+        [each for each in kept.messages if each.role == "user"][-1:] if window else kept.messages
+    )
     return tuple(attrs.evolve(each, id="", source_data=None, usage=None) for each in again), 0
 
 

@@ -15,6 +15,7 @@ from cellkeep.store_sqlite.rules.runs import (
     failed_turns,
     handoffs,
     queue,
+    repeats,
     run_table,
     screening,
 )
@@ -178,7 +179,7 @@ def _check_owner(tx: Transaction, entry: Entry) -> None:
 def _is_owned(tx: Transaction, run: StoredRun) -> bool:
     """Also while a deploy lacks the run's agent, since the next may bring it back."""
     # A new message may take the place of an answer in a chat, but must not end a workflow.
-    if run.status == "running" or wait_table.any_is_open(tx):
+    if run.status == "running" or endings.has_a_workflow(tx):
         return True
     return any(wait.kind == "child" and not wait.needs_a_caller for wait in suspension.current(tx))
 
@@ -250,6 +251,8 @@ def _leave_the_last_turn(tx: Transaction, entry: Entry) -> tuple[Entry, StoredRu
         wait_table.remove_all(tx)
         if last is not None and not tx.head.failed_turns:
             earlier_reads.forget_all(tx)
+    if tx.head.failed_turns and not entry.continues_turn:
+        repeats.note_new_input(tx, entry)
     if entry.retries is None:
         return entry, last if goes_on else None
     earlier = run_table.find(tx, entry.retries)

@@ -133,7 +133,10 @@ def _check_is_repeat(question: Question, digest: str) -> None:
     if question.closed == "expired":
         raise AnswerConflictError(f"The deadline of {call_id!r} has passed.", cause="expired")
     if question.answer_digest != digest:
-        raise AnswerConflictError(f"The call {call_id!r} already has a different answer.")
+        was = f"was {question.closed}" if question.pending.kind == "approval" else "was answered"
+        raise AnswerConflictError(
+            f"The call {call_id!r} {was} already, with a different answer or reason."
+        )
 
 
 def _take_answer(tx: Transaction, call_id: str, kind: AnswerKind, answer: dict[str, Any]) -> None:

@@ -15,12 +15,19 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.cells import tables
 from cellkeep.store_sqlite.rules import state
 from cellkeep.store_sqlite.rules.runs import handoffs, run_table
-from cellkeep.store_sqlite.rules.transcript import framework_history, message_log, middleware_memory
+from cellkeep.store_sqlite.rules.transcript import (
+    framework_history,
+    message_log,
+    middleware_memory,
+    tool_calls,
+)
 from cellkeep.store_sqlite.transaction import Transaction, load_event
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.board_records import Artifact
 from cellkeep.store_sqlite.values.errors import InvalidRequestError, NotFoundError
+from cellkeep.store_sqlite.values.events import MessageAdded
 from cellkeep.store_sqlite.values.records import Message
+from cellkeep.store_sqlite.values.stored import OpenCall
 
 # A fork copies the newest checkpoints whose states fit in this together.
 _EARLIER_STATES_BYTES = 8 * 1024 * 1024
@@ -62,11 +69,11 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         raise NotFoundError(f"There is no session {tx.head.id!r} to fork.")
     count, state_seq = tx.head.message_count, tx.head.state_seq
     is_earlier = checkpoint_id is not None
-    if checkpoint_id is None and tx.value("SELECT 1 FROM _ck_open_calls"):
-        # Mid-step, the end of the transcript has calls without results.
-        checkpoint_id = tx.head.checkpoint_id
+    closings: list[str] = []
     if checkpoint_id is not None:
         count, state_seq = message_log.locate(tx, checkpoint_id)
+    elif calls := tool_calls.open_calls(tx):
+        count, closings = _in_mid_step(tx, calls)
     messages = tx.values(message_log.MESSAGES_BETWEEN, 0, count)
     dropped = count - len(messages)
     seqs = tx.values("SELECT seq FROM _ck_messages WHERE position < ? ORDER BY position", count)
@@ -82,7 +89,7 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
     keys = state.kept_keys(tx, 0).items()
     handed, agent = handoffs.as_of(tx, count)
     return SessionCopy(
-        tuple(messages),
+        (*messages, *closings),
         _checkpoints_before(tx, count, dropped),
         then,
         agent,
@@ -98,6 +105,31 @@ def read_copy(tx: Transaction, checkpoint_id: int | None) -> SessionCopy:
         {key: bisect.bisect(seqs, seq) for key, seq in keys if seq <= state_seq},
         [replace(each, position=max(0, each.position - dropped)) for each in handed],
     )
+
+
+def _in_mid_step(tx: Transaction, calls: list[OpenCall]) -> tuple[int, list[str]]:
+    """How many messages to copy, and results for their open calls.
+
+    A step that has done nothing is left out. Any other must show, or the copy would do it again.
+    """
+    before, _ = message_log.locate(tx, tx.head.checkpoint_id)
+    since = message_log.between(tx, before, tx.head.message_count)
+    has_a_result = any(message.role == "tool" for message in since)
+    if not (has_a_result or any(call.may_have_happened for call in calls)):
+        return before, []
+    closings = []
+    for call in calls:
+        outcome, result = tool_calls.cut_off(call, "the session was forked")
+        closing = Message(
+            id=tx.env.new_id(),
+            role="tool",
+            call_id=call.id,
+            name=call.name,
+            result=result,
+            outcome=outcome,
+        )
+        closings.append(codec.pack(MessageAdded(message=closing)))
+    return tx.head.message_count, closings
 
 
 def _checkpoints_before(tx: Transaction, count: int, dropped: int) -> tuple[tuple[int, Any], ...]:

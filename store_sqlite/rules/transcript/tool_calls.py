@@ -8,7 +8,7 @@ from cellkeep.store_sqlite.board import artifacts
 from cellkeep.store_sqlite.rules import telemetry_spans
 from cellkeep.store_sqlite.rules.delivery import outbox
 from cellkeep.store_sqlite.rules.transcript import message_log, pending_calls
-from cellkeep.store_sqlite.rules.waits import wait_table
+from cellkeep.store_sqlite.rules.waits import journal, wait_table
 from cellkeep.store_sqlite.transaction import Transaction
 from cellkeep.store_sqlite.values import codec
 from cellkeep.store_sqlite.values.events import ChildFinished, ChildStarted
@@ -83,13 +83,16 @@ def start(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
 
 def hand_over(tx: Transaction, run: StoredRun, call: OpenCall) -> OpenCall:
     """Leave a call to its sub-agent, or to the client. `settle` takes what they give."""
-    if call.plan.child is None:
+    if (agent := call.plan.child) is None:
         return ask(tx, call, "client_tool")
     # Both ids derive from the call, so a repeated spawn is a replay.
-    child = child_id(tx.head.id, call.key)
+    first = call.key
+    if (path := call.plan.path) is not None:
+        first = journal.first_key_for(tx, path, [agent, call.arguments], call.key)
+    call, child = replace(call, goes_on=first != call.key), child_id(tx.head.id, first)
     post_spawn(tx, run, call, child)
     tx.write("INSERT OR IGNORE INTO _ck_children (id) VALUES (?)", child)
-    tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=call.plan.child))
+    tx.emit(ChildStarted(run_id=run.id, call_id=call.id, child=child, agent=agent))
     return save(tx, replace(call, stage="delegated", child=child))
 
 
@@ -144,6 +147,8 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
     # Unless the parent's middleware has changed the input since.
     if (screened := call.plan.screened) and screened.text == body["input"]:
         body["screened"] = screened
+    if call.goes_on:
+        body["goes_on"] = True
     if span := telemetry_spans.span_of(tx, call):
         body["traceparent"] = span.id
     outbox.post(tx, Envelope(to=child, kind="spawn", body=body))
@@ -193,14 +198,20 @@ def give_up(tx: Transaction, why: str, only: list[OpenCall] | None = None) -> No
         outbox.recall_spawns(tx, children)
     for call in unanswered:
         if call.child is not None:
-            outbox.post(tx, Envelope(to=call.child, kind="stop", body={"turn_id": call.key}))
+            turn_id = None if call.goes_on else call.key
+            outbox.post(tx, Envelope(to=call.child, kind="stop", body={"turn_id": turn_id}))
             announce_child_finished(tx, call, "interrupted")
-        if call.plan.is_method and call.ending is not None:
-            withheld = f"The call ended, but middleware had not passed its result on when {why}."
-            close(tx, call, call.ending.outcome, withheld)
-        elif call.may_have_happened:
-            close(tx, call, "unknown", f"Cut off because {why}. It may or may not have happened.")
-        else:
-            close(tx, call, "not_executed", f"Not executed, because {why}.")
-            if call.plan.path is not None:
-                wait_table.remove(tx, call.plan.path)  # So a resumed run makes the call anew.
+        outcome, result = cut_off(call, why)
+        close(tx, call, outcome, result)
+        if outcome == "not_executed" and call.plan.path is not None:
+            wait_table.remove(tx, call.plan.path)  # So a resumed run makes the call anew.
+
+
+def cut_off(call: OpenCall, why: str) -> tuple[Outcome, str]:
+    """What the model is told of a call that will get no result of its own."""
+    if call.plan.is_method and call.ending is not None:
+        withheld = f"The call ended, but middleware had not passed its result on when {why}."
+        return call.ending.outcome, withheld
+    if call.may_have_happened:
+        return "unknown", f"Cut off because {why}. It may or may not have happened."
+    return "not_executed", f"Not executed, because {why}."

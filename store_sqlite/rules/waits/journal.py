@@ -121,6 +121,15 @@ def add_reads(tx: Transaction, rows: Iterable[tuple[str, str]]) -> None:
         tx.write_many(f"INSERT INTO _ck_steps VALUES (?, {_MARK}, ?)", rows)
 
 
+def first_key_for(tx: Transaction, path: str, request: object, key: str) -> str:
+    """The key under which a sub-agent first got this request at `path`. By default it is `key`."""
+    mark = f"sub-agent {codec.digest(path, request)} "
+    query = "SELECT name FROM _ck_steps WHERE raised = ? AND substr(name, 1, ?) = ?"
+    if (known := tx.value(query, _MARK, len(mark), mark)) is None:
+        add_marks(tx, [known := mark + key])
+    return str(known).removeprefix(mark)
+
+
 def clear(tx: Transaction) -> None:
     tx.write("DELETE FROM _ck_steps WHERE 1")
 

@@ -60,8 +60,9 @@ def set_ready(tx: Transaction, path: str, is_ready: bool = True) -> None:
 
 
 def end_call(tx: Transaction, path: str, ending: CallEnding) -> None:
-    wait = find(tx, path)
-    change(tx, path, ending=attrs.evolve(ending, exact=wait.exact if wait else None), exact=None)
+    if (wait := find(tx, path)) is not None:
+        ending = attrs.evolve(ending, exact=wait.exact, status=wait.status)
+        change(tx, path, ending=ending, exact=None)
     set_ready(tx, path)
 
 

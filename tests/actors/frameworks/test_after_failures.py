@@ -131,3 +131,11 @@ async def test_a_turn_that_was_set_aside_goes_on(provider, shop, kind, later_tur
         assert (await (await session.retry()).result()).text == "Got saw x"
         assert shop.ran == ["look"] or later_turns == 1  # This model ignores what lies behind.
         assert (await finish(session, "bye")).status == "completed"
+
+
+@every_kind
+async def test_an_outage_has_one_cause_whatever_the_framework(provider, shop, kind):
+    refusing(provider, "hello", status=503)
+    async with open_test_runtime([kind(provider.base, shop.tools)]) as runtime:
+        await finish(runtime.session("s"), "hello")
+        assert [each.cause for each in (await runtime.failures()).causes] == ["http_error:503"]

@@ -30,6 +30,9 @@ class SessionWaits:
         self.checker.require(not (is_plain and is_owned), "P1", "a wait was cut short")
         self.open = self.by_turn.setdefault(event["turn_id"], collections.defaultdict(list))
 
+    def on_child_started(self, event):
+        self.checker.waits.sub_agent_began(self.log.id, event["run_id"], event["child"])
+
     def on_signal_received(self, event):
         self.unread[event["name"]].append(event["time"])
 
@@ -79,6 +82,7 @@ class Waits:
         self.has_clock_gone_back = False
         self.acknowledged = collections.defaultdict(set)
         self.sleeps_asked, self.sleeps_begun = collections.defaultdict(set), collections.Counter()
+        self.sub_agents_asked, self.children = (collections.defaultdict(set) for _ in range(2))
         # Who read each signal, and what each wait gave.
         self.readers, self.outcomes, self.phrases = collections.defaultdict(dict), {}, set()
 
@@ -97,6 +101,17 @@ class Waits:
         )
         is_first = self.sleeps_begun[turn] <= len(self.sleeps_asked[turn])
         self.require(is_first or is_retried, "a sleep began again")
+
+    def sub_agent_asked(self, session_id, run_id, label):
+        self.sub_agents_asked[self.checker.steps.turn_of(session_id, run_id)].add(label)
+
+    def sub_agent_began(self, session_id, run_id, child):
+        if asked := self.sub_agents_asked.get(
+            turn := self.checker.steps.turn_of(session_id, run_id)
+        ):
+            self.children[turn].add(child)
+            is_first = len(self.children[turn]) <= len(asked)
+            self.checker.require(is_first, "P8", "a workflow's sub-agent began its work again")
 
     def signal_acknowledged(self, session_id, data):
         self.acknowledged[session_id].add(data)

@@ -78,6 +78,28 @@ def test_all_failures_of_a_cause_are_retried(server_process, tabs, expect, shoot
         wait_for(lambda: texts(client.session("a"), "assistant") == ["Fine now."] * 2)
 
 
+def test_a_failure_that_was_sent_again_is_retried_only_after_a_warning(
+    server_process, tabs, expect
+):
+    server = server_process(APP)
+    with connect_blocking(server.url) as client:
+        for id in "ab":
+            client.session(id).execute("fail", agent="desk").result()
+            let_go(server, id)
+            client.session(id).execute("fail", agent="desk", on_busy="enqueue").result()
+        page = tabs(f"{server.url}/#/failures")
+        press(page, "Retry all…")
+        confirm(page, "Retry all")
+        expect(page.locator(".notices")).to_contain_text("left 2")
+        page.locator("main summary").click()
+        expect(page.locator("main tbody tr")).to_contain_text(["sent it again"] * 2)
+        for left, (label, answer) in enumerate([("Drop…", "Drop"), ("Retry", "Retry anyway")]):
+            press(page.locator("main tbody tr").first, label)
+            confirm(page, answer)
+            expect(page.locator("main tbody tr")).to_have_count(1 - left)
+        wait_for(lambda: [len(texts(client.session(id), "assistant")) for id in "ab"] == [1, 2])
+
+
 def test_usage_is_drawn_and_a_trace_has_the_whole_total(server_process, tabs, expect, shoot):
     server = server_process(SPENDING)
     with connect_blocking(server.url) as client:

@@ -14,8 +14,8 @@ const PER_SECOND = 5;
 // It goes on while the reader looks at other views.
 let retrying = null;
 
-const retry = (client, { session_id, kind, id }) =>
-  kind === "turn" ? client.session(session_id).call("retry", { turn_id: id }) : client.session(session_id).call("retry_delivery", { id });
+const retry = (client, { session_id, kind, id }, careful = true) =>
+  kind === "turn" ? client.session(session_id).call("retry", { turn_id: id, careful }) : client.session(session_id).call("retry_delivery", { id });
 
 const endsSoon = ({ kind, until, needs_a_caller }) => (kind === "time" ? until < Date.now() / 1000 + 600 : kind === "child" && !needs_a_caller);
 const isAtWork = ({ status, waits }) => status === "active" || (waits.length > 0 && waits.every(endsSoon));
@@ -30,6 +30,10 @@ async function retryAll(client, query) {
       const failure = work.queue.shift();
       const pace = new Promise((wake) => setTimeout(wake, 1000 / PER_SECOND));
       // A session runs one turn at a time, so its other failures wait, in their order.
+      if (failure.caution) {
+        work.left.push(`${failure.session_id}: ${failure.caution}`);
+        continue;
+      }
       if (failure.kind === "turn" && isAtWork(await client.session(failure.session_id).call("snapshot", { limit: 0 }))) {
         const isAlike = ({ session_id }) => session_id === failure.session_id;
         work.queue = [...work.queue.filter((each) => !isAlike(each)), failure, ...work.queue.filter(isAlike)];
@@ -61,14 +65,26 @@ export function failuresView({ client }) {
     if (await ask(question, { confirm: "Retry all" })) await retryAll(client, { cause, since: since() }).finally(found.refresh);
   }
 
+  async function retryOne(failure) {
+    if (failure.caution && !(await ask(`${failure.caution} Retry it even so?`, { confirm: "Retry anyway" }))) return;
+    await retry(client, failure, !failure.caution);
+  }
+
+  async function drop({ session_id, id }) {
+    if (await ask(`Give up this turn of ${session_id}? It cannot be retried then.`, { confirm: "Drop" })) await client.session(session_id).call("drop_failed_turn", { turn_id: id });
+  }
+
   function drawRows({ cause, count }, failures) {
     if (!failures) return found.refresh(), empty("Loading…");
     const rows = failures.map((each) => [
       sessionLink(each.session_id, each.session_id, ...(each.kind === "turn" ? ["trace", each.id] : [])),
-      `${each.kind} of ${each.name}`,
+      [`${each.kind} of ${each.name}`, each.caution && h(".quiet", each.caution)],
       each.caller,
       clock(each.failed_at),
-      button("Retry", () => retry(client, each).finally(found.refresh), { about: `${each.session_id} ${each.id}`, small: true, weighty: true }),
+      h(".row",
+        button("Retry", () => retryOne(each).finally(found.refresh), { about: `${each.session_id} ${each.id}`, small: true, weighty: true }),
+        each.kind === "turn" && button("Drop…", () => drop(each).finally(found.refresh), { about: `${each.session_id} ${each.id}`, small: true }),
+      ),
     ]);
     return [table(cause, ["Session", "What", "For", "Failed", "Action"], rows), count > rows.length && h("p.quiet", `These are the oldest ${rows.length}.`)];
   }
