@@ -13,7 +13,7 @@ import trio
 
 from cellkeep import connect, connect_blocking
 from tests.faults.workers import deploy_under_load, kill_workers
-from tests.support.helpers import ROOT, finish
+from tests.support.helpers import ROOT, THOROUGH, finish
 from tests.support.processes import (
     ServerProcess,
     cli,
@@ -142,7 +142,7 @@ async def test_kills_of_workers_and_the_supervisor_lose_and_double_nothing(tmp_p
     assert (lost, counts["turns"] > 0) == ([], True)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, 2] if THOROUGH else [2])
 async def test_deploys_under_load_fail_no_request_and_cut_off_no_tool(tmp_path, workers):
     counts, _ = await deploy_under_load(tmp_path, 2, workers)
     assert [name for name in counts if "unknown" in name] == []

@@ -14,6 +14,7 @@ import typing
 import attrs
 import click
 
+import cellkeep
 from cellkeep import CellkeepError, Event, Session
 from cellkeep._cli.main import cellkeep as command_line
 from cellkeep.actors.api.operation_row import BaseOperation
@@ -130,7 +131,7 @@ def fields(cls):
 def entry(name, thing):
     yield f"### {name}"
     if not inspect.isclass(thing):
-        yield from (signature(name, thing), prose(thing))
+        yield from described(name, name, thing)
         return
     bases = [base for base in thing.__mro__[1:] if any(base is t for _, _, t in public())]
     yield prose(thing)
@@ -144,9 +145,29 @@ def entry(name, thing):
         yield "It also has the [operations](operations.md) as methods."
     for member_name, member in members(thing).items():
         yield f"#### {name}.{member_name}"
-        if not isinstance(member, property):
-            yield signature(member_name, member)
-        yield prose(member)
+        if isinstance(member, property):
+            yield prose(member)
+        else:
+            yield from described(f"{name}.{member_name}", member_name, member)
+
+
+def described(title, name, function):
+    """A form for blocking or asyncio code points to that for trio, where they are alike."""
+    written, text = signature(name, function), prose(function)
+    first = re.sub("_blocking|Blocking", "", title)
+    for_trio = functools.reduce(
+        lambda at, part: getattr(at, part, None), first.split("."), cellkeep
+    )
+    parameters = re.search(r"(?s)\(\n.*\n\)", written)
+    if (
+        for_trio not in (None, function)
+        and parameters
+        and parameters[0] in signature(name, for_trio)
+    ):
+        written = written.replace(parameters[0], "(...)")
+        text = "\n\n".join(each for each in text.split("\n\n") if each not in prose(for_trio))
+        text = text if f"{first}`" in text else f"See `{first}`."
+    yield from (written, text)
 
 
 BUILT_BY_USERS = {

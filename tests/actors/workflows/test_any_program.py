@@ -10,7 +10,7 @@ from tests.actors.workflows import programs
 from tests.actors.workflows.conftest import OnAsyncio, OnTrio
 from tests.support.helpers import THOROUGH, stored_events, transcript
 
-SEEDS = int(os.environ.get("CELLKEEP_TEST_SEEDS", 10 if THOROUGH else 3))
+SEEDS = int(os.environ.get("CELLKEEP_TEST_SEEDS", 10 if THOROUGH else 2))
 CASES = [(OnTrio, seed) for seed in range(SEEDS)]
 CASES += [(OnAsyncio, seed) for seed in range(SEEDS, SEEDS + max(1, SEEDS // 4))]
 
