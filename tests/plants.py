@@ -113,7 +113,7 @@ PLANTS = [
     Plant("waits", "a new turn's waits", "tests/actors/workflows/test_waits new_turn_has_none",
           "store_sqlite/rules/runs/run_start.py", "        wait_table.remove_all(tx)\n", ""),
     Plant("P1", "owned while waiting", "tests/actors/workflows/test_waits holds_no_file and trio",
-          "store_sqlite/rules/runs/run_start.py", " or wait_table.any_is_open(tx):", ":"),
+          "store_sqlite/rules/runs/run_start.py", " or endings.has_a_workflow(tx):", ":"),
     Plant("P9", "overlapping calls", "tests/actors/workflows/test_calls_and_retries p9 and trio",
           "actors/models/window.py", 'if order == sorted(order):', 'if True:'),
     Plant("P13", "text stored once", "tests/actors/workflows/test_waits holds_no_file and trio",
