@@ -152,7 +152,7 @@ class Clients:
 
     async def go_on(self, session):
         is_stopped = (await session.snapshot(0)).status == "interrupted"
-        await (session.resume if is_stopped else session.retry)()
+        await (session.resume() if is_stopped else session.retry(careful=self.dice.random() < 0.5))
 
     async def some_checkpoint(self, session):
         # An unknown checkpoint is refused only after the live run has given way.

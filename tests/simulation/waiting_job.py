@@ -17,7 +17,7 @@ class WaitingStages:
         self.checker = attempt.cast.checker.waits
         self.all = [self.nap, self.listen, self.listen, self.race, self.together, self.retried]
         self.all += [self.call, self.calls_together, self.equal_deadlines]
-        self.all += [self.delegate] * ("grandchild" in self.cast.tools_for_jobs)
+        self.all += [self.delegate] * ("families" in self.cast.features)
 
     def seconds(self, label):
         self.checker.sleep_asked(self.ctx.session_id, self.ctx.run_id, label)

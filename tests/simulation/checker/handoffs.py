@@ -17,12 +17,14 @@ class Handoffs:
         return any(name.startswith("transfer_to_") for name in names)
 
     def committed(self, log, events):
+        # A turn that was set aside comes back with copies of its messages.
+        retries = {event["run_id"] for event in events if event.get("entry") == "retry"}
         for event in events:
             if event["type"] == "run_started":
                 self._run_started(log, event)
             elif event["type"] == "rewound":
                 self.takers = {key: agent for key, agent in self.takers.items() if key[0] != log.id}
-            elif event["type"] == "message" and event.get("run_id"):
+            elif event["type"] == "message" and event.get("run_id") not in {None, *retries}:
                 self._message(log, log.runs[event["run_id"]], event["message"])
 
     def _run_started(self, log, run):

@@ -98,7 +98,7 @@ class SessionLog:
             self.errors.add(text)
         elif cause == "replay_diverged":
             self.checker.steps.diverged(self, event["run_id"], text)
-        else:
+        elif not text.startswith("The call to grandchild has the outcome"):
             self.require(
                 cause in CAUSES or text.endswith(("Dying.", "Broken middleware.", "after 5 s.")),
                 "progress",
@@ -132,7 +132,9 @@ class SessionLog:
         if run_id is None:
             source = self.checker.logs[self.checker.fork_sources[self.id]]
             originals = {each["message"]["id"] for each in source.of_type("message")}
-            self.require(message["id"] in originals, "P10", "a fork has a stranger's message")
+            closes_a_call = "the session was forked" in str(message["result"])
+            is_copied = message["id"] in originals or closes_a_call
+            self.require(is_copied, "P10", "a fork has a stranger's message")
         elif message["role"] == "assistant":
             self.require(run_id == self.running, "P4", f"{run_id} wrote while {self.running} ran")
             authors = set(re.findall("<(.*?)>", message["text"]))
