@@ -58,7 +58,7 @@ def drop_failed_turn(tx: Transaction, turn_id: str) -> FailedTurns:
     """
     named, last = run_table.find(tx, turn_id), tx.run
     if (run := find(tx, turn_id)) is not None:
-        _drop(tx, run)
+        drop(tx, run)
     elif named and last and named.turn_id == last.turn_id and tx.head.status == "failed":
         run_table.set_session_status(tx, "interrupted")
         tx.emit(StatusChanged(status="interrupted", version=tx.head.version))
@@ -143,7 +143,7 @@ def drop_after(tx: Transaction, message_count: int) -> None:
     cut = tx.values("SELECT run_id FROM _ck_failed_turns WHERE message_count > ?", message_count)
     for run in set_aside(tx):
         if run.id in cut:
-            _drop(tx, run)
+            drop(tx, run)
 
 
 def _kept(tx: Transaction, run: StoredRun) -> _Kept:
@@ -152,7 +152,7 @@ def _kept(tx: Transaction, run: StoredRun) -> _Kept:
     return kept
 
 
-def _drop(tx: Transaction, run: StoredRun) -> None:
+def drop(tx: Transaction, run: StoredRun) -> None:
     _remove(tx, run)
     run_table.save(tx, run_table.without_what_was_lent(run))
 

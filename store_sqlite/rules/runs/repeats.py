@@ -13,11 +13,15 @@ TOOL_CUT_OFF, GRAPH_STARTS_OVER = "tool_cut_off", "graph_starts_over"
 
 def note_new_input(tx: Transaction, entry: Entry) -> None:
     """It may stand for a turn that was set aside, as a resend or an alarm's next ring does."""
+    said = _said(entry.messages[-1:])
     for run in failed_turns.set_aside(tx):
-        if run.was_overtaken or run.caller != entry.caller:
+        moves_on = failed_turns.shows_moving_on(entry) and not run.is_an_alarm_s
+        if run.caller != entry.caller or (run.was_overtaken and not moves_on):
             continue
-        is_in_its_place = failed_turns.shows_moving_on(entry) and not run.is_an_alarm_s
-        if is_in_its_place or _said(entry.messages[-1:]) & _said(failed_turns.messages_of(tx, run)):
+        is_the_same = bool(said & _said(failed_turns.messages_of(tx, run)))
+        if is_the_same and moves_on:
+            failed_turns.drop(tx, run)
+        elif (is_the_same or moves_on) and not run.was_overtaken:
             run_table.save(tx, replace(run, was_overtaken=True))
 
 

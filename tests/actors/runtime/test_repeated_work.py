@@ -126,6 +126,15 @@ async def test_a_turn_that_may_have_been_sent_again_is_retried_only_by_force(
         assert (await turn.result()).status == "completed"
 
 
+async def test_a_plain_resend_ends_a_turn_that_was_set_aside(autojump_clock, clerk):
+    async with open_test_runtime([clerk.agent]) as runtime:
+        await finish(session := runtime.session("s"), "pay 1")
+        clerk.is_down = False
+        await finish(session, "in between", on_busy="enqueue")
+        await finish(session, "pay 1")
+        assert (await session.failed_turns()).runs == ()
+
+
 async def test_of_an_alarm_s_failed_rings_only_the_last_catches_up(autojump_clock, clerk):
     async with open_test_runtime([clerk.agent]) as runtime:
         await runtime.session("s").set_alarm("digest", "Send it.", every=100)
