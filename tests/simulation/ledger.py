@@ -68,7 +68,8 @@ def build(cast, is_older, has_a_bug):
 
     @cell.on_disconnect
     def see_off(ctx: CellContext, connection):
-        book(ctx, f"{connection.caller} left")
+        # A link that breaks while a visitor connects makes it connect again, under a new id.
+        book(ctx, f"{connection.id} left")
 
     return cell, pay
 
