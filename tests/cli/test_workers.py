@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import httpx2
@@ -15,7 +16,9 @@ from cellkeep import connect, connect_blocking
 from tests.faults.workers import deploy_under_load, kill_workers
 from tests.support.helpers import ROOT, THOROUGH, finish
 from tests.support.processes import (
+    CELLKEEP,
     ServerProcess,
+    children_of,
     cli,
     free_port,
     service,
@@ -135,6 +138,15 @@ def test_workers_that_cannot_start_say_why_once(tmp_path):
     (tmp_path / "app.py").write_text("raise KeyError('secret')")
     outcome = cli("serve", "app.py", "--port", 0, "--workers", 3, cwd=tmp_path)
     assert (outcome.returncode, outcome.stderr.count("KeyError")) == (1, 1)
+
+
+def test_ctrl_c_while_workers_start_ends_all_without_a_word(tmp_path):
+    (tmp_path / "app.py").write_text("import time\ntime.sleep(600)")
+    command = [*CELLKEEP, "serve", "app.py", "--workers", "2", "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, process_group=0) as server:
+        wait_for(lambda: len(children_of(server.pid)) == 2)
+        os.killpg(server.pid, signal.SIGINT)
+        assert (server.communicate(timeout=60)[1], server.returncode) == (b"", 0)
 
 
 async def test_kills_of_workers_and_the_supervisor_lose_and_double_nothing(tmp_path):

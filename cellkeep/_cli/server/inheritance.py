@@ -66,12 +66,17 @@ def working_folder() -> str:
 
 
 def start_worker(inheritance: Inheritance, *, caches_bytecode: bool) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        _command(*["-B"] * (not caches_bytecode)),
-        cwd=inheritance.working_folder,
-        env=_environment_with(inheritance),
-        pass_fds=inheritance.descriptors,
-    )
+    # Ctrl-C reaches it too, and must wait until it can end with no traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return subprocess.Popen(
+            _command(*["-B"] * (not caches_bytecode)),
+            cwd=inheritance.working_folder,
+            env=_environment_with(inheritance),
+            pass_fds=inheritance.descriptors,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 async def give_listeners(giver: socket.socket, listeners: list[int]) -> None:

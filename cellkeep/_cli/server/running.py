@@ -36,6 +36,8 @@ def run(settings: Settings, inherited: Inheritance | None) -> int:
         settings = attrs.evolve(settings, topology=topology)
         if inherited.worker is not None:
             signal.signal(signal.SIGHUP, lambda *_: None)  # It is meant for the supervisor.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             return _work(settings, inherited, inherited.worker)
     is_alone = inherited is None and settings.workers == 1 and not settings.is_supervised
     folder = inherited.working_folder if inherited else inheritance.working_folder()
