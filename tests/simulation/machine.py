@@ -4,6 +4,7 @@ import collections
 import math
 
 import trio
+from msgspec.structs import replace
 
 from cellkeep import StorageError
 from cellkeep.actors.runtime.node.storage_threads import StorageThreads
@@ -102,7 +103,8 @@ class Machine(VirtualPlatform):
 
     def check_the_view(self, file, batch):
         """Most commits carry the last view over, in place of reading it."""
-        view = batch.view
+        # Rows of usage are in no order, once the clock has gone back.
+        view = replace(batch.view, usage=tuple(sorted(batch.view.usage)))
         tx = Transaction(file._db, file._env, 0, view.head, view.run, state=view.stored_state)
         fresh = file._view_of(tx, is_first=True)
         stale = [
