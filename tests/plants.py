@@ -185,4 +185,6 @@ PLANTS = [
           "store_sqlite/rules/transcript/tool_calls.py", "    if (path := call.plan.path) is not None:", "    if (path := None) is not None:"),
     Plant("P8", "a careful retry", "tests/actors/runtime/test_repeated_work unknown",
           "store_sqlite/rules/runs/entries.py", "    if careful and not", "    if False and not", False),
+    Plant("P5", "a refused batch", "tests/cluster/test_cluster refused_commit",
+          "actors/cluster/writer.py", "[_VOID] if refusal", "[] if refusal", False),
 ]  # fmt: skip

@@ -66,9 +66,8 @@ class Roll(msgspec.Struct):
 
 
 class Written(msgspec.Struct):
-    """`is_repeat`: a batch of that number had landed already. `refused` had another version."""
+    """The sessions that had another version, in the batch that first came with that number."""
 
-    is_repeat: bool
     refused: list[str]
 
 

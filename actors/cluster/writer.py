@@ -21,6 +21,9 @@ from cellkeep.store_sqlite.values.errors import StorageError
 _LARGE_BYTES = 256 * 1024
 _BATCH_BYTES = 2 * 1024 * 1024
 _RETRY_SECONDS = 0.1
+# After a refusal, this takes the batch's number, unless an earlier try has. It fits no session, so
+# the answer says which of the two landed, however often it is asked for.
+_VOID = Change(id="", kind="sweep", version=-1)
 
 
 class _Write(msgspec.Struct, eq=False):
@@ -90,8 +93,7 @@ class Writer:
         with contextlib.suppress(ExpelledError):
             while member_id == self._lease.member_id:
                 try:
-                    # After a refusal, an empty batch finds out whether an earlier try landed.
-                    sent = [] if refusal else changes
+                    sent = [_VOID] if refusal else changes
                     written = await self._store.write(member_id, lane, number, sent)
                 except UnreachableError:
                     await trio.sleep(_RETRY_SECONDS)
@@ -103,7 +105,7 @@ class Writer:
                         await trio.sleep(_RETRY_SECONDS)
                     refusal = StorageError(error.message, cause=error.cause, retryable=True)
                     continue
-                if refusal is not None and not written.is_repeat:
+                if refusal is not None and _VOID.id in written.refused:
                     return dict.fromkeys(ids, refusal)
                 return {
                     id: _lost("has changed in the cluster's database") for id in written.refused

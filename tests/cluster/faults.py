@@ -34,7 +34,7 @@ def take_out_the_fence(database):
     """Both parts of it: a node's own row, and each session's version."""
     edits = {
         "cellkeep_write": [("IF NOT FOUND THEN RETURN NULL; END IF;", "IF NOT FOUND THEN PERFORM cellkeep_apply(changes, bodies); END IF;"),
-                           ("'is_repeat', true, 'refused', last.refused", "'is_repeat', true, 'refused', ARRAY[]::text[]")],
+                           ("'refused', last.refused", "'refused', ARRAY[]::text[]")],
         "cellkeep_apply": [("WHERE id = c.id AND version = c.version;", "WHERE id = c.id;"),
                            ("c.version + 1, substr", "(SELECT version FROM cellkeep_sessions WHERE id = c.id), substr")],
     }  # fmt: skip

@@ -106,6 +106,19 @@ async def test_a_commit_whose_answer_is_lost_lands_once(tmp_path, database, rela
         ]
 
 
+async def test_p5_a_refused_commit_is_not_acknowledged_when_an_answer_is_lost_too(
+    tmp_path, database, relay
+):
+    async with open_runtime(tmp_path, cluster=through(relay, database)) as runtime:
+        await runtime.session("a").add_fact("n", 0, author="me")
+        services.sql(database, "ALTER TABLE cellkeep_log ADD CHECK (false) NOT VALID")
+        losses = iter([False, True])
+        relay.loses_answer = lambda data: b"cellkeep_write" in data and next(losses, False)
+        with pytest.raises(StorageError):
+            await runtime.session("a").add_fact("n", 1, author="me")
+        assert list(losses) == []
+
+
 async def test_without_postgres_nothing_is_acknowledged_and_all_goes_on_after(
     tmp_path, database, relay
 ):

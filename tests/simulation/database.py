@@ -75,16 +75,18 @@ class Database:
         last, refused = self.batches.get((member_id, lane), (0, []))
         if number <= last:
             self.machine.faults["cluster: batches that came again"] += 1
-            return Written(True, refused)
+            return Written(refused)
         kept = {family for each in self.members.values() for family in each.kept}
         for change, _ in changes:
             family = family_of(change.id)
             is_its_own = slot_of(family, SLOTS) in member.slots and family not in kept
             is_owner = is_its_own or family in member.kept
-            self.machine.checker.require(is_owner, "P1", f"a stranger wrote to {change.id}")
+            self.machine.checker.require(
+                is_owner or not change.id, "P1", f"a stranger wrote to {change.id}"
+            )
         refused = [change.id for change, landed in changes if not self._apply(change, landed)]
         self.batches[member_id, lane] = number, refused
-        return Written(False, refused)
+        return Written(refused)
 
     def _apply(self, change, landed):
         id, path = change.id, self.folder.session_path(change.id)
@@ -184,6 +186,7 @@ class Connection:
                 self._sent[id(change)] = change, self.landings.pop(change.id, lambda: None)
         batch = member_id, lane, number, [self._sent[id(change)] for change in changes]
         fault = machine.draw_fault(FAULTS)
+        changes = [change for change in changes if change.id]
         fault = "refused" if trio.current_time() < machine.full_until and changes else fault
         machine.faults[f"cluster: {fault or 'batches without a fault'}"] += 1
         for change in changes if fault else ():

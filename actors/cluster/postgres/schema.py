@@ -164,14 +164,14 @@ BEGIN
     IF NOT FOUND THEN
         SELECT * INTO last FROM cellkeep_lanes WHERE member = me AND lane = own_lane;
         IF NOT FOUND THEN RETURN NULL; END IF;
-        RETURN json_build_object('is_repeat', true, 'refused', last.refused);
+        RETURN json_build_object('refused', last.refused);
     END IF;
     {_BE_DURABLE}
     lost = cellkeep_apply(changes, bodies);
     IF lost != '{{}}' THEN
         UPDATE cellkeep_lanes SET refused = lost WHERE member = me AND lane = own_lane;
     END IF;
-    RETURN json_build_object('is_repeat', false, 'refused', lost);
+    RETURN json_build_object('refused', lost);
 END $body$;
 """
 

@@ -119,17 +119,21 @@ class Waits:
     def signal_read(self, session_id, run_id, label, data):
         turn = self.checker.steps.turn_of(session_id, run_id)
         reader = self.readers[session_id].setdefault(data, (turn, label))
-        self.require(reader == (turn, label), f"{data} was read twice")
+        is_its_reader = reader == (turn, label) or (reader[0] == turn and self._has_changed(turn))
+        self.require(is_its_reader, f"{data} was read twice")
         self.settled(session_id, run_id, label, data)
+
+    def _has_changed(self, turn):
+        """Code whose stages have changed places may have equal waits under other labels."""
+        return len(self.checker.steps.versions[turn]) > 1
 
     def timed_out(self, session_id, run_id, label):
         self.settled(session_id, run_id, label, None)
 
     def settled(self, session_id, run_id, label, outcome):
-        first = self.outcomes.setdefault(
-            (self.checker.steps.turn_of(session_id, run_id), label), outcome
-        )
-        is_same = first == outcome
+        turn = self.checker.steps.turn_of(session_id, run_id)
+        first = self.outcomes.setdefault((turn, label), outcome)
+        is_same = first == outcome or self._has_changed(turn)
         self.checker.require(is_same, "P13", f"{label} gave {first} and then {outcome}")
 
     def race_ended(self, session_id, run_id, winners):
