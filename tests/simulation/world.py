@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import random
+import signal
 import tempfile
 import traceback
 from pathlib import Path
@@ -201,10 +202,19 @@ def simulate(seed, without=()):
 def prepare_worker():
     logging.disable()
     gc.freeze()  # Otherwise every collection walks all that was imported.
+    signal.signal(signal.SIGVTALRM, _give_up)
+
+
+def _give_up(*_):
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1)  # In case this is swallowed.
+    raise TimeoutError("It never ends.")
 
 
 def attempt(without, seed):
+    signal.setitimer(signal.ITIMER_VIRTUAL, 60)
     try:
         return seed, simulate(seed, without), None
     except Exception as error:
         return seed, None, (describe(error), traceback.format_exc())
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
