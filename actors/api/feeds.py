@@ -19,7 +19,7 @@ from cellkeep.store_sqlite.rules.reads import EventPage
 from cellkeep.store_sqlite.rules.runs.run_start import Started
 from cellkeep.store_sqlite.transaction import ANYONE, Caller
 from cellkeep.store_sqlite.values import codec
-from cellkeep.store_sqlite.values.errors import WrongNodeError
+from cellkeep.store_sqlite.values.errors import TransportError, WrongNodeError
 from cellkeep.store_sqlite.values.events import event_from_wire
 
 After = str | int | None
@@ -96,8 +96,11 @@ async def follow_for_a_peer(
     with contextlib.closing(feed):
         yield _Part(feed.cursor, [], started)
         while True:
-            events = [msgspec.Raw(item.json) for item in await feed.receive()]
-            yield _Part(feed.cursor, events)
+            try:
+                items = await feed.receive()
+            except TransportError:  # This runtime has closed, and the reader's has not.
+                raise WrongNodeError("The session's process has stopped.", cause="moved") from None
+            yield _Part(feed.cursor, [msgspec.Raw(item.json) for item in items])
 
 
 _FOLLOW = Handler(follow_for_a_peer)

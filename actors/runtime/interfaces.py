@@ -94,6 +94,10 @@ class Kernel(Protocol):
     def is_draining(self) -> bool:
         """Whether a shutdown has begun, so that no new work should start."""
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has come so far that no session can wake."""
+
     async def ask(
         self,
         session_id: str,

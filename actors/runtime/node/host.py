@@ -146,6 +146,10 @@ class Host:
         while self._pause is not None and self._pause.is_on:
             await trio.sleep(_PAUSE_POLL_SECONDS)
 
+    @property
+    def is_closed(self) -> bool:
+        return self.pool.is_closed
+
     def stream(self, session_id: str) -> FencedStream:
         if (stream := self.streams.get(session_id)) is None:
             stream = self.streams[session_id] = FencedStream(session_id)

@@ -37,11 +37,11 @@ class Pool:
         # Each session's newest actor, even if it is on its way to sleep.
         self.newest: dict[str, Actor] = {}
         self._slots = trio.Semaphore(self.size + _SPARE_SLOTS)
-        self._is_closed = False
+        self.is_closed = False
 
     def actor_for(self, session_id: str, is_urgent: bool) -> Actor:
         """The session's actor, which is started if there is none."""
-        if self._is_closed:
+        if self.is_closed:
             raise closed_error()
         if (actor := self.awake.pop(session_id, None)) is None:
             if (router := self._shared.kernel.router) and not router.owns(session_id):
@@ -94,7 +94,7 @@ class Pool:
         del self.awake[session_id]
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
 
     async def shut_down(self) -> None:
         """Stop every run, and return once every file is closed."""

@@ -57,7 +57,8 @@ class Answering:
     async def _answer(self, number: int, handler: Handler, session_id: str, given: Any) -> None:
         slots, send = self._slots, self._frames.send
         try:
-            if handler.needs_the_session and (slots.roster.doubt or not slots.owns(session_id)):
+            is_out_of_play = slots.roster.doubt or self._kernel.is_closed
+            if handler.needs_the_session and (is_out_of_play or not slots.owns(session_id)):
                 slots.hurry()
                 raise WrongNodeError(f"The session {session_id!r} is between two processes.")
             work = handler.function(self._kernel, session_id, *handler.arguments.decode(given))
