@@ -44,7 +44,7 @@ class Job:
         chosen = list(enumerate(plan.choices(stages, k=plan.randint(1, 4))))
         for number, stage in chosen[::-1] if self.is_changed else chosen:
             await stage(f"stage {number}")
-        self.cast.checker.steps.attempt_returned(ctx.run_id, attempt.turn, attempt.noted)
+        self.cast.checker.steps.attempt_returned(ctx.session_id, ctx.run_id, attempt.noted)
         return "done"
 
 

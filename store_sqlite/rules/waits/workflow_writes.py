@@ -230,6 +230,10 @@ def _withdraw_all_but(tx: Transaction, attended: Container[str]) -> None:
             # Changed code may come for the call later, and must not run its tool again.
             note = wait.note | {"cancelled": True, **_had_started(ending)}
             journal.add(tx, wait.path, Record("timed out", None, note))
+        elif tx.run is not None and tx.run.keeps_types:
+            # A later wait that is just like it has the next number, and must get that in a replay.
+            note = wait.note | {"cancelled": True, "optional": True}
+            journal.add(tx, wait.path, Record("timed out", None, note))
 
 
 def _had_started(ending: CallEnding) -> dict[str, object]:

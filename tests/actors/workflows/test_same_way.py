@@ -305,3 +305,18 @@ async def test_text_that_landed_in_a_failed_commit_is_not_stored_again(autojump_
         await runtime.skip(0.1)
         await session.interrupt()
         assert await transcript(session) == [("user", "go"), ("assistant", "Wait.")]
+
+
+async def test_p13_a_loser_whose_cancellation_a_crash_cut_off_keeps_its_number(on, autojump_clock):
+    async def flow(ctx, input):
+        waits = [functools.partial(ctx.wait_for, name) for name in ("yes", "no")]
+        return [await on.first_of(*waits) for _ in range(2)]
+
+    async def scenario(runtime):
+        turn = await (session := runtime.session("s")).execute("go")
+        for name in ("yes", "no"):
+            await runtime.skip(10)
+            await session.signal(name, name)
+        assert (await turn.result()).output == ["yes", "no"]
+
+    await crash_everywhere(scenario, [on.agent(flow)])

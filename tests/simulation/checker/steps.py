@@ -18,8 +18,8 @@ class Steps:
     def attempt_began(self, session_id, run_id, version):
         self.versions[self.turn_of(session_id, run_id)].add(version)
 
-    def attempt_returned(self, run_id, turn, noted):
-        self.noted[run_id] = turn, noted
+    def attempt_returned(self, session_id, run_id, noted):
+        self.noted[session_id, run_id] = noted
 
     def may_diverge(self, session_id, run_id):
         self.with_twins.add(self.turn_of(session_id, run_id))
@@ -54,7 +54,7 @@ class Steps:
 
     def completed(self, log, run_id):
         """What the function emitted or changed outside its steps is stored exactly once."""
-        _, noted = self.noted.get(run_id, (None, ()))
+        noted = self.noted.get((log.id, run_id), ())
         stored = collections.Counter(
             e["data"] for e in log.of_type("custom") if e["name"] == "noted"
         )
