@@ -1,6 +1,7 @@
 """One session's file, and the batch of requests that shares a transaction on it."""
 
 import contextlib
+import math
 import os
 import sqlite3
 from collections.abc import Callable, Sequence
@@ -241,7 +242,9 @@ class SessionFile:
         if self._has_retention:
             retention.trim(tx)
         tx.head.epoch = tx.head.epoch or self._env.new_id()
-        tx.head.updated_at = tx.now
+        # Backups know a commit by its time, so two within one tick of the clock must differ.
+        is_a_tie = 0 <= (last := tx.head.updated_at) - tx.now < 0.001
+        tx.head.updated_at = math.nextafter(last, math.inf) if is_a_tie else tx.now
         tx.db.execute(_SAVE_HEAD, head_row(tx.head))
         view = self._view_of(tx)
         return Batch(
