@@ -26,7 +26,9 @@ def take(folder: Folder, *, is_exact: bool = True) -> Census:
     marked = dict.fromkeys(marks.read(folder))
     listed = {id: None if is_mark(due) else time for id, time, due in _rows(folder)} | marked
     files = folder.session_names()
-    if not is_exact and len(files) == len(listed):
+    # One that has yet to get its file would make up the number for a file that is not listed.
+    awake = (folder.session_path(id) for id, time in listed.items() if time is None)
+    if not is_exact and len(files) == len(listed) and all(map(Path.exists, awake)):
         return Census(listed, [], [])
     absent = [id for id in listed if files.pop(folder.session_name(id), None) is None]
     unlisted = [part / name for name, part in sorted(files.items())]
