@@ -1,5 +1,7 @@
 """Who speaks in a turn after a handoff, and what a budget with a key lets through."""
 
+from tests.simulation.checker.session_log import new_messages
+
 TEAM_BUDGET = 12_000
 
 
@@ -17,14 +19,13 @@ class Handoffs:
         return any(name.startswith("transfer_to_") for name in names)
 
     def committed(self, log, events):
-        # A turn that was set aside comes back with copies of its messages.
-        retries = {event["run_id"] for event in events if event.get("entry") == "retry"}
+        new = new_messages(events)
         for event in events:
             if event["type"] == "run_started":
                 self._run_started(log, event)
             elif event["type"] == "rewound":
                 self.takers = {key: agent for key, agent in self.takers.items() if key[0] != log.id}
-            elif event["type"] == "message" and event.get("run_id") not in {None, *retries}:
+            elif event in new:
                 self._message(log, log.runs[event["run_id"]], event["message"])
 
     def _run_started(self, log, run):

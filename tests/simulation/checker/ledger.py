@@ -4,6 +4,8 @@ import collections
 import contextlib
 import json
 
+from tests.simulation.checker.session_log import new_messages
+
 
 def bookings(log):
     return [event for event in log.of_type("custom") if event["name"] == "booked"]
@@ -65,7 +67,7 @@ class Ledger:
             log.features.add("cells")
             log.rung.update(event["data"]["label"] for event in booked)
             self.require(len(set(labels(log))) == len(labels(log)), "something was booked twice")
-        messages = [e["message"] for e in events if e["type"] == "message" and e["run_id"]]
+        messages = [event["message"] for event in new_messages(events)]
         results = [each for each in messages if each["role"] == "tool" and each["name"] == "pay"]
         paid = self.paid[log.id]
         paid += [event["call_id"] for event in booked if event.get("call_id")]

@@ -27,6 +27,12 @@ FEATURE_BY_EVENT = {
 }
 
 
+def new_messages(events):
+    """Of one commit. A fork, and a turn that was set aside, begin with copies."""
+    copiers = {None, *(event["run_id"] for event in events if event.get("entry") == "retry")}
+    return [e for e in events if e["type"] == "message" and e.get("run_id") not in copiers]
+
+
 class SessionLog:
     def __init__(self, id, checker):
         self.id, self.checker, self.require = id, checker, checker.require
