@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from hypothesis import settings
 
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, THOROUGH
 from tests.support.processes import ServerProcess
 
 pytest.register_assert_rewrite("tests.support.lock_contract")
@@ -100,6 +100,11 @@ def _refuse_skip_in_ci(report):
 def pytest_xdist_auto_num_workers():
     """Many tests wait on other processes, so one more worker than cores keeps the cores busy."""
     return int(os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS") or os.cpu_count() + 1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not THOROUGH:
+        pytest.skip("slow; CELLKEEP_TEST_THOROUGH=1 runs it, as CI does")
 
 
 def pytest_collection_finish():

@@ -14,7 +14,7 @@ import trio
 
 from cellkeep import connect, connect_blocking
 from tests.faults.workers import deploy_under_load, kill_workers
-from tests.support.helpers import ROOT, THOROUGH, finish
+from tests.support.helpers import ROOT, finish
 from tests.support.processes import (
     CELLKEEP,
     ServerProcess,
@@ -149,12 +149,14 @@ def test_ctrl_c_while_workers_start_ends_all_without_a_word(tmp_path):
         assert (server.communicate(timeout=60)[1], server.returncode) == (b"", 0)
 
 
+@pytest.mark.slow
 async def test_kills_of_workers_and_the_supervisor_lose_and_double_nothing(tmp_path):
     counts, lost = await kill_workers(tmp_path, 5)
     assert (lost, counts["turns"] > 0) == ([], True)
 
 
-@pytest.mark.parametrize("workers", [1, 2] if THOROUGH else [2])
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 async def test_deploys_under_load_fail_no_request_and_cut_off_no_tool(tmp_path, workers):
     counts, _ = await deploy_under_load(tmp_path, 2, workers)
     assert [name for name in counts if "unknown" in name] == []

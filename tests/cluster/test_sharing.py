@@ -228,6 +228,7 @@ def nodes_in_a_loop(ran):
     ],
     ids=["tools", "steps", "calls", "nodes"],
 )
+@pytest.mark.slow
 async def test_a_turn_that_outlasts_the_grace_period_moves_between_two_effects(tmp_path, make):
     bot, ids = make(ran := collections.Counter()), IDS[:4]
     options = {"shared": True, "limits": Limits(shutdown_grace_seconds=4)}

@@ -22,7 +22,6 @@ from cellkeep import (
 )
 from cellkeep.testing import call, open_test_runtime
 from tests.support.helpers import (
-    THOROUGH,
     collect,
     finish,
     forever,
@@ -71,15 +70,16 @@ async def test_p10_a_family_has_a_share_and_a_stop_gets_through(autojump_clock):
         assert [each.status for each in children] == ["interrupted"] * 10
 
 
+@pytest.mark.slow
 async def test_every_child_of_many_deep_families_finishes_in_few_places(autojump_clock):
-    leaf, names = scripted("a b", name="leaf", delay=5), "abcd" if THOROUGH else "ab"
+    leaf = scripted("a b", name="leaf", delay=5)
     child = scripted([call("leaf", input="go")] * 3, "ok", name="child", tools=[leaf.as_tool()])
     parent = scripted([call("child", input="go")] * 6, "done", tools=[child.as_tool()])
     async with open_test_runtime([parent], limits=Limits(awake_sessions=6)) as runtime:
-        turns = [await runtime.session(name).execute("go") for name in names]
+        turns = [await runtime.session(name).execute("go") for name in "abcd"]
         with trio.fail_after(3600):
             assert {(await turn.result()).text for turn in turns} == {"done"}
-    assert len(leaf.model.requests) == 18 * len(names)
+    assert len(leaf.model.requests) == 72
 
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, GeneratorExit])

@@ -68,6 +68,7 @@ async def test_sends_outlast_a_bad_deploy_in_order(autojump_clock, bug, landed, 
 @pytest.mark.parametrize(
     ("choice", "landed", "refunded"), [("retry", [1, 2], []), ("drop", [2], [1])]
 )
+@pytest.mark.slow
 async def test_a_send_is_parked_after_three_days(autojump_clock, caplog, choice, landed, refunded):
     bugs.add(1)
     async with open_test_runtime(cells=[account]) as runtime:

@@ -50,6 +50,7 @@ async def failed_ids(session):
     return [run.turn_id for run in (await session.failed_turns()).runs]
 
 
+@pytest.mark.slow
 async def test_a_turn_behind_others_is_listed_and_goes_on_from_its_records(autojump_clock):
     shop = Shipping()
 

@@ -47,6 +47,7 @@ async def test_filters_match_exactly_and_labels_are_only_text(autojump_clock):
             await runtime.sessions(status="waiting")
 
 
+@pytest.mark.slow
 async def test_the_inbox_has_a_child_s_calls_once_until_they_are_answered_whatever_crashes(
     autojump_clock,
 ):

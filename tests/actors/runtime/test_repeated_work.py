@@ -47,6 +47,7 @@ async def cautions(runtime):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.slow
 async def test_p8_a_workflow_s_retry_goes_on_with_its_sub_agent(autojump_clock, clerk, depth):
     async def scenario(runtime):
         clerk.is_down, clerk.paid = True, {}

@@ -119,6 +119,7 @@ async def test_cost_is_by_a_budget_s_prices_or_the_public_ones_or_unknown():
     assert (report.total.calls, report.total.cost) == (3, pytest.approx(listed + 0.006))
 
 
+@pytest.mark.slow
 async def test_failures_are_grouped_and_leave_the_list_when_they_get_through(autojump_clock):
     bugs = test_deliveries.bugs
     bugs.update({1, 2, "model"})

@@ -8,9 +8,9 @@ import pytest
 from cellkeep.testing import open_test_runtime
 from tests.actors.workflows import programs
 from tests.actors.workflows.conftest import OnAsyncio, OnTrio
-from tests.support.helpers import THOROUGH, stored_events, transcript
+from tests.support.helpers import stored_events, transcript
 
-SEEDS = int(os.environ.get("CELLKEEP_TEST_SEEDS", 10 if THOROUGH else 2))
+SEEDS = int(os.environ.get("CELLKEEP_TEST_SEEDS", 10))
 CASES = [(OnTrio, seed) for seed in range(SEEDS)]
 CASES += [(OnAsyncio, seed) for seed in range(SEEDS, SEEDS + max(1, SEEDS // 4))]
 
@@ -59,6 +59,7 @@ async def outcome_of(on, program, *, crash=None, suspend_at=None, stop_at=None):
 
 @pytest.mark.timeout(400)  # On asyncio, each jump of the virtual clock takes real time.
 @pytest.mark.parametrize(("library", "seed"), CASES)
+@pytest.mark.slow
 async def test_p13_a_crash_a_suspension_or_a_stop_changes_nothing(autojump_clock, library, seed):
     on, program = library(), programs.draw(seed)
     expected, labels, commits = await outcome_of(on, program)

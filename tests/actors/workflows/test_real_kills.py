@@ -43,6 +43,7 @@ waits._SOON_SECONDS = 0  # So that even the shortest wait suspends its run.
 """
 
 
+@pytest.mark.slow
 def test_each_effect_happens_as_its_policy_promises(server_process, tmp_path):
     server = server_process(APP, env={"SECONDS_IN_A_DAY": "0.05"})
 

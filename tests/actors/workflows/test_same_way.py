@@ -42,6 +42,7 @@ async def test_p13_a_task_acts_on_its_result_before_the_next_has_its_own(on, aut
 
 
 @pytest.mark.parametrize(("first", "stagger"), [("ann", 0), ("bob", 0.6)])
+@pytest.mark.slow
 async def test_p13_of_equal_deadlines_the_one_that_is_left_keeps_its_time(
     autojump_clock, first, stagger
 ):
@@ -307,6 +308,7 @@ async def test_text_that_landed_in_a_failed_commit_is_not_stored_again(autojump_
         assert await transcript(session) == [("user", "go"), ("assistant", "Wait.")]
 
 
+@pytest.mark.slow
 async def test_p13_a_loser_whose_cancellation_a_crash_cut_off_keeps_its_number(on, autojump_clock):
     async def flow(ctx, input):
         waits = [functools.partial(ctx.wait_for, name) for name in ("yes", "no")]

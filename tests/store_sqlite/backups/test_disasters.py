@@ -65,6 +65,7 @@ async def test_after_the_folder_is_lost_under_load_turns_go_on_from_the_backup(
     succeeds("verify", "--data", server.data)
 
 
+@pytest.mark.slow
 def test_a_killed_backup_leaves_the_last_good_one(place, tmp_path):
     data, ids, dice = tmp_path / "data", [f"s{n}" for n in range(30)], random.Random(0)
     write(data, **dict.fromkeys(ids, 0))

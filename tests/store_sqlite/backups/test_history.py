@@ -66,6 +66,7 @@ def test_a_time_that_cannot_be_used_is_explained(data, tmp_path, time, complaint
     succeeds("restore", copy, "--at", "0s", "--data", tmp_path / "new")
 
 
+@pytest.mark.slow
 def test_rounds_are_thinned_and_a_deleted_session_leaves(data):
     rounds, times = Rounds(data, keep=3 * DAY), list(range(0, 4 * DAY + 1, 1200))
     with open_runtime_blocking(data) as runtime:
