@@ -90,6 +90,8 @@ class Parent:
     run_id: str | None = None
     # The parent's middleware must see the result first, so no event goes to the parent's stream.
     is_wrapped: bool = False
+    # If so, a retry of its turn comes back for this one.
+    is_a_workflow: bool = False
     # As in `Plan`.
     budget: int | None = None
     accounts: tuple[Account, ...] = ()

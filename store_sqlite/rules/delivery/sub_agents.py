@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from cellkeep.store_sqlite.rules import deletion
 from cellkeep.store_sqlite.rules.delivery import outbox
-from cellkeep.store_sqlite.rules.runs import endings, interrupts, run_table, spending
+from cellkeep.store_sqlite.rules.runs import endings, failed_turns, interrupts, run_table, spending
 from cellkeep.store_sqlite.rules.runs.continuing import continue_if_ready
 from cellkeep.store_sqlite.rules.runs.run_start import start_run
 from cellkeep.store_sqlite.rules.transcript import answers, message_log, pending_calls, tool_calls
 from cellkeep.store_sqlite.rules.waits import wait_table
 from cellkeep.store_sqlite.transaction import Caller, Transaction
+from cellkeep.store_sqlite.values.errors import RunStartRejectedError
 from cellkeep.store_sqlite.values.records import (
     NO_USAGE,
     EntryKind,
@@ -96,6 +97,8 @@ def _spawn(
     first = run_table.find(tx, last.turn_id) if goes_on and last else None
     if last and first and first.entry == "spawn":
         _take_up(tx, last, entry, link)
+    elif last and goes_on and not run_table.find(tx, run_id):
+        _bring_back(tx, entry)
     elif start_run(tx, entry).replayed:
         endings.report_to_parent(tx)
 
@@ -107,9 +110,23 @@ def _take_up(tx: Transaction, last: StoredRun, spawn: Entry, link: Parent) -> No
         run_table.save(tx, last if is_known else replace(last, parent=link))
         endings.report_to_parent(tx)
         return
-    kind: EntryKind = "retry" if last.status == "failed" else "resume"
-    again = attrs.evolve(spawn, kind=kind, continues_turn=True)
-    start_run(tx, attrs.evolve(again, agent=None, messages=(), screened=None))
+    start_run(tx, _going_on(spawn, last, "retry" if last.status == "failed" else "resume"))
+
+
+def _bring_back(tx: Transaction, spawn: Entry) -> None:
+    """Another turn has run here since, such as an alarm's."""
+    if (run := next((each for each in failed_turns.set_aside(tx) if each.parent), None)) is None:
+        raise RunStartRejectedError(
+            "Another turn has replaced the one that it began. Check what that did, and start anew.",
+            cause="may_repeat",
+        )
+    start_run(tx, attrs.evolve(_going_on(spawn, run, "retry"), retries=run.id))
+
+
+def _going_on(spawn: Entry, run: StoredRun, kind: EntryKind) -> Entry:
+    return attrs.evolve(
+        spawn, kind=kind, continues_turn=True, agent=run.agent, messages=(), screened=None
+    )
 
 
 def _stop(tx: Transaction, turn_id: str | None) -> None:

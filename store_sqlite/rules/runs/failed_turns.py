@@ -93,7 +93,8 @@ def shows_moving_on(entry: Entry) -> bool:
 
 def is_passed_unseen(run: StoredRun, entry: Entry) -> bool:
     """Only the caller of a failed turn, by a plain new input, shows that it has moved on."""
-    if run.error is None or run.error.cause == "aborted" or run.parent is not None:
+    is_a_result = run.parent is not None and not run.parent.is_a_workflow
+    if run.error is None or run.error.cause == "aborted" or is_a_result:
         return False
     is_watched = not (run.is_an_alarm_s or run.was_set_aside)
     has_moved_on = shows_moving_on(entry) and is_watched and entry.caller == run.caller

@@ -140,6 +140,7 @@ def post_spawn(tx: Transaction, run: StoredRun, call: OpenCall, child: str) -> N
             depth=depth,
             run_id=run.id,
             is_wrapped=call.plan.is_wrapped,
+            is_a_workflow=call.plan.path is not None,
             budget=call.plan.budget,
             accounts=call.plan.accounts,
         ),

@@ -76,6 +76,33 @@ async def test_a_sub_agent_that_was_retried_by_itself_gives_that_result(autojump
         assert ((await (await session.retry()).result()).output, len(clerk.paid)) == ("Paid.", 1)
 
 
+@pytest.mark.parametrize("status", ["failed", "interrupted"])
+async def test_a_sub_agent_s_turn_that_an_alarm_has_passed_is_not_begun_anew(
+    autojump_clock, status
+):
+    async def work(ctx, input):
+        if input == "go":
+            ctx.set_alarm("later", "ring", delay=500)
+            await ctx.step("charge", charged.append, input)
+            await ctx.sleep(100)
+            await ctx.step("ship", lambda: carriers[0])
+        return "Shipped."
+
+    charged, carriers = [], []
+    flow = Clerk().in_a_workflow(child=Agent("work", run=work))
+    async with open_test_runtime([flow]) as runtime:
+        await (session := runtime.session("s")).execute("go")
+        await runtime.skip(10)
+        if status == "interrupted":
+            await session.interrupt()
+            await session.resume()
+        await runtime.skip(1000)
+        carriers.append("post")
+        result = await (await session.retry()).result()
+    assert charged == ["go"]
+    assert result.output == "Shipped." if status == "failed" else "replaced" in result.error.message
+
+
 async def test_a_sub_agent_that_was_stopped_goes_on_too(autojump_clock, clerk):
     async def slow(ctx, input):
         await ctx.step("charge", charged.append, input)
