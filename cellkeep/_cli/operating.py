@@ -142,7 +142,7 @@ async def retry(
     async with target.open_served() as source:
         if session_id is not None:
             await existing(source, session_id)
-        every = await source.failures(since=since, search=session_id or "", limit=1)
+        every = (await source.failures(since=since, limit=1)).causes if session_id is None else ()
         listed = await _all_failures(source, since=since, cause=cause, search=session_id or "")
         chosen = [each for each in listed.failures if session_id in (None, each.session_id)]
         outcome = await retry_all(source, chosen, rate, force)
@@ -155,8 +155,7 @@ async def retry(
     lines.append(f"Retried {len(outcome.retried)} of {len(chosen)}.")
     if outcome.retried:
         lines[-1] += " Any that fail again will be back in `cellkeep failures`."
-    others = {each.cause for each in every.causes} - {each.cause for each in listed.causes}
-    if others and session_id is None:
+    if others := {each.cause for each in every} - {each.cause for each in listed.causes}:
         lines.append(f"Other causes were left alone: {', '.join(sorted(others))}.")
     target.report(outcome, "\n".join(lines) if chosen else _NO_MATCH)
     return 1 if outcome.left else 0

@@ -29,11 +29,11 @@ async function retryAll(client, query) {
     while (work.queue.length && !work.isStopped) {
       const failure = work.queue.shift();
       const pace = new Promise((wake) => setTimeout(wake, 1000 / PER_SECOND));
-      // A session runs one turn at a time, so its other failures wait, in their order.
       if (failure.caution) {
         work.left.push(`${failure.session_id}: ${failure.caution}`);
         continue;
       }
+      // A session runs one turn at a time, so its other failures wait, in their order.
       if (failure.kind === "turn" && isAtWork(await client.session(failure.session_id).call("snapshot", { limit: 0 }))) {
         const isAlike = ({ session_id }) => session_id === failure.session_id;
         work.queue = [...work.queue.filter((each) => !isAlike(each)), failure, ...work.queue.filter(isAlike)];
