@@ -184,7 +184,7 @@ PLANTS = [
     Plant("P8", "a sub-agent goes on", "tests/actors/runtime/test_repeated_work stopped_goes_on",
           "store_sqlite/rules/transcript/tool_calls.py", "    if (path := call.plan.path) is not None:", "    if (path := None) is not None:"),
     Plant("P8", "a careful retry", "tests/actors/runtime/test_repeated_work unknown",
-          "store_sqlite/rules/runs/entries.py", "    if careful and not", "    if False and not", False),
+          "store_sqlite/rules/runs/entries.py", "    if careful and (", "    if False and (", False),
     Plant("P5", "a refused batch", "tests/cluster/test_cluster refused_commit",
           "actors/cluster/writer.py", "[_VOID] if refusal", "[] if refusal", False),
 ]  # fmt: skip

@@ -163,14 +163,21 @@ async def retry(
 
 @click.command()
 @click.argument("session_id", metavar="ID")
+@click.option("--all", "every", is_flag=True, help="Also those that are safe to retry.")
 @on_target
-async def drop(target: Target, session_id: str) -> None:
-    """Give up the failed turns of the session ID, so that nobody retries them."""
+async def drop(target: Target, session_id: str, every: bool) -> None:
+    """Give up the failed turns of the session ID that might do some work twice."""
     async with target.open() as source:
         session = await existing(source, session_id)
-        for run in (runs := (await session.failed_turns()).runs):
-            await session.drop_failed_turn(run.turn_id)
-    target.report({"dropped": [run.turn_id for run in runs]}, f"Dropped {len(runs)} failed turns.")
+        listed = (await _all_failures(source, search=session_id)).failures
+        risky = {each.id for each in listed if each.session_id == session_id and each.caution}
+        failed = [run.turn_id for run in (await session.failed_turns()).runs]
+        for turn_id in (dropped := [each for each in failed if every or each in risky]):
+            await session.drop_failed_turn(turn_id)
+    text = f"Dropped {len(dropped)} of {len(failed)} failed turns."
+    if dropped != failed:
+        text += " The rest have no caution. --all drops them too."
+    target.report({"dropped": dropped}, text)
 
 
 @click.command()

@@ -107,7 +107,9 @@ def test_a_message_that_was_sent_again_is_not_retried_unless_by_force(server_pro
     for words in ("Retried 0 of 2.", "--force", "left alone: quota"):
         assert words in outcome.stdout
     assert "Retried 1 of 1." in succeeds("retry", "forced", "--force", *at)
-    assert "Dropped 1" in succeeds("drop", "dropped", *at)
+    assert "Dropped 1 of 1" in succeeds("drop", "dropped", *at)
+    assert "Dropped 0 of 1" in succeeds("drop", "other", *at)
+    assert "Dropped 1 of 1" in succeeds("drop", "other", "--all", *at)
     assert "outage" not in succeeds("failures", "--since", "1w", *at)
     assert "has the label 'tenant'" in succeeds("usage", "--by", "label:tenant", *at)
 

@@ -121,42 +121,43 @@ def retry(
     run_id: Name | None = None,
     expect: Expect | None = None,
     context: Json = None,
-    careful: bool = False,
+    careful: bool | None = None,
 ) -> Started:
     """Continue a failed turn. It keeps its recorded results, unless you name a checkpoint.
 
     turn_id: which of the session's `failed_turns`. By default it is the session's last turn if
-        that failed, and otherwise the oldest.
-    careful: refuse, with the cause "may_repeat", a turn whose failure is listed with a `caution`.
+        that failed, and otherwise the oldest that is not refused.
+    careful: whether to refuse, with the cause "may_repeat", a turn that might do work twice. By
+        default such a turn is refused if it was set aside, or is a sub-agent's.
 
     The other arguments are as for `resume`. Raises `RunStartRejectedError` if there is no such
     turn, or the session is not idle.
     """
     enter = functools.partial(_enter, tx, "retry", run_id, None, expect, continues_turn=True)
     options = {"checkpoint_id": checkpoint_id, "context": context, "turn_id": turn_id}
-    earlier = _set_aside(tx, turn_id) if checkpoint_id is None else None
+    earlier = _set_aside(tx, turn_id, careful) if checkpoint_id is None else None
     named = run_table.find(tx, turn_id or tx.head.run_id or "")
     is_last = tx.run is None or (named is not None and named.turn_id == tx.run.turn_id)
-    if careful and not run_table.find(tx, run_id or ""):  # A request that is sent again replays.
-        _check_repeats_nothing(earlier or (tx.run if is_last else None))
+    failed = earlier or (tx.run if is_last and tx.head.status == "failed" else None)
+    if failed and not run_table.find(tx, run_id or ""):  # A request that is sent again replays.
+        if careful is None:  # Any other turn's risk is told by the error that its caller has had.
+            careful = checkpoint_id is None and bool(earlier or failed.parent)
+        if careful and (caution := repeats.caution(failed)):
+            raise RunStartRejectedError(caution, cause="may_repeat")
     if earlier is not None:
         return enter(statuses=("completed", "failed", "interrupted"), earlier=earlier, **options)
     return enter(statuses=("failed",) if is_last else (), **options)
 
 
-def _check_repeats_nothing(run: StoredRun | None) -> None:
-    if run is not None and (caution := repeats.caution(run)):
-        raise RunStartRejectedError(caution, cause="may_repeat")
-
-
-def _set_aside(tx: Transaction, turn_id: str | None) -> StoredRun | None:
+def _set_aside(tx: Transaction, turn_id: str | None, careful: bool | None) -> StoredRun | None:
     if turn_id is None and tx.head.status == "failed":
         return None
     named = [failed_turns.find(tx, turn_id)] if turn_id else failed_turns.set_aside(tx)
-    own = (
-        run for run in named if run and run.caller == tx.caller.subject and not run.is_an_alarm_s
-    )
-    return next(own if tx.caller.has_session_token else iter(named), None)
+    runs = [run for run in named if run]
+    if tx.caller.has_session_token:
+        runs = [run for run in runs if run.caller == tx.caller.subject and not run.is_an_alarm_s]
+    allowed = (run for run in runs if careful is False or not repeats.caution(run))
+    return next(allowed, runs[0] if runs else None)
 
 
 def abandon(tx: Transaction, run_id: Name) -> Abandoned:

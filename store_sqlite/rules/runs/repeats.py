@@ -32,6 +32,8 @@ def _said(messages: list[Message] | tuple[Message, ...]) -> set[tuple[str, ...]]
 
 def caution(run: StoredRun) -> str | None:
     kind, cause = (run.error.type, run.error.cause) if run.error else (None, None)
+    if run.parent is not None:
+        return "It is a sub-agent's turn, and its parent may have asked again. Retry the parent."
     if run.was_overtaken and run.is_an_alarm_s:
         return "The same input has run since, as when its alarm rings again."
     if run.was_overtaken:

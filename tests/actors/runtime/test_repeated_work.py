@@ -72,7 +72,7 @@ async def test_a_sub_agent_that_was_retried_by_itself_gives_that_result(autojump
         await finish(session := runtime.session("s"))
         clerk.is_down = False
         (child,) = (await runtime.sessions(search="~")).sessions
-        await (await runtime.session(child.id).retry()).result()
+        await (await runtime.session(child.id).retry(careful=False)).result()
         assert ((await (await session.retry()).result()).output, len(clerk.paid)) == ("Paid.", 1)
 
 
@@ -126,6 +126,22 @@ async def test_a_model_is_told_what_its_failed_sub_agent_had_done(autojump_clock
     assert (result.outcome, "It had already run pay." in result.result) == ("error", True)
 
 
+async def test_retrying_every_failed_session_leaves_a_sub_agent_to_its_parent(autojump_clock):
+    async def work(ctx, input):
+        await ctx.step("ship", lambda: shipped.append(carriers.pop(0) + ""))
+
+    shipped, carriers = [], [None, "post", "post"]
+    ask = call("work", input="ship")
+    desk = scripted(ask, ask, "Shipped.", tools=[Agent("work", run=work).as_tool()])
+    async with open_test_runtime([desk]) as runtime:
+        assert (await finish(runtime.session("s"))).text == "Shipped."
+        (child,) = (await runtime.sessions(status="failed")).sessions
+        with pytest.raises(RunStartRejectedError, match="Retry the parent"):
+            await runtime.session(child.id).retry()
+        await runtime.skip(5)
+    assert shipped == ["post"]
+
+
 @pytest.mark.parametrize(
     ("caller", "text", "on_busy", "may_repeat"),
     [
@@ -148,7 +164,7 @@ async def test_a_turn_that_may_have_been_sent_again_is_retried_only_by_force(
         assert await cautions(runtime) == [may_repeat]
         if may_repeat:
             with pytest.raises(RunStartRejectedError) as refused:
-                await session.retry(careful=True)
+                await session.retry()
             assert refused.value.cause == "may_repeat"
         turn = await session.retry(careful=not may_repeat)
         assert (await turn.result()).status == "completed"
@@ -171,6 +187,19 @@ async def test_of_an_alarm_s_failed_rings_only_the_last_catches_up(autojump_cloc
         clerk.is_down = False
         await runtime.skip(100)
         assert await cautions(runtime) == [True, True, True]
+
+
+async def test_a_plain_retry_passes_over_the_turns_that_might_repeat(autojump_clock, clerk):
+    async with open_test_runtime([clerk.agent]) as runtime:
+        session = runtime.session("s")
+        sent_again = await finish(session, "pay 1", on_busy="enqueue")
+        lost = await finish(session, "pay 2", on_busy="enqueue")
+        clerk.is_down = False
+        await finish(session, "pay 1", on_busy="enqueue")
+        assert (await (await session.retry()).result()).turn_id == lost.turn_id
+        with pytest.raises(RunStartRejectedError, match="sent it again"):
+            await session.retry()
+        assert (await (await session.retry(careful=False)).result()).turn_id == sent_again.turn_id
 
 
 async def test_p8_a_tool_whose_outcome_is_unknown_is_retried_only_by_force(autojump_clock):
