@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from cellkeep import Limits, StorageError, open_runtime_blocking, tool
-from cellkeep.store_sqlite.disk import durable
+from cellkeep.store_sqlite.disk import durable, marks
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.session_file import SessionFile
@@ -58,6 +58,18 @@ def test_the_next_round_reports_a_quiet_session_s_lost_file(data, tmp_path):
     assert "'a' is damaged: its file is gone" in problem
     cli("restore", copy, "--data", tmp_path / "new")
     assert states_in(tmp_path / "new") == {"a": 1, "b": 1}
+
+
+def test_a_file_that_the_index_lacks_is_copied_while_another_session_is_being_made(data, tmp_path):
+    write(data, a=1)
+    write(other := tmp_path / "other", b=1)
+    backup = Backup(folder := Folder(data), FolderTarget(copy := tmp_path / "copy"))
+    backup.run(lambda done, total: None)
+    folder.session_path("b").parent.mkdir(exist_ok=True)
+    shutil.copy(Folder(other).session_path("b"), folder.session_path("b"))
+    marks.put(folder, "new", may_lack_file=True, sync=False)
+    backup.run(lambda done, total: None)
+    assert restored_states(copy) == {"a": 1, "b": 1}
 
 
 @pytest.mark.parametrize("when", ["asleep", "awake", "new, and then a crash"])

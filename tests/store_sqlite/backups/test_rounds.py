@@ -56,6 +56,15 @@ def test_a_session_that_is_awake_is_copied_once_for_each_change(data, tmp_path):
         assert bank.balance(runtime.session("account-1")) == 10
 
 
+async def test_a_commit_in_the_same_tick_as_the_one_before_is_copied(data, tmp_path, mock_clock):
+    async with open_test_runtime(path=data) as runtime:
+        await runtime.session("a").save_state(1, 0)
+        back_up(data, copy := tmp_path / "copy")
+        await runtime.session("a").save_state(2, 1)
+        mock_clock.autojump_threshold = 0
+    assert (back_up(data, copy), restored_states(copy)) == ((1, 1, 0), {"a": 2})
+
+
 def test_a_backup_leaves_nothing_beside_sleeping_sessions(data, tmp_path):
     write(data, a=1)
     os.utime(session_files(data)[0], (1e9, 1e9))
