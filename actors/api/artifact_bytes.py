@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import attrs
@@ -88,8 +87,8 @@ _CHECK = Handler(check_artifact)
 
 @at_owner(repeatable=True)
 async def _read_part(kernel: Kernel, session_id: str, hash: str, offset: int, size: int) -> bytes:
-    await kernel.storage.fetch_artifacts(session_id, [hash])
-    return await staged_files.read_chunk(kernel, blobs_of(kernel, session_id) / hash, offset, size)
+    async with kernel.storage.artifacts(session_id, [hash]) as folder:
+        return await staged_files.read_chunk(kernel, folder / hash, offset, size)
 
 
 @at_owner(repeatable=True)
@@ -105,12 +104,11 @@ async def attach_upload(
 
 async def _open_here(kernel: Kernel, session_id: str, id: str) -> tuple[Artifact, BinaryIO]:
     async def open_checked(artifact: Artifact) -> tuple[Artifact, BinaryIO]:
-        await kernel.storage.fetch_artifacts(session_id, [artifact.hash])
         # Hashing a large file takes a while, and many at once would use up the storage threads.
-        async with kernel.services.limiter("hashing", 8):
-            return artifact, await kernel.platform.in_storage_thread(
-                blobs.open_checked, blobs_of(kernel, session_id), artifact
-            )
+        hashing = kernel.services.limiter("hashing", 8)
+        async with kernel.storage.artifacts(session_id, [artifact.hash]) as folder, hashing:
+            file = await kernel.platform.in_storage_thread(blobs.open_checked, folder, artifact)
+        return artifact, file
 
     return await find_then_use_bytes(
         lambda: kernel.ask(session_id, lambda tx: artifacts.find(tx, id), Lane.REQUEST),
@@ -130,7 +128,3 @@ async def find_then_use_bytes(
             if not blobs.is_missing(error):
                 raise
     return await use(await find())
-
-
-def blobs_of(kernel: Kernel, session_id: str) -> Path:
-    return blobs.folder_for(kernel.folder.session_path(session_id))

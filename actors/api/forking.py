@@ -3,7 +3,7 @@
 import trio
 
 from cellkeep.actors.api import staged_files
-from cellkeep.actors.api.artifact_bytes import blobs_of, find_then_use_bytes
+from cellkeep.actors.api.artifact_bytes import find_then_use_bytes
 from cellkeep.actors.api.caller_request import Call
 from cellkeep.actors.api.staged_files import Staged
 from cellkeep.actors.runtime.interfaces import Kernel
@@ -27,9 +27,9 @@ async def fork(call: Call, to: str, *, checkpoint_id: Count | None = None) -> fo
     async def hold_bytes(copy: forks.SessionCopy) -> forks.SessionCopy:
         if copy.artifacts:
             hashes = {each.hash for each in copy.artifacts}
-            await kernel.storage.fetch_artifacts(call.session_id, hashes)
-            source, target = blobs_of(kernel, call.session_id), held.path_for(kernel)
-            await kernel.platform.in_storage_thread(blobs.hold, source, copy.artifacts, target)
+            async with kernel.storage.artifacts(call.session_id, hashes) as source:
+                target = held.path_for(kernel)
+                await kernel.platform.in_storage_thread(blobs.hold, source, copy.artifacts, target)
         return copy
 
     async with staged_files.staging(kernel) as held:

@@ -5,6 +5,7 @@ import functools
 import secrets
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from pathlib import Path
 from typing import TypeVar, cast
 
 import msgspec
@@ -181,18 +182,26 @@ class ClusterStorage:
         change.kept = kept
         await self._write(awake, change)
 
-    async def fetch_artifacts(self, session_id: str, hashes: Collection[str]) -> None:
-        folder, platform = blobs.folder_for(self.folder.session_path(session_id)), self._platform
-        for hash in (each for each in sorted(hashes) if not (folder / each).exists()):
-            staging = self.folder.staging / secrets.token_hex(16)
-            try:
-                fetch = functools.partial(artifact_parts.fetch, self._store, session_id, hash)
-                if (file := await self._patiently(fetch, staging, platform)) is not None:
-                    await platform.in_storage_thread(blobs.place, folder, hash, file)
-                    if session_id not in self._awake:
-                        self._cache.put(session_id, None, file.stat().st_size)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+    @contextlib.asynccontextmanager
+    async def artifacts(self, session_id: str, hashes: Collection[str]) -> AsyncIterator[Path]:
+        """In a folder of their own, since the cache may drop the session's at any moment."""
+        cached = blobs.folder_for(self.folder.session_path(session_id))
+        held = self.folder.staging / secrets.token_hex(16)
+        try:
+            for hash in sorted(hashes):
+                if not await self._platform.in_storage_thread(blobs.try_hold, cached, hash, held):
+                    await self._download(session_id, hash, cached, held)
+            yield held
+        finally:
+            shutil.rmtree(held, ignore_errors=True)
+
+    async def _download(self, session_id: str, hash: str, cached: Path, held: Path) -> None:
+        fetch = functools.partial(artifact_parts.fetch, self._store, session_id, hash)
+        if (file := await self._patiently(fetch, held, self._platform)) is not None:
+            with contextlib.suppress(OSError):  # As when the cache drops the folder meanwhile.
+                await self._platform.in_storage_thread(blobs.place, cached, hash, file)
+            if session_id not in self._awake:
+                self._cache.put(session_id, None, file.stat().st_size)
 
     async def adopt(
         self, is_new: Callable[[str], bool], slots: Collection[int] | None

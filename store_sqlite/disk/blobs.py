@@ -41,14 +41,22 @@ def place(folder: Path, hash: str, content: bytes | Path) -> None:
 
 def hold(folder: Path, artifacts: Iterable[Artifact], into: Path) -> None:
     """Give the bytes a second name, which lasts if their session drops them."""
+    for artifact in artifacts:
+        if not try_hold(folder, artifact.hash, into):
+            raise _damaged(artifact) from FileNotFoundError(folder / artifact.hash)
+
+
+def try_hold(folder: Path, hash: str, into: Path) -> bool:
+    """`False` if the folder lacks them."""
     with durable.storage_errors(into):
-        durable.make_directory(into)
-        for artifact in artifacts:
-            try:
-                if not (into / artifact.hash).exists():
-                    _link(folder / artifact.hash, into / artifact.hash)
-            except FileNotFoundError as error:
-                raise _damaged(artifact) from error
+        durable.make_directory(into.parent)
+        into.mkdir(0o700, exist_ok=True)  # It need not outlast a crash.
+        try:
+            if not (into / hash).exists():
+                _link(folder / hash, into / hash)
+        except FileNotFoundError:
+            return False
+    return True
 
 
 def _link(source: Path, target: Path) -> None:

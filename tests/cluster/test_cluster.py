@@ -189,6 +189,17 @@ async def test_deletion_and_retention_leave_no_bytes_and_the_cache_is_bounded(tm
         assert SECRET.encode() not in everything_in(database, tmp_path)
 
 
+async def test_artifacts_that_outgrow_the_cache_are_read_and_forked(tmp_path, database):
+    contents = [random.Random(seed).randbytes(200_000) for seed in range(3)]
+    limits = Limits(idle_seconds=0, cache_bytes=100_000)
+    async with open_runtime(tmp_path / "old", cluster=database) as runtime:
+        added = [await runtime.session("s").add_artifact(each) for each in contents]
+    async with open_runtime(tmp_path / "new", cluster=database, limits=limits) as runtime:
+        await runtime.session("s").fork("t")
+        for session in map(runtime.session, "st"):
+            assert [(await session.read_artifact(each.id)).data for each in added] == contents
+
+
 @pytest.mark.parametrize("version", [1, 2, 3])
 async def test_a_folder_of_any_format_comes_in_and_goes_out_again(tmp_path, database, version):
     shutil.unpack_archive(ROOT / f"tests/formats/format-{version}.zip", data := tmp_path / "data")

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import io
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from pathlib import Path
 
 from cellkeep.actors.runtime.node import listing
 from cellkeep.actors.runtime.node.listing import Found, Query
 from cellkeep.actors.runtime.node.storage_threads import Grouping
 from cellkeep.actors.runtime.node.wake_index import WakeIndex
 from cellkeep.actors.runtime.platform import Platform
-from cellkeep.store_sqlite.disk import durable, older_folders
+from cellkeep.store_sqlite.disk import blobs, durable, older_folders
 from cellkeep.store_sqlite.disk.folder import Folder
 from cellkeep.store_sqlite.disk.index import Index
 from cellkeep.store_sqlite.disk.index_entries import Summary
@@ -105,8 +106,9 @@ class FolderStorage:
         await self._platform.in_storage_thread(file.tidy_up_and_close)
         await self._platform.in_a_group(self._wake_index.unmarking(file.view), Grouping.COMPUTING)
 
-    async def fetch_artifacts(self, session_id: str, hashes: Collection[str]) -> None:
-        """They are nowhere else."""
+    @contextlib.asynccontextmanager
+    async def artifacts(self, session_id: str, hashes: Collection[str]) -> AsyncIterator[Path]:
+        yield blobs.folder_for(self.folder.session_path(session_id))
 
     async def adopt(
         self, is_new: Callable[[str], bool], slots: Collection[int] | None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Protocol
 
 from cellkeep.actors.runtime.node.listing import Found, Query
@@ -34,8 +35,10 @@ class Storage(Protocol):
     async def close(self, file: SessionFile, *, is_in_order: bool) -> None:
         """Unless it `is_in_order`, the file's view may not be what is stored."""
 
-    async def fetch_artifacts(self, session_id: str, hashes: Collection[str]) -> None:
-        """See that their bytes are in the folder."""
+    def artifacts(
+        self, session_id: str, hashes: Collection[str]
+    ) -> AbstractAsyncContextManager[Path]:
+        """A folder with their bytes, except any that are lost or that the session has dropped."""
 
     # For the node.
 
