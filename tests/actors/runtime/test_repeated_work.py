@@ -163,9 +163,10 @@ async def test_a_turn_that_may_have_been_sent_again_is_retried_only_by_force(
         await runtime.restart()
         assert await cautions(runtime) == [may_repeat]
         if may_repeat:
-            with pytest.raises(RunStartRejectedError) as refused:
-                await session.retry()
-            assert refused.value.cause == "may_repeat"
+            for options in ({}, {"careful": True}):
+                with pytest.raises(RunStartRejectedError) as refused:
+                    await session.retry(**options)
+                assert refused.value.cause == "may_repeat"
         turn = await session.retry(careful=not may_repeat)
         assert (await turn.result()).status == "completed"
 
