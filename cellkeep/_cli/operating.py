@@ -169,10 +169,12 @@ async def drop(target: Target, session_id: str, every: bool) -> None:
     """Give up the failed turns of the session ID that might do some work twice."""
     async with target.open() as source:
         session = await existing(source, session_id)
-        listed = (await _all_failures(source, search=session_id)).failures
-        risky = {each.id for each in listed if each.session_id == session_id and each.caution}
-        failed = [run.turn_id for run in (await session.failed_turns()).runs]
-        for turn_id in (dropped := [each for each in failed if every or each in risky]):
+        dropped = failed = [run.turn_id for run in (await session.failed_turns()).runs]
+        if not every:
+            listed = (await _all_failures(source, search=session_id)).failures
+            risky = {each.id for each in listed if each.session_id == session_id and each.caution}
+            dropped = [each for each in failed if each in risky]
+        for turn_id in dropped:
             await session.drop_failed_turn(turn_id)
     text = f"Dropped {len(dropped)} of {len(failed)} failed turns."
     if dropped != failed:
